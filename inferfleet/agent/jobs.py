@@ -1,0 +1,106 @@
+"""Runs the probe's slow work detached, so that it outlives a dropped connection."""
+
+from __future__ import annotations
+
+import json
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from inferfleet.agent import wire
+from inferfleet.agent.system import delete, kill, wait_for, write_json
+from inferfleet.probe.errors import Failure
+from inferfleet.probe.layout import Layout, ServiceFolder, read_json, read_text
+
+REPORT_SECONDS = 0.25
+
+
+def follow(layout: Layout, name: str, job: dict[str, Any]) -> Any:
+    """Start `job`, unless it is already under way or done, and wait for its result."""
+    service = layout.service(name)
+    folder = _folder(service)
+    if read_json(folder / "job.json") != job:
+        # One job at a time: what an interrupted run left going would spoil a measurement.
+        cancel(service)
+        _start(service, job)
+    shown = None
+    while not wait_for(lambda: _has_ended(folder), REPORT_SECONDS):
+        if wire.hung_up.is_set():
+            return None
+        progress = read_json(folder / "progress.json")
+        if progress and progress != shown:
+            wire.report(**progress)
+            shown = progress
+    outcome = read_json(folder / "outcome.json")
+    if "result" not in outcome:
+        output = read_text(folder / "output.log")
+        raise Failure(outcome.get("error") or f"the probe was stopped. {output}".strip())
+    return outcome["result"]
+
+
+def cancel(service: ServiceFolder) -> None:
+    folder = _folder(service)
+    if pid := _live_pid(folder):
+        kill([pid])
+        wait_for(lambda: not _live_pid(folder), 5)
+    delete(folder)
+
+
+def work(layout: Layout, name: str) -> None:
+    """The detached process."""
+    # Imported here so that a survey does not pay for asyncio.
+    from inferfleet.probe.tasks import Subject, run_task
+
+    service = layout.service(name)
+    folder = _folder(service)
+    job = json.load(sys.stdin)
+    reported = 0.0
+
+    def report(text: str, done: int | None = None, total: int | None = None) -> None:
+        nonlocal reported
+        if done is None or time.monotonic() - reported > REPORT_SECONDS:
+            reported = time.monotonic()
+            progress = {"text": text, "done": done, "total": total}
+            (folder / "progress.json").write_text(json.dumps(progress))
+
+    subject = Subject(service, job["restarts"], job["timeout"], report)
+    outcome = wire.outcome_of(lambda: run_task(subject, job["task"], job["arguments"]))
+    write_json(folder / "outcome.json", outcome)
+
+
+def _folder(service: ServiceFolder) -> Path:
+    return service.path / "job"
+
+
+def _start(service: ServiceFolder, job: dict[str, Any]) -> None:
+    folder = _folder(service)
+    folder.mkdir(mode=0o700)
+    write_json(folder / "job.json", job)
+    # The zipapp exists only as an open file, /proc/self/fd/N, which the job inherits.
+    zipapp = Path(__file__).parents[2]
+    with (folder / "job.json").open() as request, (folder / "output.log").open("w") as log:
+        process = subprocess.Popen(
+            [sys.executable, "-I", "-S", zipapp, "job", service.name],
+            stdin=request,
+            stdout=log,
+            stderr=log,
+            pass_fds=[int(zipapp.name)],
+            start_new_session=True,
+        )
+    (folder / "pid").write_text(str(process.pid))
+
+
+def _live_pid(folder: Path) -> int | None:
+    """The job's process is the one on file, as long as it still writes to the job's log."""
+    try:
+        pid = int(read_text(folder / "pid"))
+        return pid if os.path.samefile(f"/proc/{pid}/fd/1", folder / "output.log") else None
+    except (OSError, ValueError):
+        return None
+
+
+def _has_ended(folder: Path) -> bool:
+    return (folder / "outcome.json").exists() or not _live_pid(folder)

@@ -1,0 +1,94 @@
+"""Starts and stops a service's replicas, each under a supervisord of its own."""
+
+from __future__ import annotations
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from inferfleet.agent.system import delete, kill, processes, run, wait_for
+from inferfleet.probe.errors import Failure
+from inferfleet.probe.layout import ServiceFolder, finished_items, read_text
+from inferfleet.probe.supervisors import (
+    REPLICA_VARIABLE,
+    is_replica_process,
+    process_state,
+    supervisord_pid,
+)
+
+START_SECONDS = 30
+# A little more than stopwaitsecs in supervisord.conf.
+STOP_SECONDS = 125
+
+_INHERITED = ("HOME", "LANG", "LOGNAME", "PATH", "TMPDIR", "TZ", "USER")
+_MAIN = "import sys; sys.path.insert(0, sys.argv.pop(1)); from supervisor import supervisord as s; s.main()"  # noqa: E501
+
+
+def start(service: ServiceFolder) -> None:
+    for replica in service.replicas():
+        _launch(service, replica)
+    for replica in service.replicas():
+        _wait_for_engine(service, replica)
+
+
+def _launch(service: ServiceFolder, replica: int) -> None:
+    folder = service.supervisord(replica)
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    delete(folder / "supervisord.log")
+    with suppress(FileNotFoundError):
+        (folder / "engine.log").replace(folder / "engine.previous.log")
+    # As under systemd, the engine does not get whatever the operator's shell happens to export.
+    env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    env[REPLICA_VARIABLE] = str(folder)
+    env["INFERFLEET_LAUNCH"] = str(service.current / f"launch-{replica}.sh")
+    library = service.layout.stored("tools", service.state()["supervisord"])
+    options = ["--configuration", str(service.current / "supervisord.conf")]
+    run(sys.executable, "-I", "-S", "-B", "-c", _MAIN, str(library), *options, env=env, cwd=folder)
+
+
+def _wait_for_engine(service: ServiceFolder, replica: int) -> None:
+    def has_started() -> bool:
+        state = process_state(service, replica)
+        return state.running or state.last_exit is not None
+
+    if not wait_for(has_started, START_SECONDS):
+        log = read_text(service.supervisord(replica) / "supervisord.log")
+        raise Failure(f"supervisord did not start the engine:\n{log}")
+
+
+def stop(service: ServiceFolder) -> None:
+    replicas = finished_items(service.path / "supervisord")
+    daemons = {
+        folder: supervisord_pid(folder)
+        for folder in (service.supervisord(int(replica)) for replica in replicas)
+    }
+    live = {folder: pid for folder, pid in daemons.items() if is_replica_process(pid, folder)}
+    kill(live.values(), signal.SIGTERM)
+    wait_for(lambda: not any(is_replica_process(p, f) for f, p in live.items()), STOP_SECONDS)
+    for folder in daemons:
+        _kill_strays(folder, session=live.get(folder))
+
+
+def _kill_strays(folder: Path, session: int | None) -> None:
+    """There is no cgroup to empty, so find workers by our variable or by their session."""
+
+    def is_stray(pid: int) -> bool:
+        with suppress(OSError):
+            # Only a process that still runs has a working folder.
+            os.readlink(f"/proc/{pid}/cwd")
+            return os.getsid(pid) == session or is_replica_process(pid, folder)
+        return False
+
+    def none_left() -> bool:
+        strays = list(filter(is_stray, processes()))
+        kill(strays)
+        return not strays
+
+    if not wait_for(none_left, STOP_SECONDS):
+        raise Failure("some of the engine's processes outlive SIGKILL. The host may need a reboot.")
+
+
+def uninstall(service: ServiceFolder) -> None:
+    """Nothing of supervisord's lies outside the service's folder."""

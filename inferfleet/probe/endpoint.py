@@ -1,0 +1,59 @@
+"""How to reach one replica from its own host."""
+
+from __future__ import annotations
+
+import errno
+import socket
+from dataclasses import dataclass, field
+
+from inferfleet.probe.layout import ServiceFolder
+
+_LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    address: str
+    port: int
+    health_route: str = "/v1/models"
+    key: str | None = field(default=None, repr=False)
+
+    @property
+    def headers(self) -> dict[str, str]:
+        return {"Authorization": f"Bearer {self.key}"} if self.key else {}
+
+
+def endpoints(service: ServiceFolder) -> list[Endpoint]:
+    """One for each replica of the current release."""
+    manifest = service.manifest()
+    if not manifest:
+        return []
+    address = own_address(manifest["bind"])
+    key = service.secrets().get(manifest["key_variable"])
+    return [Endpoint(address, port, manifest["health_route"], key) for port in manifest["ports"]]
+
+
+def own_address(bind: str) -> str:
+    """Where a host reaches a server of its own that listens on `bind`."""
+    return _LOOPBACK.get(bind, bind)
+
+
+def authority(address: str, port: int) -> str:
+    return f"[{address}]:{port}" if ":" in address else f"{address}:{port}"
+
+
+def in_use(port: int) -> str:
+    return f"port {port} is in use"
+
+
+def port_problem(address: str, port: int) -> str | None:
+    """Why nothing could listen there. Binding also finds a server that is not listening yet."""
+    try:
+        with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
+            probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            probe.bind((address, port))
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            return in_use(port)
+        return f"nothing can listen on {authority(address, port)} ({error.strerror})"
+    return None

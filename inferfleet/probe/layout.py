@@ -1,0 +1,127 @@
+"""Where everything lives on a host."""
+
+from __future__ import annotations
+
+import json
+import os
+import shlex
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+ACCOUNT = "inferfleet"
+SYSTEM_ROOT = Path("/opt/inferfleet")
+UNIT_FOLDER = Path("/etc/systemd/system")
+
+
+@dataclass(frozen=True)
+class Layout:
+    root: Path = SYSTEM_ROOT
+    supervisor: str = "systemd"
+
+    @classmethod
+    def detect(cls) -> Layout:
+        has_systemd = os.geteuid() == 0 and os.path.isdir("/run/systemd/system")
+        if has_systemd and os.environ.get("INFERFLEET_SUPERVISOR") != "supervisord":
+            return cls()
+        data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
+        return cls(Path(os.path.abspath(data), "inferfleet"), "supervisord")
+
+    @property
+    def home(self) -> Path:
+        return self.root / "home"
+
+    def stored(self, store: str, item: str) -> Path:
+        """An item of a shared store: runtimes, models or tools."""
+        return self.root / store / item
+
+    def service(self, name: str) -> ServiceFolder:
+        return ServiceFolder(self, name)
+
+    def services(self) -> list[ServiceFolder]:
+        return [self.service(name) for name in finished_items(self.root / "services")]
+
+
+@dataclass(frozen=True)
+class ServiceFolder:
+    layout: Layout
+    name: str
+
+    @property
+    def path(self) -> Path:
+        return self.layout.root / "services" / self.name
+
+    @property
+    def current(self) -> Path:
+        return self.path / "current"
+
+    @property
+    def previous(self) -> Path:
+        return self.path / "previous"
+
+    @property
+    def secrets_file(self) -> Path:
+        return self.path / "secrets.env"
+
+    @property
+    def state_file(self) -> Path:
+        return self.path / "state.json"
+
+    @property
+    def unit_file(self) -> Path:
+        return UNIT_FOLDER / self.unit("")
+
+    def unit(self, replica: int | str) -> str:
+        return f"inferfleet-{self.name}@{replica}.service"
+
+    def release(self, release: str) -> Path:
+        return self.path / "releases" / release
+
+    def proof(self, key: str) -> Path:
+        return self.path / "proofs" / key
+
+    def work(self, replica: int) -> Path:
+        return self.path / "work" / str(replica)
+
+    def supervisord(self, replica: int) -> Path:
+        return self.path / "supervisord" / str(replica)
+
+    def manifest(self) -> dict[str, Any]:
+        """The current release's description of itself; empty when there is none."""
+        return read_json(self.current / "release.json")
+
+    def state(self) -> dict[str, Any]:
+        return read_json(self.state_file)
+
+    def replicas(self) -> range:
+        """From the state, so that a damaged release can still be stopped."""
+        return range(self.state().get("replicas", 0))
+
+    def secrets(self) -> dict[str, str]:
+        words = shlex.split(read_text(self.secrets_file))
+        return dict(word.split("=", 1) for word in words if "=" in word)
+
+
+def finished_items(folder: Path) -> list[str]:
+    """The names in `folder`, less those still being written, which start with a dot."""
+    names = os.listdir(folder) if folder.is_dir() else []
+    return sorted(name for name in names if not name.startswith("."))
+
+
+def link_name(link: Path) -> str | None:
+    return Path(os.readlink(link)).name if link.is_symlink() else None
+
+
+def read_text(path: Path) -> str:
+    try:
+        return path.read_bytes().decode(errors="replace")
+    except (FileNotFoundError, ProcessLookupError):
+        return ""
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """Empty when the file is missing or damaged, which makes the next deploy write it again."""
+    try:
+        return dict(json.loads(read_text(path)))
+    except (ValueError, TypeError):
+        return {}

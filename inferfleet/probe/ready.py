@@ -1,0 +1,91 @@
+"""Waits until a server really generates. An open port or a healthy route is not enough."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from inferfleet.probe import http
+from inferfleet.probe.client import Client, Dialect
+from inferfleet.probe.endpoint import Endpoint
+from inferfleet.probe.errors import Failure
+
+POLL_SECONDS = 0.1
+GET_PATIENCE = 10
+
+_NO_SUCH_ROUTE = (404, 405, 501)
+_BAD_REQUEST = (400, 422)
+_NOT_ALLOWED = (401, 403)
+
+
+class _NotYet(Exception):
+    pass
+
+
+async def wait_until_generating(
+    endpoint: Endpoint,
+    fixed_length: dict[str, Any],
+    extra: dict[str, Any],
+    timeout: float,
+    report: Callable[[str], None],
+) -> Dialect:
+    deadline = time.monotonic() + timeout
+    reason, tried = "it has not answered", False
+
+    async def attempt() -> Dialect:
+        nonlocal reason, tried
+        await _get(endpoint, endpoint.health_route)
+        dialect = Dialect(await _model_id(endpoint), fixed_length=fixed_length, extra=extra)
+        if not tried:
+            tried, reason = True, "it reports healthy but has generated nothing"
+            report(reason)
+        return await _negotiate(Client(endpoint, dialect, timeout))
+
+    while (left := deadline - time.monotonic()) > 0:
+        try:
+            return await asyncio.wait_for(attempt(), left)
+        except (_NotYet, http.HttpError) as error:
+            reason = str(error)
+            report(reason)
+            await asyncio.sleep(POLL_SECONDS)
+        except asyncio.TimeoutError:
+            break
+    raise Failure(
+        f"not ready after {timeout:g} s: {reason}. "
+        "If it only needs longer, raise rollout.ready_timeout."
+    )
+
+
+async def _get(endpoint: Endpoint, route: str) -> bytes:
+    status, body = await http.get(endpoint, route, GET_PATIENCE)
+    if status in _NOT_ALLOWED:
+        raise Failure(f"{route} answers HTTP {status}. Check the service's api_key.")
+    if status != 200:
+        raise _NotYet(f"{route} answers HTTP {status}")
+    return body
+
+
+async def _model_id(endpoint: Endpoint) -> str:
+    try:
+        return str(json.loads(await _get(endpoint, "/v1/models"))["data"][0]["id"])
+    except (ValueError, LookupError, TypeError):
+        raise _NotYet("/v1/models lists no model") from None
+
+
+async def _negotiate(client: Client) -> Dialect:
+    """Generate a few tokens, giving up the route or the fields that the server turns down."""
+    dialect = client.dialect
+    record = await client.generate("One, two, three,", 4)
+    if record.error is None:
+        return dialect
+    if record.status in _NO_SUCH_ROUTE and not dialect.chat:
+        return await _negotiate(replace(client, dialect=replace(dialect, chat=True)))
+    if record.status in _BAD_REQUEST and dialect.fixed_length:
+        return await _negotiate(replace(client, dialect=replace(dialect, fixed_length={})))
+    if record.status in _NO_SUCH_ROUTE + _BAD_REQUEST + _NOT_ALLOWED:
+        raise Failure(f"the server refuses to generate: {record.error}")
+    raise _NotYet(f"its first request fails ({record.error})")

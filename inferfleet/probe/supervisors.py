@@ -1,0 +1,119 @@
+"""Asks systemd or supervisord how a replica is doing, and for its log."""
+
+from __future__ import annotations
+
+import os
+import re
+import signal
+import subprocess
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from inferfleet.probe.layout import ServiceFolder, read_text
+
+MAX_LOG_BYTES = 4 * 1024 * 1024
+MAX_LOG_LINES = 20_000
+# Set for a replica's supervisord, and so inherited by all that it starts.
+REPLICA_VARIABLE = "INFERFLEET_REPLICA"
+
+
+@dataclass(frozen=True)
+class ProcessState:
+    # Whether the supervisor means to keep the engine running, after a reboot too where it can.
+    enabled: bool = False
+    running: bool = False
+    pid: int = 0
+    restarts: int = 0
+    last_exit: str | None = None
+
+
+def process_state(service: ServiceFolder, replica: int) -> ProcessState:
+    if service.layout.supervisor == "systemd":
+        return _systemd_state(service.unit(replica))
+    return _supervisord_state(service.supervisord(replica))
+
+
+def engine_log(service: ServiceFolder, replica: int) -> str:
+    """The end of what the engine has printed since it was deployed, with secrets masked."""
+    if service.layout.supervisor == "systemd":
+        text = _journal(service.unit(replica), since=service.state().get("started", 0))
+    else:
+        text = _tail(service.supervisord(replica) / "engine.log")
+    return mask_secrets(service, text)[-MAX_LOG_BYTES:]
+
+
+def mask_secrets(service: ServiceFolder, text: str) -> str:
+    lines = {line for value in service.secrets().values() for line in value.splitlines()}
+    for secret in sorted(filter(str.strip, lines), key=len, reverse=True):
+        text = text.replace(secret, "***")
+    return text
+
+
+def _output(*argv: str) -> str:
+    done = subprocess.run(argv, stdin=subprocess.DEVNULL, capture_output=True, check=False)
+    return done.stdout.decode(errors="replace")
+
+
+def _systemd_state(unit: str) -> ProcessState:
+    names = "UnitFileState,SubState,MainPID,NRestarts,ExecMainCode,ExecMainStatus"
+    lines = _output("systemctl", "show", f"--property={names}", unit).splitlines()
+    shown = dict(line.split("=", 1) for line in lines)
+    code, status = int(shown.get("ExecMainCode", 0)), int(shown.get("ExecMainStatus", 0))
+    how = f"exit status {status}" if code == os.CLD_EXITED else f"terminated by {_signal(status)}"
+    return ProcessState(
+        enabled=shown.get("UnitFileState") == "enabled",
+        running=shown.get("SubState") == "running",
+        pid=int(shown.get("MainPID", 0)),
+        restarts=int(shown.get("NRestarts", 0)),
+        last_exit=how if code else None,
+    )
+
+
+def _signal(number: int) -> str:
+    return next((known.name for known in signal.Signals if known == number), f"signal {number}")
+
+
+def _journal(unit: str, since: float) -> str:
+    _output("journalctl", "--sync")
+    options = ["--quiet", "--all", "--output=cat", f"--lines={MAX_LOG_LINES}"]
+    return _output("journalctl", *options, f"--unit={unit}", f"--since=@{since:.6f}")
+
+
+def _supervisord_state(folder: Path) -> ProcessState:
+    """Read from its log: a control socket's path would be too long for a deep home folder."""
+    events = re.findall(
+        r"spawned: 'engine' with pid (\d+)|(?:exited|stopped): engine \(([^;)]+)",
+        read_text(folder / "supervisord.log"),
+    )
+    pids = [int(pid) for pid, _ in events if pid]
+    exits = [how for _, how in events if how]
+    supervised = is_replica_process(supervisord_pid(folder), folder)
+    # A supervisord that was killed leaves its engine behind, still holding the port.
+    alive = bool(events and events[-1][0]) and (supervised or is_replica_process(pids[-1], folder))
+    return ProcessState(
+        enabled=supervised,
+        running=alive and supervised,
+        pid=pids[-1] if alive else 0,
+        restarts=max(len(pids) - 1, 0),
+        last_exit=exits[-1] if exits else None,
+    )
+
+
+def supervisord_pid(folder: Path) -> int:
+    return int(read_text(folder / "supervisord.pid").strip() or 0)
+
+
+def is_replica_process(pid: int, folder: Path) -> bool:
+    """A pid on file may since have gone to another program, so look at the process itself."""
+    with suppress(OSError):
+        environment = Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+        return os.fsencode(f"{REPLICA_VARIABLE}={folder}") in environment
+    return False
+
+
+def _tail(path: Path) -> str:
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        file.seek(max(0, path.stat().st_size - 2 * MAX_LOG_BYTES))
+        return file.read().decode(errors="replace")
+    return ""

@@ -1,0 +1,142 @@
+"""Everything that planning needs to know about a host, in one pass that changes nothing."""
+
+from __future__ import annotations
+
+import hashlib
+import http.client
+import os
+import re
+import sys
+from contextlib import closing, suppress
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from inferfleet.probe.endpoint import Endpoint, endpoints, port_problem
+from inferfleet.probe.layout import (
+    Layout,
+    ServiceFolder,
+    finished_items,
+    link_name,
+    read_json,
+    read_text,
+)
+from inferfleet.probe.supervisors import process_state
+
+HEALTH_TIMEOUT = 5
+
+
+def survey(layout: Layout, paths: list[str], ports: list[tuple[str, int]]) -> dict[str, Any]:
+    """`paths` are models and runtimes said to be on the host; `ports` are the ones we want."""
+    out_of_reach = [] if layout == Layout() else Layout().services()
+    return {
+        "root": str(layout.root),
+        "supervisor": layout.supervisor,
+        "installed": layout.root.exists(),
+        "machine": _machine(),
+        "stores": {
+            store: finished_items(layout.root / store) for store in ("runtimes", "models", "tools")
+        },
+        "paths": {path: list_files(Path(path)) for path in paths},
+        "port_problems": {port: port_problem(address, port) for address, port in ports},
+        "services": {service.name: _service(service) for service in layout.services()},
+        "system_services": [service.name for service in out_of_reach],
+    }
+
+
+def list_files(path: Path) -> dict[str, tuple[int, int]] | None:
+    """Size and time of each file below `path`, or of `path` itself under the name "".
+
+    Hidden files and bytecode are left out: download tools and Python leave them lying about.
+    """
+    if not os.path.exists(path):
+        return None
+    if not path.is_dir():
+        return {"": _size_and_time(path)}
+    files = {}
+    visited = set()
+    for folder, folders, names in os.walk(path, followlinks=True):
+        visited.add(os.path.realpath(folder))
+        folders[:] = [
+            name
+            for name in sorted(folders)
+            if _is_content(name) and os.path.realpath(Path(folder, name)) not in visited
+        ]
+        for file in (Path(folder, name) for name in sorted(names) if _is_content(name)):
+            if file.is_file():
+                files[file.relative_to(path).as_posix()] = _size_and_time(file)
+    return files
+
+
+def _is_content(name: str) -> bool:
+    return not name.startswith(".") and name != "__pycache__"
+
+
+def _size_and_time(file: Path) -> tuple[int, int]:
+    status = file.stat()
+    return status.st_size, int(status.st_mtime)
+
+
+def file_digest(path: Path) -> str | None:
+    digest = hashlib.sha256()
+    with suppress(FileNotFoundError), path.open("rb") as file:
+        while block := file.read(1 << 20):
+            digest.update(block)
+        return digest.hexdigest()
+    return None
+
+
+def _machine() -> dict[str, Any]:
+    system = os.uname()
+    glibc = None
+    with suppress(ValueError, OSError):
+        glibc = (os.confstr("CS_GNU_LIBC_VERSION") or "").removeprefix("glibc ") or None
+    return {
+        "hostname": system.nodename,
+        "os": _field("/etc/os-release", r'^PRETTY_NAME="?([^"\n]*)'),
+        "kernel": system.release,
+        "arch": system.machine,
+        "glibc": glibc,
+        "python": "{}.{}.{}".format(*sys.version_info),
+        "cpu": _field("/proc/cpuinfo", r"^model name\s*: (.*)"),
+        "cores": os.cpu_count(),
+        "memory_bytes": os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"),
+    }
+
+
+def _field(path: str, pattern: str) -> str | None:
+    match = re.search(pattern, read_text(Path(path)), re.MULTILINE)
+    return match[1] if match else None
+
+
+def _service(service: ServiceFolder) -> dict[str, Any]:
+    state = service.state()
+    proof = read_json(service.proof(state["proof"]) / "proof.json") if state.get("proof") else {}
+    reachable = dict(enumerate(endpoints(service)))
+    replicas = []
+    for replica in service.replicas():
+        process = process_state(service, replica)
+        answers = process.running and replica in reachable and _answers(reachable[replica])
+        replicas.append({**asdict(process), "answers": answers})
+    names = list_files(service.current) or {}
+    return {
+        "fleet": state.get("fleet"),
+        "current": link_name(service.current),
+        "previous": link_name(service.previous),
+        "manifest": service.manifest(),
+        "digests": {name: file_digest(service.current / name) for name in names},
+        "unit_digest": file_digest(service.unit_file),
+        "secrets_digest": file_digest(service.secrets_file),
+        "stale": state.get("stale", False),
+        "replicas": replicas,
+        "proof": proof or None,
+    }
+
+
+def _answers(endpoint: Endpoint) -> bool:
+    """Ask the health route, which runs no model, so a survey puts no load on a server."""
+    connection = http.client.HTTPConnection(endpoint.address, endpoint.port, HEALTH_TIMEOUT)
+    with suppress(OSError, http.client.HTTPException), closing(connection):
+        connection.request("GET", endpoint.health_route, headers=endpoint.headers)
+        return connection.getresponse().status == 200
+    return False
