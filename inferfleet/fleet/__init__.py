@@ -1,0 +1,34 @@
+"""Reads and validates the fleet file."""
+
+from inferfleet.fleet.hosts import LOCAL
+from inferfleet.fleet.load import FleetFile, fleet_path, load_fleet
+from inferfleet.fleet.spec import (
+    Accelerator,
+    Check,
+    Fleet,
+    Group,
+    Rollout,
+    Runtime,
+    Service,
+    Ssh,
+    Workload,
+)
+from inferfleet.fleet.values import ModelSource, Secret
+
+__all__ = [
+    "LOCAL",
+    "Accelerator",
+    "Check",
+    "Fleet",
+    "FleetFile",
+    "Group",
+    "ModelSource",
+    "Rollout",
+    "Runtime",
+    "Secret",
+    "Service",
+    "Ssh",
+    "Workload",
+    "fleet_path",
+    "load_fleet",
+]

@@ -1,0 +1,57 @@
+"""Host names and ranges of them."""
+
+import ipaddress
+import re
+
+from inferfleet.errors import SettingError
+
+LOCAL = "@local"
+MAX_HOSTS = 1000
+
+_NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
+_RANGE = re.compile(r"\[([0-9]{1,9})[-:]([0-9]{1,9})\]")
+
+
+def expand_hosts(patterns: list[str]) -> list[str]:
+    """Turn `gaudi[01-03]` into gaudi01, gaudi02, gaudi03, keeping the order."""
+    hosts: list[str] = []
+    for index, pattern in enumerate(patterns):
+        try:
+            for host in _expand(pattern, room=MAX_HOSTS - len(hosts)):
+                _check_name(host)
+                if host in hosts:
+                    raise ValueError(f"{host} is listed twice. Keep one.")
+                hosts.append(host)
+        except ValueError as error:
+            raise SettingError(str(error), index) from None
+    return hosts
+
+
+def _expand(pattern: str, room: int) -> list[str]:
+    hosts = [""]
+    parts = _RANGE.split(pattern)
+    for text, first, last in zip(parts[::3], parts[1::3], parts[2::3], strict=False):
+        numbers = range(int(first), int(last) + 1)
+        if not numbers:
+            raise ValueError(f"the range runs backwards. Write [{last}-{first}].")
+        _check_room(len(hosts) * len(numbers), room)
+        hosts = [f"{host}{text}{number:0{len(first)}}" for host in hosts for number in numbers]
+    _check_room(len(hosts), room)
+    return [host + parts[-1] for host in hosts]
+
+
+def _check_room(count: int, room: int) -> None:
+    if count > room:
+        raise ValueError(f"a group may hold {MAX_HOSTS:,} hosts at most.")
+
+
+def _check_name(host: str) -> None:
+    if host == LOCAL or _NAME.fullmatch(host):
+        return
+    try:
+        ipaddress.IPv6Address(host)
+    except ValueError:
+        raise ValueError(
+            f'"{host}" is not a host name, an address, a range such as node[01-04] or "{LOCAL}". '
+            "A user and a port go under ssh."
+        ) from None

@@ -1,0 +1,92 @@
+"""Loads a fleet file, and puts file and line on whatever is wrong with it."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from inferfleet.errors import Failure, KeyPath, SettingError, suggest
+from inferfleet.fleet.document import Document, read_document
+from inferfleet.fleet.spec import Fleet
+
+DEFAULT_FLEET = "inventories/local.yaml"
+MAX_SHOWN = 20
+
+_EXPECTED = {
+    "bool": "true or false",
+    "dict": "a mapping (key: value)",
+    "float": "a number",
+    "int": "a whole number",
+    "list": "a list, as in [one, two]",
+    "model": "a mapping (key: value)",
+    "path": "a path",
+    "string": "text",
+}
+
+
+@dataclass(frozen=True)
+class FleetFile:
+    fleet: Fleet
+    document: Document
+
+    @property
+    def path(self) -> Path:
+        return self.document.path
+
+    @contextmanager
+    def at(self, *keys: str | int) -> Iterator[None]:
+        """Turn a SettingError about something below `keys` into a Failure that names its line."""
+        try:
+            yield
+        except SettingError as error:
+            raise Failure(self.document.message((*keys, *error.keys), str(error))) from None
+
+
+def fleet_path(given: str | None = None) -> Path:
+    return Path(os.path.expanduser(given or os.environ.get("FLEET") or DEFAULT_FLEET))
+
+
+def load_fleet(path: Path) -> FleetFile:
+    document = read_document(path)
+    if not isinstance(document.data, dict):
+        raise Failure(document.message((), "expected a mapping with groups and services."))
+    # Keys that start with x- only hold anchors.
+    data = {key: value for key, value in document.data.items() if not key.startswith("x-")}
+    try:
+        fleet = Fleet.model_validate(data, context={"folder": path.parent})
+    except ValidationError as error:
+        faults = [document.message(*_describe(details)) for details in error.errors()]
+        raise Failure("\n".join(faults[:MAX_SHOWN])) from None
+    return FleetFile(fleet, document)
+
+
+def _describe(details: ErrorDetails) -> tuple[KeyPath, str]:
+    keys = tuple(key for key in details["loc"] if key != "[key]")
+    kind, found, context = details["type"], details["input"], details.get("ctx", {})
+    if kind == "value_error":
+        error = context["error"]
+        return (*keys, *getattr(error, "keys", ())), str(error)
+    if kind == "missing":
+        return keys, "this key is required. Add it."
+    if kind.endswith("too_short"):
+        return keys, "cannot be empty."
+    if kind == "literal_error":
+        choices = re.findall(r"'(.*?)'", context["expected"])
+        return keys, f'"{found}" is not a choice. {suggest(found, choices)}'
+    if kind.endswith(("_type", "_parsing")) and (expected := _EXPECTED.get(kind.split("_")[0])):
+        # Text where a collection belongs may be a pasted NAME=secret, so it is not repeated.
+        hide = kind.startswith(("dict", "list", "model"))
+        advice = " Put it in quotes." if kind == "string_type" and found is not None else ""
+        return keys, f"expected {expected}, found {_show(found, hide)}.{advice}"
+    return keys, f"{details['msg'].removeprefix('Input ')}, found {_show(found)}."
+
+
+def _show(value: object, hide_text: bool = False) -> str:
+    if isinstance(value, str):
+        return "text" if hide_text else f'"{value[:60]}"'
+    return {dict: "a mapping", list: "a list", type(None): "nothing"}.get(type(value), str(value))

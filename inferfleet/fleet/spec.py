@@ -1,0 +1,226 @@
+"""The fleet file's sections. docs/fleet-file.md describes every key."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+
+from inferfleet.errors import SettingError, suggest
+from inferfleet.fleet.hosts import expand_hosts
+from inferfleet.fleet.values import (
+    NULL_MEANS_OFF,
+    Address,
+    Choice,
+    Count,
+    EnvValue,
+    HostPath,
+    Json,
+    LocalPath,
+    ModelSetting,
+    Name,
+    Port,
+    Secret,
+    Section,
+    Text,
+    Variable,
+    json_value,
+    matching,
+    one_or_many,
+)
+
+# pyinfra's own groups, and the parameters of the constructor that receives ours as keywords.
+_RESERVED_GROUPS = ("all", "inventory", "names_data", "override_data", "self")
+# The probe sets these itself, and could not measure if they were replaced.
+_RESERVED_FIELDS = ("model", "prompt", "messages", "max_tokens", "stream", "stream_options", "n")
+
+Many = BeforeValidator(one_or_many)
+Share = Annotated[str, BeforeValidator(str), matching(r"\d{1,4}%?", "Write a count, or 25%.")]
+
+
+class Ssh(Section):
+    user: Text | None = None
+    port: Port | None = None
+    key: LocalPath | None = None
+    known_hosts: LocalPath | None = None
+
+
+class Accelerator(Section):
+    kind: Choice = "cpu"
+    model: Choice | None = None
+    count: Count | None = None
+    driver: Text | None = None
+
+
+def _kind_alone(value: Any) -> Any:
+    return {"kind": value} if isinstance(value, str) else value
+
+
+class Group(Section):
+    hosts: Annotated[list[Text], Field(min_length=1), Many, AfterValidator(expand_hosts)]
+    ssh: Ssh = Ssh()
+    accelerator: Annotated[Accelerator, BeforeValidator(_kind_alone)] = Accelerator()
+
+
+class Runtime(Section):
+    version: Text | None = None
+    conda: Annotated[list[Text], Many] = []
+    path: HostPath | None = None
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.conda and (self.path or self.version):
+            raise SettingError("cannot be combined with path or version. Keep one.", "conda")
+        return self
+
+
+class Workload(Section):
+    input_tokens: Count = 128
+    output_tokens: Count = 64
+    concurrency: Annotated[int, Field(ge=1, le=4096)] = 4
+    requests: Count | None = None
+    scenario: Annotated[Literal["offline", "server"], BeforeValidator(lambda v: str(v).lower())] = (
+        "offline"
+    )
+
+    @property
+    def request_count(self) -> int:
+        return self.requests or 4 * self.concurrency
+
+    @model_validator(mode="after")
+    def _enough_requests(self) -> Self:
+        if self.request_count < self.concurrency:
+            raise SettingError(f"must be at least the concurrency, {self.concurrency}.", "requests")
+        return self
+
+
+class Check(Section):
+    prompt: Text
+    contains: Text
+    chat: bool = False
+    max_tokens: Count = 64
+
+
+class Rollout(Section):
+    ready_timeout: Annotated[float, Field(gt=0, le=86_400)] = 3600
+    canary: Share = "1"
+    wave: Share = "25%"
+    max_slowdown: float | None = Field(0.10, ge=0, lt=1, json_schema_extra=NULL_MEANS_OFF)
+
+
+class Service(Section):
+    group: Text
+    engine: Choice
+    model: ModelSetting
+    command: list[str] = []
+    runtime: Runtime = Runtime()
+    quantization: Choice | None = None
+    served_name: Text | None = None
+    port: Port = 8000
+    bind: Address = "127.0.0.1"
+    api_key: Secret | None = None
+    tensor_parallel: Count | None = None
+    replicas: Annotated[int, Field(ge=1, le=64)] = 1
+    workload: Workload = Workload()
+    args: dict[str, Any] = {}
+    env: dict[Variable, EnvValue] = {}
+    files: Annotated[list[LocalPath], Many] = []
+    request: dict[str, Json] = {}
+    checks: Annotated[list[Check], Many] = []
+    rollout: Rollout = Rollout()
+
+    @property
+    def ports(self) -> range:
+        return range(self.port, self.port + self.replicas)
+
+    @field_validator("args")
+    @classmethod
+    def _spell_flags_one_way(cls, args: dict[str, Any]) -> dict[str, Any]:
+        flags: dict[str, Any] = {}
+        for key, value in args.items():
+            if not re.fullmatch(r"-{0,2}[A-Za-z0-9][\w.-]*", key):
+                raise SettingError("not a flag's name. Write name: value.", key)
+            flag = key.replace("_", "-") if key.startswith("-") else "--" + key.replace("_", "-")
+            if flag in flags:
+                raise SettingError(f"{flag} is given twice. Keep one.", key)
+            flags[flag] = _flag_value(value)
+        return flags
+
+    @field_validator("request")
+    @classmethod
+    def _leave_the_probe_its_fields(cls, request: dict[str, Any]) -> dict[str, Any]:
+        for key in request:
+            if key in _RESERVED_FIELDS:
+                raise SettingError("inferfleet sets this field itself. Remove it.", key)
+        return request
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.ports[-1] > 65535:
+            raise SettingError(f"{self.replicas} replicas would pass 65535. Lower it.", "port")
+        names = [path.name for path in self.files]
+        for index, name in enumerate(names):
+            if name in names[:index]:
+                raise SettingError(
+                    f'two files would be named "{name}". Rename one.', "files", index
+                )
+        return self
+
+
+def _flag_value(value: Any) -> Any:
+    """Numbers keep their spelling on a command line; inside a mapping they are JSON."""
+    if isinstance(value, list):
+        return [_flag_value(item) for item in value]
+    typed = json_value(value)
+    return typed if typed is None or isinstance(typed, bool | dict) else str(value)
+
+
+class Fleet(Section):
+    version: int = 1
+    groups: Annotated[dict[Name, Group], Field(min_length=1)]
+    services: Annotated[dict[Name, Service], Field(min_length=1)]
+
+    @property
+    def hosts(self) -> dict[str, Group]:
+        """Every host with its group, in the file's order."""
+        return {host: group for group in self.groups.values() for host in group.hosts}
+
+    def services_on(self, host: str) -> dict[str, Service]:
+        return {
+            name: service
+            for name, service in self.services.items()
+            if host in self.groups[service.group].hosts
+        }
+
+    @field_validator("version")
+    @classmethod
+    def _is_known(cls, version: int) -> int:
+        if version != 1:
+            raise ValueError(f"this inferfleet reads version 1, not {version}.")
+        return version
+
+    @model_validator(mode="after")
+    def _groups_are_distinct(self) -> Self:
+        homes: dict[str, str] = {}
+        for name, group in self.groups.items():
+            if name in _RESERVED_GROUPS:
+                raise SettingError("pyinfra keeps this name. Choose another.", "groups", name)
+            for host in group.hosts:
+                if homes.setdefault(host, name) != name:
+                    message = f'{host} is already in group "{homes[host]}". Keep it in one.'
+                    raise SettingError(message, "groups", name, "hosts")
+        return self
+
+    @model_validator(mode="after")
+    def _services_have_a_place(self) -> Self:
+        owners: dict[tuple[str, int], str] = {}
+        for name, service in self.services.items():
+            if service.group not in self.groups:
+                message = f'there is no group "{service.group}". '
+                message += suggest(service.group, self.groups)
+                raise SettingError(message, "services", name, "group")
+            for port in service.ports:
+                owner = owners.setdefault((service.group, port), name)
+                if owner != name:
+                    message = f'service "{owner}" has port {port} on these hosts. Choose another.'
+                    raise SettingError(message, "services", name, "port")
+        return self
