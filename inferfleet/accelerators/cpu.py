@@ -1,0 +1,18 @@
+"""No accelerator: the host's own processors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from inferfleet.accelerators.base import AcceleratorKind, Hardware
+from inferfleet.errors import SettingError
+from inferfleet.fleet import Accelerator
+
+
+def hardware(accelerator: Accelerator, machine: Mapping[str, Any]) -> Hardware:
+    for key in ("count", "driver"):
+        if getattr(accelerator, key):
+            raise SettingError("cpu has no cards and no driver. Remove this key.", key)
+    return Hardware("cpu", model=accelerator.model or machine.get("cpu"))
+
+
+KIND = AcceleratorKind(hardware)

@@ -1,0 +1,43 @@
+"""Any OpenAI-compatible server, started by the user's own command."""
+
+import re
+
+from inferfleet.engines.base import Engine, Launch, Placement
+from inferfleet.engines.settings import flag_words, plain_env
+from inferfleet.errors import SettingError
+from inferfleet.fleet import Service
+
+_PLACEHOLDER = re.compile(r"\{(port|bind|model)\}")
+
+
+def launch(service: Service, placement: Placement) -> Launch:
+    _check(service)
+    values = {"port": str(placement.port), "bind": service.bind, "model": placement.model}
+    command = [_PLACEHOLDER.sub(lambda match: values[match[1]], word) for word in service.command]
+    # An unknown program has no known way to say "off", so a false switch is left out.
+    flags = flag_words(service.args, turn_off=lambda flag: [])
+    return Launch((*command, *flags), plain_env({}, service))
+
+
+def _check(service: Service) -> None:
+    if not service.command or not service.command[0] or service.command[0].startswith("-"):
+        example = '[python3, server.py, --port, "{port}"]'
+        raise SettingError(f"name the program to run, as in {example}.", "command")
+    if service.replicas > 1 and not any("{port}" in word for word in service.command):
+        raise SettingError('each replica needs its own port. Pass "{port}".', "command")
+    if service.served_name:
+        raise SettingError("the name is read from /v1/models. Remove this key.", "served_name")
+    if service.quantization:
+        raise SettingError("pass this to the program under args instead.", "quantization")
+    if service.runtime.version and not service.runtime.path:
+        raise SettingError("engine command has no versions. Use conda or path.", "runtime")
+
+
+ENGINE = Engine(
+    launch=launch,
+    packages=lambda service: (),
+    model_format="any",
+    key_variable="API_KEY",
+    health_route="/v1/models",
+    fixed_length={"ignore_eos": True},
+)

@@ -1,0 +1,87 @@
+"""One service on one host: what it should be, and what that takes from where it stands."""
+
+import shlex
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from inferfleet.plan.ids import content_id, sha256
+from inferfleet.plan.releases import Blueprint, Release
+from inferfleet.plan.survey import SeenService, Survey
+
+
+@dataclass(frozen=True)
+class Deployment:
+    blueprint: Blueprint
+    secrets: Mapping[str, str] = field(repr=False)
+    host: Survey
+
+    @property
+    def seen(self) -> SeenService:
+        return self.host.service(self.blueprint.name)
+
+    @cached_property
+    def release(self) -> Release:
+        return self.blueprint.release(self.host.layout)
+
+    @property
+    def secrets_file(self) -> str:
+        pairs = sorted(self.secrets.items())
+        return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in pairs)
+
+    @property
+    def stored_items(self) -> dict[str, str]:
+        """What the release needs from the host's stores."""
+        environment, model = self.blueprint.environment, self.blueprint.model
+        items = {"runtimes": environment.id, "models": None if model.folder else model.id}
+        return {store: item for store, item in items.items() if item}
+
+    def lacks(self, store: str) -> str | None:
+        item = self.stored_items.get(store)
+        return None if item in self.host.stores[store] else item
+
+    @property
+    def release_is_in_place(self) -> bool:
+        return self.seen.current == self.release.id and all(
+            self.seen.digests.get(name) == file.digest for name, file in self.release.files.items()
+        )
+
+    @property
+    def start_reason(self) -> str | None:
+        """Why the engine must be started, or started again; None when it can be left running."""
+        seen = self.seen
+        unit = self.release.files.get("unit.service")
+        if not seen.current:
+            return "first install"
+        if seen.current != self.release.id:
+            return f"replaces {seen.current}"
+        if seen.stale or not self.release_is_in_place or (unit and unit.digest != seen.unit_digest):
+            return "its files on the host were changed"
+        if seen.secrets_digest != sha256(self.secrets_file.encode()):
+            return "a secret changed"
+        if self.lacks("runtimes") or self.lacks("models"):
+            return "its runtime or model was missing"
+        if not seen.running or not all(replica.enabled for replica in seen.replicas):
+            return "it is disabled" if seen.running else "it is not running"
+        return None
+
+    @property
+    def proof_key(self) -> str:
+        service = self.blueprint.service
+        return content_id(
+            {
+                "release": self.release.id,
+                "driver": self.blueprint.hardware.driver,
+                # Defaults are left out, so that a new optional key voids no proof.
+                "checks": [check.model_dump(exclude_defaults=True) for check in service.checks],
+                "workload": service.workload.model_dump(exclude_defaults=True),
+                "request": service.request,
+            }
+        )
+
+    def needs_proof(self, steps: Iterable[str]) -> bool:
+        """An engine that has just started is cold, whatever its release has passed before."""
+        proof = self.seen.proof
+        if self.start_reason or proof is None:
+            return True
+        return proof["key"] != self.proof_key or not set(steps) <= set(proof["steps"])
