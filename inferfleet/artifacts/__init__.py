@@ -1,0 +1,1 @@
+"""Gets runtimes and models onto the controller, ready to be sent to hosts."""

@@ -1,0 +1,29 @@
+"""A worker process for downloads and conversions.
+
+They bring their own threads and event loops, which do not mix with pyinfra's gevent, and they
+take memory that the controller should not keep.
+"""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+from inferfleet.agent import wire
+
+
+def _lazy(module: str, verb: str) -> Callable[..., Any]:
+    def call(**arguments: Any) -> Any:
+        return getattr(import_module(f"inferfleet.artifacts.{module}"), verb)(**arguments)
+
+    return call
+
+
+VERBS = {
+    "build_environment": "conda",
+    "check_convertible": "convertible",
+    "convert": "convert",
+    "download": "hub",
+    "list_repository": "hub",
+}
+
+wire.serve({verb: _lazy(module, verb) for verb, module in VERBS.items()})

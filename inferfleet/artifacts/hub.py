@@ -1,0 +1,56 @@
+"""Models from the Hugging Face hub, through its own client and cache."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from tqdm import tqdm
+
+from inferfleet.agent.wire import report
+from inferfleet.errors import Failure
+
+LIST_TIMEOUT = 60
+
+
+def list_repository(repository: str, revision: str | None) -> dict[str, Any]:
+    with _explained(repository):
+        info = huggingface_hub.model_info(repository, revision=revision, timeout=LIST_TIMEOUT)
+    return {"commit": info.sha, "files": [file.rfilename for file in info.siblings or ()]}
+
+
+def download(repository: str, commit: str, files: list[str]) -> str:
+    """Return the folder that holds `files`."""
+    with _explained(repository):
+        paths = [
+            huggingface_hub.hf_hub_download(repository, name, revision=commit, tqdm_class=_Bar)
+            for name in files
+        ]
+    return str(Path(paths[0]).parents[files[0].count("/")])
+
+
+class _Bar(tqdm):  # type: ignore[type-arg]
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**{**options, "file": io.StringIO(), "disable": False})
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        report(f"downloading {self.desc} (MB)", int(self.n / 1e6), int((self.total or 0) / 1e6))
+
+
+@contextmanager
+def _explained(repository: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The client lets its HTTP library's errors through.
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403, 404):
+            raise Failure(
+                f"the hub does not give out {repository} at that revision (HTTP {status}). "
+                "Check the spelling; a gated or private model needs HF_TOKEN."
+            ) from None
+        raise Failure(
+            f"cannot get {repository} from the hub: {error}\n"
+            "Check this machine's access to the internet, or name a ./folder here."
+        ) from None

@@ -1,0 +1,82 @@
+"""Models and `files` that lie on the controller, named by their content."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+
+from inferfleet.artifacts.cache import cache_folder
+from inferfleet.engines import ENGINES
+from inferfleet.errors import SettingError
+from inferfleet.fleet import Service
+from inferfleet.plan.ids import sha256
+from inferfleet.plan.models import Model, model_id, select_files, select_named_file
+from inferfleet.plan.releases import File
+from inferfleet.probe.survey import list_files
+
+BLOCK = 1 << 24
+
+# Takes a file's name, the bytes hashed so far and its size.
+Report = Callable[[str, int, int], None]
+
+
+def attachments(service: Service) -> dict[str, File]:
+    """Each file or folder of `files` goes into the working folder under its own name."""
+    files = {}
+    for index, path in enumerate(service.files):
+        for name in _listing(path, "files", index):
+            file = path / name
+            executable = bool(file.stat().st_mode & 0o100)
+            files[Path(path.name, name).as_posix()] = File(file, _digest(file), executable)
+    return files
+
+
+def model_folder(service: Service) -> Path:
+    path = Path(service.model.location)
+    return path if path.is_dir() else path.parent
+
+
+def local_model(service: Service, report: Report | None = None) -> Model:
+    path, engine = Path(service.model.location), ENGINES[service.engine]
+    names = _listing(path, "model")
+    if path.is_dir():
+        selection = select_files(service, engine, names)
+    else:
+        selection = select_named_file(engine, path.name, os.listdir(path.parent))
+    digests = [_digest(model_folder(service) / name, report) for name in selection.files]
+    return Model(model_id(service, selection, digests), selection)
+
+
+def _listing(path: Path, *keys: str | int) -> list[str]:
+    names = list_files(path)
+    if names is None:
+        raise SettingError(f"{path} does not exist. Paths start at the fleet file.", *keys)
+    if not names:
+        raise SettingError(f"{path} holds no files.", *keys)
+    for file in (path / name for name in names):
+        if not file.is_file() or not os.access(file, os.R_OK):
+            raise SettingError(f"{file} is not a file that you may read.", *keys)
+    return list(names)
+
+
+def _digest(path: Path, report: Report | None = None) -> str:
+    """Remembered for large files, so that a rerun does not read the weights again."""
+    status = path.stat()
+    if status.st_size < BLOCK:
+        return sha256(path.read_bytes())
+    stamp = f"{path.resolve()} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+    note = cache_folder() / "digests" / sha256(os.fsencode(stamp))
+    with suppress(OSError):
+        if len(known := note.read_text()) == 64:
+            return known
+    digest = hashlib.sha256()
+    with path.open("rb") as file:
+        while block := file.read(BLOCK):
+            digest.update(block)
+            if report:
+                report(path.name, file.tell(), status.st_size)
+    with suppress(OSError):
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.write_text(digest.hexdigest())
+    return digest.hexdigest()
