@@ -1,0 +1,7 @@
+"""Stop serving, across reboots too. Everything stays installed, and serve starts it again."""
+
+from inferfleet import steps
+
+plan = steps.survey()
+
+steps.stop(plan)

@@ -1,0 +1,31 @@
+"""The `inferfleet` command."""
+
+import click
+
+from inferfleet.cli import inspect, playbooks
+from inferfleet.errors import Failure
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="inferfleet")
+def cli() -> None:
+    """Take hosts from a bare OS to a warmed, measured LLM endpoint.
+
+    FLEET is a fleet file. It defaults to the variable FLEET, then to inventories/local.yaml.
+
+    \b
+      inferfleet validate fleet.yaml
+      inferfleet serve fleet.yaml --dry
+      inferfleet serve fleet.yaml -y --limit node01
+    """
+
+
+for command in (*playbooks.COMMANDS, inspect.validate, inspect.render):
+    cli.add_command(command)
+
+
+def main() -> None:
+    try:
+        cli()
+    except Failure as failure:
+        raise SystemExit(str(failure)) from None

@@ -1,0 +1,79 @@
+"""Commands that read the fleet file and touch no host."""
+
+import json
+import shutil
+from collections.abc import Sized
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from inferfleet.errors import Failure
+from inferfleet.probe.layout import Layout
+
+if TYPE_CHECKING:
+    from inferfleet.fleet import FleetFile
+    from inferfleet.plan.releases import Blueprint
+
+
+@click.command()
+@click.argument("fleet", required=False)
+def validate(fleet: str | None) -> None:
+    """Check a fleet file, without touching a host."""
+    file, _ = _load(fleet)
+    services, hosts = file.fleet.services, file.fleet.hosts
+    click.echo(f"{file.path} is valid: {_count(services, 'service')} on {_count(hosts, 'host')}.")
+
+
+@click.command()
+@click.argument("fleet", required=False)
+@click.option("--json", "as_json", is_flag=True, help="List each replica's argv and env.")
+@click.option("--out", type=Path, metavar="DIR", help="Write the releases to DIR/HOST/SERVICE/.")
+def render(fleet: str | None, as_json: bool, out: Path | None) -> None:
+    """Show the launch scripts, with the paths of a systemd host."""
+    file, blueprints = _load(fleet)
+    placed = [(h, blueprints[name]) for h in file.fleet.hosts for name in file.fleet.services_on(h)]
+    if out:
+        for host, blueprint in placed:
+            _write_release(blueprint, out / host / blueprint.name)
+        click.echo(f"Wrote {_count(placed, 'release')} under {out}.", err=as_json)
+    if as_json:
+        launches = [
+            {"host": host, "service": blueprint.name, "replica": replica, **vars(launch)}
+            for host, blueprint in placed
+            for replica, launch in enumerate(blueprint.launches(Layout()))
+        ]
+        click.echo(json.dumps(launches, indent=2))
+    elif not out:
+        for blueprint in blueprints.values():
+            for name, script in blueprint.release(Layout()).files.items():
+                if name.startswith("launch-"):
+                    click.echo(script.content)
+
+
+def _load(given: str | None) -> tuple["FleetFile", dict[str, "Blueprint"]]:
+    # Imported here, so that --help and the playbook commands start at once.
+    from inferfleet.cli.offline import load_offline
+
+    file, blueprints, warnings = load_offline(given)
+    for warning in warnings:
+        click.echo(f"warning: {warning}", err=True)
+    return file, blueprints
+
+
+def _write_release(blueprint: "Blueprint", folder: Path) -> None:
+    try:
+        for name, file in blueprint.release(Layout()).files.items():
+            path = folder / name
+            path.parent.mkdir(parents=True, exist_ok=True)
+            if isinstance(file.content, Path):
+                shutil.copyfile(file.content, path)
+            else:
+                path.write_bytes(file.content)
+            path.chmod(0o755 if file.executable else 0o644)
+    except OSError as error:
+        raise Failure(f"cannot write to {folder}: {error.strerror or error}.") from None
+
+
+def _count(things: Sized, noun: str) -> str:
+    return f"{len(things)} {noun}{'' if len(things) == 1 else 's'}"

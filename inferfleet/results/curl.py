@@ -1,0 +1,55 @@
+"""A command line that sends the service a request which its proof has already sent."""
+
+import ipaddress
+import json
+import re
+import shlex
+
+from inferfleet.fleet import LOCAL, Secret, Service, Ssh
+from inferfleet.probe.client import Dialect
+from inferfleet.probe.endpoint import authority, own_address
+from inferfleet.results.standing import Standing
+
+
+def curl_line(standing: Standing, service: Service, ssh: Ssh, address: str) -> str:
+    """`address` is what the host's name stands for, which differs for an alias in ssh_config."""
+    asked = next(iter(standing.proof.get("answers", [])), {"prompt": "Hello, my name is"})
+    dialect = Dialect(**standing.proof["dialect"])
+    route, body = dialect.request(asked["prompt"], 32, bool(asked.get("chat")))
+
+    bind, port = standing.manifest["bind"], standing.manifest["ports"][0]
+    listening = ipaddress.ip_address(bind)
+    remote = standing.host != LOCAL
+    target = address if remote and listening.is_unspecified else own_address(bind)
+    words = ["curl", "-sS", f"http://{authority(target, port)}{route}"]
+    words += ["-H", "Content-Type: application/json", "-d", json.dumps(body, ensure_ascii=False)]
+    line = shlex.join([*words, "-H", "@-"] if service.api_key else words)
+    if remote and listening.is_loopback:
+        line = f"{_ssh(standing.host, ssh)} {_quote_readably(line)}"
+    if service.api_key:
+        # Through a pipe from a shell builtin, so that the key shows in no process list.
+        line = f"printf 'Authorization: Bearer %s' {_secret(service.api_key)} | {line}"
+    return line
+
+
+def _ssh(host: str, ssh: Ssh) -> str:
+    words = ["ssh"]
+    if ssh.key:
+        words += ["-i", str(ssh.key)]
+    if ssh.port:
+        words += ["-p", str(ssh.port)]
+    if ssh.known_hosts:
+        path = f'"{ssh.known_hosts}"' if " " in str(ssh.known_hosts) else ssh.known_hosts
+        words += ["-o", f"UserKnownHostsFile={path}"]
+    return shlex.join([*words, f"{ssh.user}@{host}" if ssh.user else host])
+
+
+def _quote_readably(command: str) -> str:
+    """Double quotes spare the reader '"'"', but an interactive shell expands ! inside them."""
+    if "!" in command:
+        return shlex.quote(command)
+    return '"' + re.sub(r'([\\"$`])', r"\\\1", command) + '"'
+
+
+def _secret(secret: Secret) -> str:
+    return f'"${secret.env}"' if secret.env else f'"$(cat {shlex.quote(str(secret.file))})"'

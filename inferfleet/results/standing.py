@@ -1,0 +1,25 @@
+"""Where one service stands on one host."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+
+@dataclass
+class Standing:
+    host: str
+    service: str
+    state: str = "unreachable"
+    release: str | None = None
+    previous: str | None = None
+    # The release's description of itself: engine, runtime, model and ports.
+    manifest: dict[str, Any] = field(default_factory=dict)
+    packages: list[str] = field(default_factory=list)
+    # What the proving steps found, in this run or in the one that proved the release.
+    proof: dict[str, Any] = field(default_factory=dict)
+    # The run's folder that holds this service's results.
+    results: Path | None = None
+
+    @property
+    def figures(self) -> dict[str, Any]:
+        return dict(self.proof.get("benchmark", {}))

@@ -1,0 +1,76 @@
+"""The table that ends a run, and the lines beneath it. All values are shown as plain text."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+
+from rich import box
+from rich.table import Column, Table
+from rich.text import Text
+
+from inferfleet.results.standing import Standing
+
+MAX_NAMED_HOSTS = 5
+
+_COLOURS = {"serving": "green", "stopped": "cyan", "removed": "cyan", "not installed": "yellow"}
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def standings_table(standings: Sequence[Standing]) -> Table:
+    table = Table(
+        *(Column(name, overflow="fold") for name in ("host", "service", "release", "state")),
+        Column("tokens/s", justify="right", no_wrap=True),
+        Column("first token", justify="right"),
+        Column("results", overflow="fold"),
+        box=box.SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+    for standing in standings:
+        figures = standing.figures if standing.state == "serving" else {}
+        table.add_row(
+            Text(standing.host),
+            Text(standing.service),
+            Text(standing.release or "-"),
+            Text(standing.state, style=_COLOURS.get(standing.state, "red")),
+            f"{figures['output_throughput']:,.1f}" if figures else "-",
+            f"{figures['median_ttft_ms']:,.0f} ms" if figures else "-",
+            Text(str(standing.results or "-")),
+        )
+    return table
+
+
+def proof_lines(standing: Standing, run: str) -> Iterator[str]:
+    """What the model said, and how it was measured."""
+    proof = standing.proof
+    when = "" if proof["run"] == run else f", as proved in run {proof['run']}"
+    yield f"{standing.service} on {standing.host}{when}:"
+    for asked in proof.get("answers", []):
+        yield f"  asked     {_one_line(asked['prompt'])}"
+        yield f"  answered  {_one_line(asked['answers'][0])}"
+    if figures := standing.figures:
+        load = proof["workload"]
+        yield (
+            f"  measured  {figures['completed']} requests of {load['input_tokens']} tokens in and "
+            f"{load['output_tokens']} out, {load['concurrency']} at a time"
+        )
+        yield from (f"  but       {warning}" for warning in figures["warnings"])
+
+
+def failure_lines(failures: Mapping[str, str]) -> Iterator[str]:
+    """One message for each cause, with the hosts that share it."""
+    hosts_by_cause: dict[str, list[str]] = {}
+    for host, cause in failures.items():
+        hosts_by_cause.setdefault(cause, []).append(host)
+    for cause, hosts in hosts_by_cause.items():
+        yield _CONTROL.sub("", f"{name_hosts(hosts)}: {cause}")
+
+
+def name_hosts(hosts: Sequence[str]) -> str:
+    more = len(hosts) - MAX_NAMED_HOSTS
+    return ", ".join(hosts[:MAX_NAMED_HOSTS]) + (f" and {more} more" if more > 0 else "")
+
+
+def _one_line(text: str) -> str:
+    line = " ".join(_CONTROL.sub("", text).split())
+    return line if len(line) <= 200 else line[:200] + "..."

@@ -1,0 +1,33 @@
+"""The steps that playbooks are made of. They mix freely with stock pyinfra operations."""
+
+from inferfleet.errors import Failure
+from inferfleet.steps.inventory import load_inventory
+from inferfleet.steps.lifecycle import remove, require_serving, stop
+from inferfleet.steps.planning import check
+from inferfleet.steps.proving import benchmark, check_answers, warm_up
+from inferfleet.steps.results import collect
+from inferfleet.steps.rollout import roll_out
+from inferfleet.steps.run import HostPlan
+from inferfleet.steps.server import Server
+from inferfleet.steps.staging import fetch_models, install_runtimes, write_releases
+from inferfleet.steps.surveying import survey
+
+__all__ = [
+    "Failure",
+    "HostPlan",
+    "Server",
+    "benchmark",
+    "check",
+    "check_answers",
+    "collect",
+    "fetch_models",
+    "install_runtimes",
+    "load_inventory",
+    "remove",
+    "require_serving",
+    "roll_out",
+    "stop",
+    "survey",
+    "warm_up",
+    "write_releases",
+]

@@ -1,0 +1,68 @@
+"""Turns a step's work into a pyinfra operation."""
+
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+
+from pyinfra.api import FunctionCommand, Host, State, operation
+from pyinfra.api.operation import OperationMeta
+
+from inferfleet.errors import Failure
+from inferfleet.steps.run import HostPlan
+
+Action = Callable[[], object]
+
+
+@dataclass(frozen=True)
+class Change:
+    # Completes "will ..." and "cannot ...".
+    description: str
+    make: Action
+
+
+def apply(plan: HostPlan, name: str, changes: Sequence[Change]) -> OperationMeta:
+    """Add the operation `name`, which makes `changes` in order, under the host's lock."""
+    announce(plan, [change.description for change in changes])
+    return add_operation(plan, name, lambda: [partial(_make, plan, name, c) for c in changes])
+
+
+def announce(plan: HostPlan, descriptions: Sequence[str]) -> None:
+    """Say what is coming, under --dry and before the prompt. pyinfra only counts operations."""
+    if plan.run.dry or plan.run.will_prompt:
+        for description in descriptions:
+            plan.host.log(f"will {description}")
+
+
+def add_operation(
+    plan: HostPlan, name: str, actions: Callable[[], Iterable[Action]]
+) -> OperationMeta:
+    """pyinfra asks for `actions` to see whether there are any, and again when their turn comes.
+
+    An action fails its host by raising Failure, or by calling `plan.fail`.
+    """
+
+    # pyinfra heeds the result only of a function whose parameters are named state and host.
+    def act(state: State, host: Host, action: Action) -> bool:
+        try:
+            action()
+        except Failure as failure:
+            plan.fail(failure)
+        return host.name not in plan.run.failures
+
+    @operation()
+    def step() -> Generator[FunctionCommand, None, None]:
+        for action in actions():
+            yield FunctionCommand(act, (action,), {})
+
+    return step(name=name)
+
+
+def _make(plan: HostPlan, phase: str, change: Change) -> None:
+    plan.host.log(change.description)
+    plan.run.worth_recording |= plan.run.serves
+    plan.agent.lock()
+    try:
+        with plan.timed(phase.lower()):
+            change.make()
+    except (Failure, OSError) as failure:
+        raise Failure(f"cannot {change.description}: {failure}") from None

@@ -1,0 +1,116 @@
+"""Progress bars that share the terminal with pyinfra's log."""
+
+import logging
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import gevent
+import pyinfra
+from rich.console import Console
+from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.text import Text
+
+# Without a terminal, a long step says how it is doing this often.
+QUIET_SECONDS = 10
+
+console = Console(stderr=True, highlight=False, markup=False, emoji=False)
+
+_bars = Progress(
+    SpinnerColumn(),
+    TextColumn("{task.description}", markup=False),
+    BarColumn(bar_width=16),
+    TextColumn("{task.fields[count]}", markup=False),
+    TimeElapsedColumn(),
+    console=console,
+    transient=True,
+)
+
+# Takes a text and, where the work can be counted, how much is done and how much there is.
+Report = Callable[..., None]
+
+
+class Log(logging.Handler):
+    """Prints above the bars, and keeps errors, which pyinfra reports nowhere else."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.errors: list[str] = []
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.levelno >= logging.ERROR:
+            self.errors.append(Text.from_ansi(record.getMessage()).plain)
+        console.print(Text.from_ansi(self.format(record)), soft_wrap=True)
+
+
+def take_over_log() -> Log:
+    # pyinfra's spinner would erase the bars, and they its log lines.
+    os.environ["PYINFRA_PROGRESS"] = "off"
+    log = Log()
+    log.setFormatter(pyinfra.logger.handlers[0].formatter)
+    pyinfra.logger.handlers = [log]
+    return log
+
+
+def clear_bars() -> None:
+    if _bars.live.is_started:
+        _bars.stop()
+
+
+@contextmanager
+def progress(title: str) -> Iterator[Report]:
+    showing = _bar if console.is_terminal and sys.stderr.isatty() else _lines
+    with showing(title) as show:
+
+        def report(text: str, done: int | None = None, total: int | None = None) -> None:
+            show(f"{title}: {text}", done, total)
+            # Work that never waits would otherwise keep the bars, and other hosts, from moving.
+            gevent.sleep(0)
+
+        yield report
+
+
+def _count(done: int | None, total: int | None) -> str:
+    return f"{done:,}/{total:,}" if total else ""
+
+
+@contextmanager
+def _bar(title: str) -> Iterator[Report]:
+    task = _bars.add_task(title, total=None, count="")
+
+    def show(text: str, done: int | None, total: int | None) -> None:
+        count = _count(done, total)
+        # Short of the total, because a full bar stops the clock and there may be more to come.
+        _bars.update(
+            task, description=text, completed=done, total=total and total + 0.01, count=count
+        )
+
+    try:
+        _bars.start()
+        yield show
+    finally:
+        _bars.remove_task(task)
+        if not _bars.tasks:
+            clear_bars()
+
+
+@contextmanager
+def _lines(title: str) -> Iterator[Report]:
+    latest, began = title, time.monotonic()
+
+    def show(text: str, done: int | None, total: int | None) -> None:
+        nonlocal latest
+        latest = f"{text} {_count(done, total)}".rstrip()
+
+    def tick() -> None:
+        while True:
+            gevent.sleep(QUIET_SECONDS)
+            pyinfra.logger.info(f"{latest} ({time.monotonic() - began:.0f} s)")
+
+    ticker = gevent.spawn(tick)
+    try:
+        yield show
+    finally:
+        ticker.kill(block=False)

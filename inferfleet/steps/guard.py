@@ -1,0 +1,118 @@
+"""Watches over a pyinfra run, so that it ends with one summary and an honest exit status.
+
+Left alone, pyinfra exits with 0 after Ctrl-C, and after an answer other than Enter at its prompt.
+"""
+
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+import gevent
+from pyinfra import config, state
+from pyinfra.api.exceptions import PyinfraError
+from pyinfra.api.state import StateStage
+
+from inferfleet.errors import Failure
+from inferfleet.steps.console import Log, clear_bars, take_over_log
+from inferfleet.steps.run import Refusal, Run
+from inferfleet.steps.summary import record_run, show_problems, show_standings
+
+UNCHANGED = "No host was changed."
+
+
+@contextmanager
+def guard(run: Run) -> Iterator[None]:
+    """Encloses all that pyinfra does after loading the inventory, its exit included."""
+    log = take_over_log()
+    _handle_signals(run)
+    # Without -y pyinfra would ask whether to go on after each failure, even under --dry.
+    state.should_raise_failed_hosts = None
+    config.FAIL_PERCENT = run.options["fail_percent"]
+    ending: BaseException | None = None
+    try:
+        yield
+    except BaseException as error:
+        ending = error
+    finally:
+        run.tasks.kill(timeout=5)
+        clear_bars()
+    raise SystemExit(_conclude(run, log, ending))
+
+
+def _handle_signals(run: Run) -> None:
+    main = gevent.getcurrent()
+
+    def leave() -> None:
+        # pyinfra disconnects through its pool, and would wait for a free slot.
+        if state.initialised:
+            state.pool.kill(block=False)
+        if gevent.getcurrent() is main:
+            raise SystemExit
+        main.throw(SystemExit)
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        if run.interrupted_by:
+            return
+        run.interrupted_by = number
+        if gevent.getcurrent() is main:
+            leave()
+        # Raised here, it could land in one of paramiko's threads and go no further.
+        gevent.get_hub().loop.run_callback_threadsafe(leave)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
+
+
+def _conclude(run: Run, log: Log, ending: BaseException | None) -> int:
+    executed = state.current_stage >= StateStage.Execute
+    _note_other_failures(run, log)
+    # pyinfra wraps what it catches.
+    cause = getattr(ending, "exception", ending)
+    verdict, unexpected = _verdict(run, cause, executed)
+    try:
+        record_run(run, failed=bool(verdict or run.failures or unexpected))
+    except Failure as failure:
+        verdict = verdict or str(failure)
+    if executed or (run.dry and not verdict and not run.serves):
+        show_standings(run)
+    show_problems(run, verdict)
+    if unexpected and ending:
+        raise ending
+    if run.interrupted_by:
+        return 128 + run.interrupted_by
+    return 1 if verdict or run.failures else 0
+
+
+def _verdict(run: Run, cause: object, executed: bool) -> tuple[str | None, bool]:
+    """What to say last, and whether pyinfra should go on to report `cause` in its own way."""
+    if run.interrupted_by:
+        advice = "Run it again to finish what was begun." if executed else UNCHANGED
+        return f"Interrupted. {advice}", False
+    if isinstance(cause, Refusal):
+        return f"{cause}\n{UNCHANGED}".strip(), False
+    if type(cause) is PyinfraError and state.initialised and state.failed_hosts:
+        # "No hosts remaining!", which adds nothing to the failures themselves.
+        return None if executed else UNCHANGED, False
+    exited_well = isinstance(cause, SystemExit) and cause.code in (0, None)
+    at_prompt = run.will_prompt and state.current_stage == StateStage.Prepare
+    if at_prompt and (isinstance(cause, EOFError) or exited_well or _exited_for_hosts(run, cause)):
+        return f"Not confirmed: only Enter goes ahead. {UNCHANGED}", False
+    return None, not (cause is None or exited_well or _exited_for_hosts(run, cause))
+
+
+def _exited_for_hosts(run: Run, cause: object) -> bool:
+    return isinstance(cause, SystemExit) and cause.code == 1 and bool(run.failures)
+
+
+def _note_other_failures(run: Run, log: Log) -> None:
+    """Hosts that pyinfra failed by itself: at connection, or in one of its own operations."""
+    for host in state.failed_hosts if state.initialised else ():
+        if host in state.activated_hosts:
+            run.failures.setdefault(host.name, "an operation failed; its output is above.")
+        else:
+            prefix = f"[{host.name}]"
+            said = [line[len(prefix) :].strip() for line in log.errors if line.startswith(prefix)]
+            run.failures.setdefault(
+                host.name, f"cannot connect: {said[0] if said else 'no reason'}"
+            )

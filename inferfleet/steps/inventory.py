@@ -1,0 +1,77 @@
+"""The fleet file as a pyinfra inventory, and the refusals that come before any connection."""
+
+import os
+import sys
+from fnmatch import fnmatch
+from typing import Any
+
+import click
+import pyinfra
+
+from inferfleet.errors import Failure, suggest
+from inferfleet.fleet import LOCAL, Fleet, FleetFile, fleet_path, load_fleet
+from inferfleet.plan.checks import check_fleet
+from inferfleet.steps.guard import guard
+from inferfleet.steps.run import Run
+from inferfleet.steps.ssh import host_data
+
+
+def load_inventory() -> dict[str, list[Any]]:
+    """Return pyinfra's groups, and watch over the rest of the run. For inventory.py to call."""
+    # pyinfra passes its command line to nobody, but while the inventory loads, click has it.
+    context = click.get_current_context()
+    try:
+        file = load_fleet(fleet_path())
+        warnings = check_fleet(file)
+        run = Run(file, context.params, _selected_hosts(file.fleet, context.params))
+        _refuse_prompt_without_terminal(run)
+        everyone = [(name, _data(file, name, run)) for name in file.fleet.hosts]
+    except Failure as failure:
+        raise SystemExit(str(failure)) from None
+    Run.current = run
+    context.with_resource(guard(run))
+    for warning in warnings:
+        pyinfra.logger.warning(warning)
+    return {"all": everyone} | {name: group.hosts for name, group in file.fleet.groups.items()}
+
+
+def _data(file: FleetFile, host: str, run: Run) -> dict[str, Any]:
+    if host == LOCAL or host not in run.hosts:
+        return {}
+    name = next(name for name, group in file.fleet.groups.items() if host in group.hosts)
+    with file.at("groups", name, "ssh"):
+        return host_data(host, file.fleet.groups[name].ssh)
+
+
+def _selected_hosts(fleet: Fleet, options: dict[str, Any]) -> list[str]:
+    """pyinfra only warns of a pattern that matches nothing, and then succeeds in doing nothing."""
+    groups = {"all": list(fleet.hosts)} | {name: g.hosts for name, g in fleet.groups.items()}
+
+    def matching(option: str) -> set[str]:
+        hosts: set[str] = set()
+        for pattern in options[option]:
+            found = groups.get(pattern) or [h for h in fleet.hosts if fnmatch(h, pattern)]
+            if not found:
+                advice = suggest(pattern, [*fleet.groups, *list(fleet.hosts)[:50]])
+                if "," in pattern:
+                    advice = f"Give --{option} once for each."
+                raise Failure(f"--{option} {pattern} matches no host or group. {advice}")
+            hosts.update(found)
+        return hosts
+
+    chosen = (matching("limit") or set(fleet.hosts)) - matching("exclude")
+    if not chosen:
+        raise Failure("--exclude leaves no host. Exclude fewer.")
+    return [host for host in fleet.hosts if host in chosen]
+
+
+def _refuse_prompt_without_terminal(run: Run) -> None:
+    if not run.will_prompt:
+        return
+    if run.options["json_output"]:
+        raise Failure("With --json, pass -y to go ahead, or --dry to see what would change.")
+    if sys.stdin is None or not os.isatty(sys.stdin.fileno()):
+        raise Failure(
+            "There is no terminal to confirm on. Pass -y to go ahead, or --dry to see what would "
+            "change."
+        )

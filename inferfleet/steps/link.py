@@ -1,0 +1,126 @@
+"""The calling end of a link to an agent or a worker. agent/wire.py describes the messages."""
+
+import json
+import socket
+import subprocess
+from collections import deque
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import paramiko
+
+from inferfleet.agent.wire import MARK
+from inferfleet.errors import Failure
+from inferfleet.steps.console import Report
+
+# The other end gives a sign of life every second, so this much silence is a dead link.
+SILENCE_SECONDS = 60
+
+_LINK_ERRORS = (OSError, EOFError, paramiko.SSHException)
+
+
+class LinkLost(Failure):
+    pass
+
+
+@dataclass(frozen=True)
+class Payload:
+    """Bytes that follow a request. Iterating again starts from the beginning."""
+
+    size: int
+    blocks: Iterable[bytes]
+
+
+class Link:
+    def __init__(
+        self, stream: socket.socket | paramiko.Channel, process: "subprocess.Popen[bytes] | None"
+    ) -> None:
+        self.stream = stream
+        self.process = process
+        self._buffer = bytearray()
+        self._stray_output: deque[str] = deque(maxlen=10)
+        stream.settimeout(SILENCE_SECONDS)
+
+    @classmethod
+    def to_process(cls, argv: list[str]) -> "Link":
+        ours, theirs = socket.socketpair()
+        with theirs:
+            theirs.setblocking(True)
+            end = theirs.fileno()
+            # In its own session, so that Ctrl-C does not cut it off in the middle of a change.
+            process = subprocess.Popen(
+                argv, stdin=end, stdout=end, stderr=end, start_new_session=True
+            )
+        return cls(ours, process)
+
+    @classmethod
+    def over_ssh(cls, transport: paramiko.Transport, command: str) -> "Link":
+        try:
+            # Saves a delayed acknowledgement per request. Behind a bastion there is no socket.
+            if isinstance(transport.sock, socket.socket):
+                transport.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            transport.set_keepalive(15)
+            channel = transport.open_session(timeout=SILENCE_SECONDS)
+            channel.set_combine_stderr(True)
+            channel.exec_command(command)
+        except _LINK_ERRORS as error:
+            raise LinkLost(f"the connection was lost ({error}).") from None
+        return cls(channel, None)
+
+    def call(
+        self,
+        verb: str,
+        arguments: dict[str, Any],
+        payload: Payload | None = None,
+        report: Report | None = None,
+    ) -> Any:
+        request = {"verb": verb, "arguments": arguments, "size": payload and payload.size}
+        self.send(json.dumps(request).encode() + b"\n")
+        for block in payload.blocks if payload else ():
+            self.send(block)
+        while "result" not in (reply := self._reply()):
+            if "error" in reply:
+                raise Failure(reply["error"])
+            if report and "progress" in reply:
+                report(*reply["progress"])
+        return reply["result"]
+
+    def send(self, data: bytes) -> None:
+        try:
+            self.stream.sendall(data)
+        except TimeoutError:
+            raise self._lost() from None
+        except _LINK_ERRORS:
+            # Whatever the other end said before it went explains more than a broken pipe does.
+            while True:
+                self._reply()
+
+    def close(self) -> None:
+        self.stream.close()
+
+    def _reply(self) -> dict[str, Any]:
+        while True:
+            stray, mark, message = self._line().partition(MARK)
+            if stray.strip():
+                self._stray_output.append(stray.decode(errors="replace").strip())
+            if mark:
+                return dict(json.loads(message))
+
+    def _line(self) -> bytes:
+        searched = 0
+        while (end := self._buffer.find(b"\n", searched)) < 0:
+            searched = len(self._buffer)
+            try:
+                received = self.stream.recv(1 << 16)
+            except _LINK_ERRORS:
+                received = b""
+            if not received:
+                raise self._lost()
+            self._buffer += received
+        line = bytes(self._buffer[:end])
+        del self._buffer[: end + 1]
+        return line
+
+    def _lost(self) -> LinkLost:
+        return LinkLost("\n".join(["the connection was lost.", *self._stray_output]))

@@ -1,0 +1,119 @@
+"""What all hosts of one pyinfra process share, and each host's part of it."""
+
+import time
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from typing import Any, ClassVar, TypeVar
+
+import gevent
+from gevent.pool import Group
+from pyinfra.api import Host
+from pyinfra.api.exceptions import PyinfraError
+
+from inferfleet.errors import Failure
+from inferfleet.fleet import FleetFile, Service
+from inferfleet.plan.survey import Survey
+from inferfleet.results.folder import new_run_id
+from inferfleet.results.standing import Standing
+from inferfleet.steps.agent import Agent
+
+T = TypeVar("T")
+Item = TypeVar("Item")
+
+
+class Refusal(PyinfraError):
+    """Ends the run while it is being planned. pyinfra shows no traceback for this kind."""
+
+
+@dataclass
+class Run:
+    current: ClassVar["Run | None"] = None
+
+    file: FleetFile
+    # pyinfra's command line, by the names of its options.
+    options: dict[str, Any]
+    # The hosts that --limit leaves, in the fleet file's order.
+    hosts: list[str]
+    id: str = field(default_factory=new_run_id)
+    started: datetime = field(default_factory=lambda: datetime.now(UTC))
+    plans: dict[str, "HostPlan"] = field(default_factory=dict)
+    standings: dict[tuple[str, str], Standing] = field(default_factory=dict)
+    # The first thing that went wrong on each host.
+    failures: dict[str, str] = field(default_factory=dict)
+    interrupted_by: int | None = None
+    # Whether the playbook rolls out, and whether that had anything to do.
+    serves: bool = False
+    worth_recording: bool = False
+    tasks: Group = field(default_factory=Group)
+    _shared: dict[Hashable, "gevent.Greenlet[..., Any]"] = field(default_factory=dict)
+
+    @property
+    def dry(self) -> bool:
+        return any(self.options[name] for name in ("dry", "debug_facts", "debug_operations"))
+
+    @property
+    def will_prompt(self) -> bool:
+        never_asks = self.options["operations"][0] in ("debug-inventory", "exec", "fact")
+        return not (self.options["yes"] or self.dry or never_asks)
+
+    def once(self, key: Hashable, work: Callable[[], T]) -> T:
+        """Do `work` for the first host that asks. The others wait and share its outcome."""
+        if key not in self._shared:
+            self._shared[key] = self._spawn(work)
+        result: T = _unwrap(self._shared[key])
+        return result
+
+    def each(self, work: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
+        """All at once, and outside pyinfra's pool, whose slots the waiting hosts hold."""
+        tasks = [self._spawn(work, item) for item in items]
+        gevent.joinall(tasks)
+        return [_unwrap(task) for task in tasks]
+
+    def _spawn(self, work: Callable[..., Any], *arguments: Any) -> "gevent.Greenlet[..., Any]":
+        def outcome() -> Any:
+            # Returned, because gevent prints a traceback for whatever a greenlet raises.
+            try:
+                return work(*arguments)
+            except Exception as error:
+                return error
+
+        return self.tasks.spawn(outcome)
+
+
+def _unwrap(task: "gevent.Greenlet[..., Any]") -> Any:
+    outcome = task.get()
+    if isinstance(outcome, BaseException):
+        raise outcome
+    return outcome
+
+
+@dataclass(eq=False)
+class HostPlan:
+    """One host as it was surveyed. Every step takes this."""
+
+    run: Run = field(repr=False)
+    host: Host
+    agent: Agent = field(repr=False)
+    seen: Survey = field(repr=False)
+    seconds: dict[str, float] = field(default_factory=dict, repr=False)
+
+    @property
+    def services(self) -> dict[str, Service]:
+        return self.run.file.fleet.services_on(self.host.name)
+
+    def standing(self, service: str) -> Standing:
+        key = (self.host.name, service)
+        return self.run.standings.setdefault(key, Standing(*key))
+
+    def fail(self, failure: Failure | str) -> None:
+        self.run.failures.setdefault(self.host.name, str(failure))
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self.seconds[phase] = round(self.seconds.get(phase, 0) + time.monotonic() - began, 3)

@@ -1,0 +1,60 @@
+"""One service on one host, as the rollout and the proving steps see it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from inferfleet.fleet import Service
+from inferfleet.plan.deployments import Deployment
+from inferfleet.results.standing import Standing
+from inferfleet.steps.console import progress
+from inferfleet.steps.run import HostPlan
+
+
+@dataclass(eq=False)
+class Server:
+    plan: HostPlan
+    deployment: Deployment = field(repr=False)
+    # What the proving steps have found. It is stored on the host once all of them have passed.
+    proof: dict[str, Any] = field(default_factory=dict, repr=False)
+    # Each replica's restart count when its proof began. One more, and the proof fails.
+    restarts: list[int] = field(default_factory=list, repr=False)
+    _jobs: int = field(default=0, repr=False)
+
+    @property
+    def name(self) -> str:
+        return self.deployment.blueprint.name
+
+    @property
+    def service(self) -> Service:
+        return self.deployment.blueprint.service
+
+    @property
+    def standing(self) -> Standing:
+        return self.plan.standing(self.name)
+
+    @property
+    def load(self) -> dict[str, int]:
+        workload = self.service.workload
+        sizes = workload.model_dump(include={"input_tokens", "output_tokens", "concurrency"})
+        return sizes | {"requests": workload.request_count}
+
+    def ask(self, prompt: str, max_tokens: int = 64, chat: bool = False) -> list[str]:
+        """Each replica's greedy answer, asked on the host."""
+        request = {"prompt": prompt, "max_tokens": max_tokens, "chat": chat}
+        return list(self.probe("ask", "asking", dialect=self.proof["dialect"], **request))
+
+    def probe(self, task: str, doing: str, **arguments: Any) -> Any:
+        """Run one of probe/tasks.py detached on the host, and wait for its result."""
+        self._jobs += 1
+        job = {
+            "id": f"{self.plan.run.id}/{self._jobs}",
+            "task": task,
+            "arguments": arguments,
+            "restarts": self.restarts,
+            "timeout": self.service.rollout.ready_timeout,
+        }
+        with progress(f"[{self.plan.host.name}] {self.name}: {doing}") as report:
+            return self.plan.agent.call("follow", report=report, name=self.name, job=job)
+
+    def log(self, text: str) -> None:
+        self.plan.host.log(f"{self.name}: {text}")

@@ -1,0 +1,112 @@
+"""The end of a run: run.json, the table, and what went wrong."""
+
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from inferfleet.results.curl import curl_line
+from inferfleet.results.folder import write_run
+from inferfleet.results.standing import Standing
+from inferfleet.results.table import failure_lines, proof_lines, standings_table
+from inferfleet.steps.agent import operator
+from inferfleet.steps.console import console
+from inferfleet.steps.run import Run
+from inferfleet.steps.ssh import address_of
+
+# A file or a pipe has no edge to fold at.
+UNFOLDED = 1000
+
+
+def record_run(run: Run, failed: bool) -> None:
+    if not run.worth_recording:
+        return
+    outcome = "interrupted" if run.interrupted_by else "failed" if failed else "succeeded"
+    record = {
+        "inferfleet": version("inferfleet"),
+        "fleet": str(run.file.path),
+        "playbooks": [Path(playbook).name for playbook in run.options["operations"]],
+        "operator": operator(),
+        "started": run.started.isoformat(timespec="seconds"),
+        "seconds": round((datetime.now(UTC) - run.started).total_seconds(), 3),
+        "outcome": outcome,
+        "hosts": {host: _host_record(run, host) for host in run.hosts},
+    }
+    write_run(run.id, record)
+
+
+def _host_record(run: Run, host: str) -> dict[str, Any]:
+    plan = run.plans.get(host)
+    return {
+        "failure": run.failures.get(host),
+        "accelerator": run.file.fleet.hosts[host].accelerator.model_dump(),
+        "machine": plan and plan.seen.machine,
+        "supervisor": plan and plan.seen.supervisor,
+        "seconds": plan and plan.seconds,
+        "services": {
+            standing.service: {
+                "state": standing.state,
+                "release": standing.release,
+                "previous": standing.previous,
+                **{key: standing.manifest.get(key) for key in ("engine", "runtime", "model")},
+                "packages": standing.packages,
+                "results": standing.results and standing.results.name,
+            }
+            for standing in run.standings.values()
+            if standing.host == host
+        },
+    }
+
+
+def show_standings(run: Run) -> None:
+    standings = sorted(run.standings.values(), key=lambda row: run.hosts.index(row.host))
+    if not standings:
+        return
+    # With --json, standard output is pyinfra's.
+    file = sys.stderr if run.options["json_output"] else sys.stdout
+    width = None if file.isatty() else UNFOLDED
+    out = Console(file=file, width=width, highlight=False, markup=False, emoji=False)
+    out.print("", standings_table(standings))
+    for line in _advice(run, standings) if run.serves else ():
+        out.print(line, soft_wrap=True)
+
+
+def _advice(run: Run, standings: list[Standing]) -> Iterator[str]:
+    fleet = run.file.fleet
+    serving = [row for row in standings if row.state == "serving" and row.host not in run.failures]
+    examples = [
+        (service, example)
+        for name, service in fleet.services.items()
+        if (example := next((row for row in serving if row.service == name), None))
+    ]
+    for service, example in examples:
+        ssh = fleet.groups[service.group].ssh
+        yield ""
+        yield from proof_lines(example, run.id)
+        yield f"\nTry it:\n  {curl_line(example, service, ssh, address_of(example.host))}"
+    if examples:
+        limits = [f"--{key}={value}" for key in ("limit", "exclude") for value in run.options[key]]
+        yield f"\nStop it:\n  {shlex.join([_our_command(), 'stop', str(run.file.path), *limits])}"
+
+
+def _our_command() -> str:
+    """As it must be typed here, where the virtual environment may not be active."""
+    beside_python = Path(sys.executable).with_name("inferfleet")
+    if shutil.which("inferfleet") or not beside_python.exists():
+        return "inferfleet"
+    nearby = beside_python.is_relative_to(Path.cwd())
+    return os.path.relpath(beside_python) if nearby else str(beside_python)
+
+
+def show_problems(run: Run, verdict: str | None) -> None:
+    in_order = {host: run.failures[host] for host in run.hosts if host in run.failures}
+    lines = [*failure_lines(in_order), *filter(None, [verdict])]
+    if lines:
+        console.print("\n" + "\n".join(lines), style="red", soft_wrap=True)

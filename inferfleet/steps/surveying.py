@@ -1,0 +1,73 @@
+"""The first step of every playbook: one look at every host."""
+
+import time
+
+from pyinfra import host, logger, state
+from pyinfra.api import Host
+
+from inferfleet.errors import Failure
+from inferfleet.fleet import LOCAL
+from inferfleet.plan.survey import Survey
+from inferfleet.probe.layout import SYSTEM_ROOT
+from inferfleet.results.folder import find_results
+from inferfleet.results.standing import Standing
+from inferfleet.steps.agent import Agent
+from inferfleet.steps.run import HostPlan, Refusal, Run
+
+
+def survey() -> HostPlan:
+    """Return the current host's plan. The first host to get here surveys them all."""
+    run = Run.current
+    if run is None:
+        raise Refusal("This playbook needs a fleet file: run it with inferfleet's inventory.py.")
+    for option in ("serial", "no_wait"):
+        if run.options[option]:
+            flag = "--" + option.replace("_", "-")
+            raise Refusal(f"Leave out {flag}: hosts must all be staged before any is switched.")
+    run.once("survey", lambda: _survey_all(run))
+    if host.name not in run.plans:
+        raise Refusal("")
+    return run.plans[host.name]
+
+
+def _survey_all(run: Run) -> None:
+    for name in run.hosts:
+        for service in run.file.fleet.services_on(name):
+            run.standings[name, service] = Standing(name, service)
+    connected = [target for target in state.inventory if target in state.active_hosts]
+    plans = run.each(lambda target: _survey(run, target), connected)
+    run.plans = {plan.host.name: plan for plan in plans if plan}
+
+
+def _survey(run: Run, target: Host) -> HostPlan | None:
+    services = run.file.fleet.services_on(target.name)
+    paths = [s.model.location for s in services.values() if s.model.where == "host"]
+    paths += [f"{s.runtime.path}/bin" for s in services.values() if s.runtime.path]
+    ports = [(service.bind, port) for service in services.values() for port in service.ports]
+    agent, began = Agent(target, run.id), time.monotonic()
+    try:
+        seen = Survey.model_validate(agent.call("survey", paths=paths, ports=ports))
+        if hidden := [name for name in seen.system_services if name in services]:
+            raise Failure(
+                f"{hidden[0]} runs under systemd from {SYSTEM_ROOT}, which takes root to manage. "
+                "Log in as root, or as a user with passwordless sudo."
+            )
+    except Failure as failure:
+        run.failures[target.name] = f"cannot survey it: {failure}"
+        return None
+    plan = HostPlan(run, target, agent, seen, {"survey": round(time.monotonic() - began, 3)})
+    for name in [*services, *seen.services]:
+        _note_standing(plan, name)
+    if seen.supervisor != "systemd" and target.name != LOCAL and not seen.installed:
+        logger.warning(
+            f"{target.print_prefix}No systemd, or no root or passwordless sudo: services here run "
+            f"under supervisord from {seen.root}, and do not come back after a reboot."
+        )
+    return plan
+
+
+def _note_standing(plan: HostPlan, name: str) -> None:
+    seen, standing = plan.seen.service(name), plan.standing(name)
+    standing.state, standing.release, standing.previous = seen.state, seen.current, seen.previous
+    standing.manifest, standing.proof = seen.manifest, seen.proof or {}
+    standing.results = find_results(standing)
