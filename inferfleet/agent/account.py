@@ -8,8 +8,10 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from inferfleet.agent.system import kill, processes, run, wait_for
+from inferfleet.agent.system import delete, kill, processes, run, wait_for
 from inferfleet.probe.layout import ACCOUNT, Layout
+
+_SCRATCH = ("/dev/shm", "/tmp", "/var/tmp")
 
 
 def engine_owner(layout: Layout) -> str | None:
@@ -43,6 +45,11 @@ def remove_account(layout: Layout) -> None:
         return
     kill(_processes_of(entry.pw_uid))
     wait_for(lambda: not _processes_of(entry.pw_uid), 10)
+    # An engine that was killed leaves shared memory, which the next owner of this uid would get.
+    for path in (path for folder in _SCRATCH for path in Path(folder).glob("*")):
+        with suppress(FileNotFoundError):
+            if path.lstat().st_uid == entry.pw_uid:
+                delete(path)
     run("userdel", ACCOUNT)
 
 

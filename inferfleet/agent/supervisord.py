@@ -13,6 +13,7 @@ from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import ServiceFolder, finished_items, read_text
 from inferfleet.probe.supervisors import (
     REPLICA_VARIABLE,
+    is_alive,
     is_replica_process,
     process_state,
     supervisord_pid,
@@ -23,7 +24,13 @@ START_SECONDS = 30
 STOP_SECONDS = 125
 
 _INHERITED = ("HOME", "LANG", "LOGNAME", "PATH", "TMPDIR", "TZ", "USER")
-_MAIN = "import sys; sys.path.insert(0, sys.argv.pop(1)); from supervisor import supervisord as s; s.main()"  # noqa: E501
+# supervisord looks at its children once a second, which would add two seconds to every switch.
+_MAIN = """import sys
+sys.path.insert(0, sys.argv.pop(1))
+from supervisor import poller, supervisord
+poll = poller.Poller.poll
+poller.Poller.poll = lambda self, timeout: poll(self, 0.1)
+supervisord.main()"""
 
 
 def start(service: ServiceFolder) -> None:
@@ -76,9 +83,7 @@ def _kill_strays(folder: Path, session: int | None) -> None:
 
     def is_stray(pid: int) -> bool:
         with suppress(OSError):
-            # Only a process that still runs has a working folder.
-            os.readlink(f"/proc/{pid}/cwd")
-            return os.getsid(pid) == session or is_replica_process(pid, folder)
+            return (os.getsid(pid) == session and is_alive(pid)) or is_replica_process(pid, folder)
         return False
 
     def none_left() -> bool:

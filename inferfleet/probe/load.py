@@ -35,7 +35,8 @@ class Load:
 
 def synthetic_prompt(tokens: int, chance: random.Random) -> str:
     """Random from the first word on, so that no prefix cache has seen it."""
-    return " ".join(chance.choices(_WORDS.split(), k=tokens))
+    # The first word gets its space too: without one, some are two tokens.
+    return "".join(f" {word}" for word in chance.choices(_WORDS.split(), k=tokens))
 
 
 async def run_load(

@@ -104,6 +104,19 @@ def supervisord_pid(folder: Path) -> int:
     return int(read_text(folder / "supervisord.pid").strip() or 0)
 
 
+def is_alive(pid: int) -> bool:
+    """A process loses its working folder as it dies, before its parent hears of it."""
+    try:
+        os.readlink(f"/proc/{pid}/cwd")
+    except OSError as error:
+        return isinstance(error, PermissionError) and "zombie" not in _status(pid)
+    return True
+
+
+def _status(pid: int) -> str:
+    return read_text(Path(f"/proc/{pid}/status"))
+
+
 def is_replica_process(pid: int, folder: Path) -> bool:
     """A pid on file may since have gone to another program, so look at the process itself."""
     with suppress(OSError):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import resource
+import time
 from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -18,7 +19,7 @@ from inferfleet.probe.load import Load, run_load
 from inferfleet.probe.logs import telling_lines
 from inferfleet.probe.ready import wait_until_generating
 from inferfleet.probe.summary import summarize
-from inferfleet.probe.supervisors import engine_log, mask_secrets, process_state
+from inferfleet.probe.supervisors import engine_log, is_alive, mask_secrets, process_state
 
 WATCH_SECONDS = 0.5
 MAX_PATIENCE = 600
@@ -137,6 +138,10 @@ async def _watched(subject: Subject, work: Awaitable[Any]) -> Any:
 def _check_engines(subject: Subject) -> None:
     for replica, restarts in enumerate(subject.restarts):
         state = process_state(subject.service, replica)
+        if state.running and not is_alive(state.pid):
+            # Its requests have already failed, but the supervisor has yet to say how it ended.
+            time.sleep(WATCH_SECONDS)
+            state = process_state(subject.service, replica)
         if not state.running or state.restarts > restarts:
             who = f"replica {replica}" if len(subject.restarts) > 1 else "the engine"
             how = f" ({state.last_exit})" if state.last_exit else ""

@@ -95,8 +95,7 @@ class Agent:
 
     def close(self) -> None:
         if self._link:
-            with suppress(OSError, EOFError):
-                self._link.close()
+            self._link.close()
         self._link = None
 
     def _claim(self) -> dict[str, Any]:

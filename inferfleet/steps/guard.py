@@ -37,6 +37,8 @@ def guard(run: Run) -> Iterator[None]:
     finally:
         run.tasks.kill(timeout=5)
         clear_bars()
+        for plan in run.plans.values():
+            plan.agent.close()
     raise SystemExit(_conclude(run, log, ending))
 
 

@@ -5,6 +5,7 @@ import socket
 import subprocess
 from collections import deque
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -97,7 +98,12 @@ class Link:
                 self._reply()
 
     def close(self) -> None:
-        self.stream.close()
+        """Hang up. The other end finishes what it is doing, which is not waited for long."""
+        with suppress(*_LINK_ERRORS):
+            self.stream.close()
+        if self.process:
+            with suppress(subprocess.TimeoutExpired):
+                self.process.wait(timeout=1)
 
     def _reply(self) -> dict[str, Any]:
         while True:

@@ -17,6 +17,6 @@ def work(title: str, verb: str, **arguments: Any) -> Any:
     except LinkLost as lost:
         raise Failure(f"the process for {title} died; was memory short? {lost}") from None
     finally:
-        link.close()
         if link.process:
             link.process.kill()
+        link.close()
