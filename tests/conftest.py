@@ -1,0 +1,18 @@
+import pytest
+from hypothesis import settings
+
+from tests.support.controller import MODEL, unavailable
+
+settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """The folder of a real chat model, which also shows that this machine can download."""
+    import huggingface_hub
+
+    try:
+        return huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])
+    except Exception as error:
+        unavailable(f"cannot download {MODEL}: {error}")

@@ -1,0 +1,49 @@
+"""What tests look at on a lab host, without going through inferfleet."""
+
+from tests.support.controller import json_lines
+
+UNIT = "inferfleet-llm@0.service"
+SERVICE = "/opt/inferfleet/services/llm"
+
+
+def starts(host):
+    return json_lines(host.path(f"{SERVICE}/work/0/starts.log"))
+
+
+def requests(host):
+    return json_lines(host.path(f"{SERVICE}/work/0/requests.log"))
+
+
+def link(host, name):
+    path = host.path(f"{SERVICE}/{name}")
+    return path.readlink().name if path.is_symlink() else None
+
+
+def unit(host, name):
+    return host.run(f"systemctl show --value --property={name} {UNIT}")
+
+
+def ssh_commands(host, user="ops"):
+    """How many commands and SFTP sessions sshd has started for `user`, by its own log."""
+    log = host.run("journalctl --sync; journalctl --output=cat --identifier=sshd")
+    return sum("Starting session:" in line and f" for {user} " in line for line in log.splitlines())
+
+
+def files(host):
+    """Every path that can be written, but for logs, with the time of each file's last change."""
+    search = (
+        "find /etc /home /opt /root /srv /tmp /usr/local /var/lib /var/tmp /dev/shm "
+        "/run/systemd/system /run/systemd/units -name 'systemd-private-*' -prune -o "
+        r"\( -type f -printf '%p\t%T@\n' -o -printf '%p\t\n' \)"
+    )
+    lines = (line.partition("\t") for line in host.run(search).splitlines())
+    return {path: time for path, _, time in lines if "invocation:" not in path or "infer" in path}
+
+
+def traces(host):
+    """Units, processes and accounts with our name on them."""
+    return host.run(
+        "{ systemctl list-units --all --plain; systemctl list-unit-files; ps -eo user:20,args; "
+        "getent passwd; getent group; } | grep -E '[i]nferfleet|[l]lama|[e]ngine.py'",
+        check=False,
+    )

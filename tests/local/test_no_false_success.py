@@ -1,0 +1,88 @@
+"""Ways in which stock pyinfra exits with 0, or with a traceback, having done nothing."""
+
+import os
+import pty
+import signal
+
+import pytest
+
+from tests.support.lab import wait_until
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ([], "There is no terminal to confirm on. Pass -y"),
+        (["--json"], "With --json, pass -y"),
+        (["-y", "--limit", "pol"], '--limit pol matches no host or group. Did you mean "pool"?'),
+        (["-y", "--exclude", "pool"], "--exclude leaves no host"),
+        (["-y", "--no-wait"], "Leave out --no-wait"),
+    ],
+)
+def test_a_command_line_that_would_do_nothing_is_refused(local, options, message):
+    local.write()
+
+    refused = local.pyinfra("serve", *options, status=1)
+
+    assert refused.output.count(message) == 1
+    assert not local.root.exists()
+
+
+def test_a_missing_fleet_file_is_named(local):
+    refused = local.inferfleet("serve", "nowhere.yaml", "-y", status=1)
+
+    assert refused.stderr.splitlines()[-1].startswith("nowhere.yaml: no such fleet file.")
+
+
+def test_a_missing_secret_is_refused_before_any_change(local):
+    local.write(api_key={"env": "NOT_SET_ANYWHERE"})
+
+    refused = local.serve(status=1)
+
+    assert "api_key: the variable NOT_SET_ANYWHERE is not set" in refused.output
+    assert not local.root.exists()
+
+
+@pytest.mark.parametrize(("typed", "status"), [(b"y\n", 1), (b"\x04", 1), (b"\n", 0)])
+def test_only_enter_confirms(local, typed, status):
+    local.write()
+    keyboard, terminal = pty.openpty()
+    os.write(keyboard, typed)
+
+    outcome = local.finish(local.start(local.playbook_argv("serve"), stdin=terminal), status)
+
+    assert ("Not confirmed" in outcome.output) == bool(status)
+    assert local.root.exists() != bool(status)
+    os.close(keyboard)
+    os.close(terminal)
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_run_fails_and_the_next_finishes_it(local, how):
+    local.write(args={"first-token": 0.1})
+    serving = local.start(local.playbook_argv("serve", "-y"), start_new_session=True)
+    wait_until(lambda: len(local.requests()) > 2)
+
+    os.killpg(serving.pid, how)
+
+    if how == signal.SIGINT:
+        assert local.finish(serving, status=130).stderr.count("Interrupted") == 1
+        assert local.record()["outcome"] == "interrupted"
+    else:
+        local.finish(serving, status=-how)
+    assert "without a restart" in local.serve().output
+    assert len(local.starts()) == 1
+    assert local.summary("@local")["completed"] == 8
+
+
+def test_a_second_operator_is_turned_away(local):
+    local.write(args={"hang": True})
+    first = local.start(local.playbook_argv("serve", "-y"))
+    wait_until(local.requests)
+
+    second = local.pyinfra("stop", "-y", status=1)
+
+    assert "is deploying to this host" in second.output
+    assert local.starts()[0]["pid"] in local.processes()
+    first.terminate()
+    local.finish(first, status=143)

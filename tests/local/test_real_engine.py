@@ -1,0 +1,49 @@
+"""Real llama.cpp, real conda-forge packages and a real model, on this machine."""
+
+import json
+import urllib.request
+
+import pytest
+import tokenizers
+import yaml
+
+from tests.support.controller import PROJECT
+
+pytestmark = pytest.mark.engine
+
+TEXTS = [
+    "The year 2024 had 366 days; pi is 3.14159.",
+    "  leading spaces,\ttabs and\n\n\nblank lines  ",
+    "don't, we'll, I'M naïve café 日本語 🦙",
+    "def f(x):\n    return x**2  # 1000000",
+    "<|im_start|>user\nhi<|im_end|>\n",
+]
+
+
+def test_the_demo_fleet_serves_a_correctly_converted_model(local, real_model):
+    fleet = yaml.safe_load((PROJECT / "inventories/local.yaml").read_text())
+    local.write_services(llm=fleet["services"]["smol"] | {"group": "pool", "port": local.port})
+
+    served = local.serve()
+
+    assert "answered  The capital of France is Paris." in served.stdout
+    summary = local.summary("@local")
+    assert (summary["completed"], summary["failed"], summary["warnings"]) == (16, 0, [])
+    assert (summary["total_input_tokens"], summary["total_output_tokens"]) == (16 * 64, 16 * 32)
+    answer = json.loads(local.shell(served.curl_line))
+    assert "Paris" in answer["choices"][0]["message"]["content"]
+
+    reference = tokenizers.Tokenizer.from_file(f"{real_model}/tokenizer.json").compile()
+    for text in TEXTS:
+        body = json.dumps({"content": text, "add_special": True}).encode()
+        with urllib.request.urlopen(f"http://127.0.0.1:{local.port}/tokenize", body) as reply:
+            assert json.load(reply)["tokens"] == reference.encode(text).ids
+
+    (local.folder / "broken.gguf").write_text("not a model")
+    local.write_services(
+        llm={"group": "pool", "engine": "llamacpp", "model": "./broken.gguf", "port": local.port}
+    )
+    assert "invalid magic characters" in local.serve(status=1).output
+
+    local.pyinfra("remove", "-y")
+    assert not local.root.exists()

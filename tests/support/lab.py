@@ -1,0 +1,222 @@
+"""Real hosts on this machine: Debian with systemd as PID 1, sshd and sudo, and no internet.
+
+Run as a program, this builds the lab, prints "up", and takes it down when its standard input
+closes. So the lab goes when the tests do, even if they are killed.
+"""
+
+import fcntl
+import hashlib
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+HOME = Path("/var/tmp/inferfleet-lab")
+KEY = HOME / "key"
+NAME = "iflab"
+NETWORK = "10.213.77"
+HOSTS = 3
+# The hosts cannot download anything, so whatever a test runs on them is listed here.
+PACKAGES = "curl,dbus,openssh-server,procps,python3,sudo,systemd,systemd-sysv"
+USERS = {"ops": "ALL=(ALL) NOPASSWD: ALL", "guest": None}
+TOOLS = ("ip", "mmdebstrap", "ssh", "ssh-keygen", "systemd-nspawn")
+REBOOT_STATUS = 133
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def obstacle():
+    """Why the lab cannot run here, if it cannot."""
+    if sys.platform != "linux":
+        return "the lab needs Linux"
+    if os.geteuid() != 0:
+        return "the lab needs root"
+    if missing := [tool for tool in TOOLS if not shutil.which(tool)]:
+        return f"the lab needs {', '.join(missing)}; .ci/run names the Debian packages"
+    if subprocess.run(["unshare", "--net", "--mount", "true"], capture_output=True).returncode:
+        return "the lab needs to make namespaces, which this container may not"
+    return None
+
+
+def run(*argv, check=True):
+    done = subprocess.run([*map(str, argv)], stdin=subprocess.DEVNULL, capture_output=True)
+    if check and done.returncode:
+        raise RuntimeError(f"{argv} failed: {done.stderr.decode(errors='replace')}")
+    return done.stdout.decode(errors="replace")
+
+
+def wait_until(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (value := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"waited {seconds} s for {condition}")
+        time.sleep(0.05)
+    return value
+
+
+@dataclass(frozen=True)
+class LabHost:
+    number: int
+
+    @property
+    def name(self):
+        return f"{NAME}{self.number}"
+
+    @property
+    def address(self):
+        return f"{NETWORK}.{10 + self.number}"
+
+    @property
+    def disk(self):
+        return HOME / "hosts" / self.name
+
+    @property
+    def cgroups(self):
+        hybrid = (_CGROUPS / "unified").is_dir()
+        trees = [_CGROUPS / "systemd", _CGROUPS / "unified"] if hybrid else [_CGROUPS]
+        return [tree / self.name for tree in trees]
+
+    def path(self, path):
+        """One of the host's files, as this machine sees it."""
+        return self.disk / "root" / path.lstrip("/")
+
+    def run(self, command, check=True):
+        """Run a shell command as root."""
+        options = ["StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null", "ConnectTimeout=2"]
+        ssh = ["ssh", "-F", "none", "-i", KEY, *(f"-o{option}" for option in options)]
+        return run(*ssh, f"root@{self.address}", command, check=check).strip()
+
+    def reboot(self):
+        boot = "cat /proc/sys/kernel/random/boot_id"
+        before = self.run(boot)
+        self.run("systemctl reboot", check=False)
+        wait_until(lambda: self.run(boot, check=False) not in ("", before))
+
+    def create(self, image):
+        upper, work, root = (self.disk / part for part in ("upper", "work", "root"))
+        for folder in (upper, work, root):
+            folder.mkdir(parents=True)
+        layers = f"lowerdir={image},upperdir={upper},workdir={work}"
+        run("mount", "-t", "overlay", "overlay", "-o", layers, root)
+        self.path("/etc/hostname").write_text(self.name)
+        self.path("/etc/hosts").write_text(f"127.0.0.1 localhost {self.name}\n")
+        for home in ("/root", *(f"/home/{user}" for user in USERS)):
+            self.path(f"{home}/.ssh").mkdir(exist_ok=True)
+            shutil.copy(f"{KEY}.pub", self.path(f"{home}/.ssh/authorized_keys"))
+        run("ip", "netns", "add", self.name)
+        peer = ["peer", "name", "eth0", "netns", self.name]
+        run("ip", "link", "add", self.name, "master", NAME, "up", "type", "veth", *peer)
+        run("ip", "-n", self.name, "address", "add", f"{self.address}/24", "dev", "eth0")
+        for device in ("eth0", "lo"):
+            run("ip", "-n", self.name, "link", "set", device, "up")
+
+    def keep_running(self):
+        join = "".join(f"echo $$ >{cgroup}/cgroup.procs; " for cgroup in self.cgroups)
+        boot = (
+            f"exec systemd-nspawn --boot --directory={self.disk}/root --machine={self.name} "
+            "--register=no --keep-unit --console=passive --resolv-conf=off "
+            f"--network-namespace-path=/run/netns/{self.name}"
+        )
+        status = REBOOT_STATUS
+        while status == REBOOT_STATUS:
+            self._clear_cgroups()
+            for cgroup in self.cgroups:
+                cgroup.mkdir()
+            with (self.disk / "console.log").open("a") as log:
+                streams = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+                status = subprocess.call(["sh", "-c", join + boot], **streams)
+
+    def listens(self):
+        with suppress(OSError), socket.create_connection((self.address, 22), timeout=1):
+            return True
+        return False
+
+    def destroy(self):
+        self._clear_cgroups()
+        run("ip", "link", "delete", self.name, check=False)
+        run("ip", "netns", "delete", self.name, check=False)
+        run("umount", "--lazy", self.disk / "root", check=False)
+        run("rm", "-rf", "--one-file-system", self.disk)
+        # What nspawn would have tidied, had it not been killed.
+        shutil.rmtree(f"/run/systemd/nspawn/propagate/{self.name}", ignore_errors=True)
+
+    def _clear_cgroups(self):
+        def gone():
+            for cgroup in self.cgroups:
+                for folder, _, _ in os.walk(cgroup, topdown=False):
+                    with suppress(OSError):
+                        for pid in Path(folder, "cgroup.procs").read_text().split():
+                            os.kill(int(pid), signal.SIGKILL)
+                        os.rmdir(folder)
+            return not any(cgroup.exists() for cgroup in self.cgroups)
+
+        wait_until(gone)
+
+
+def hosts():
+    return [LabHost(number) for number in range(1, HOSTS + 1)]
+
+
+def base_image():
+    """Built once, and named by what goes into it."""
+    recipe = hashlib.sha256(repr((PACKAGES, USERS)).encode()).hexdigest()[:10]
+    image, draft = HOME / f"image-{recipe}", HOME / "image.part"
+    if not image.exists():
+        run("rm", "-rf", "--one-file-system", draft)
+        run("mmdebstrap", "--variant=minbase", f"--include={PACKAGES}", "bookworm", draft)
+        for user, rights in USERS.items():
+            run("chroot", draft, "useradd", "--create-home", "-s", "/bin/bash", "-p", "*", user)
+            if rights:
+                (draft / "etc/sudoers.d" / user).write_text(f"{user} {rights}\n")
+        # So that sshd logs each command, for tests to count.
+        (draft / "etc/ssh/sshd_config.d/lab.conf").write_text("LogLevel VERBOSE\n")
+        (draft / "etc/machine-id").write_text("")
+        draft.rename(image)
+    return image
+
+
+def up():
+    image = base_image()
+    if not KEY.exists():
+        run("ssh-keygen", "-t", "ed25519", "-N", "", "-f", KEY)
+    run("ip", "link", "add", NAME, "up", "type", "bridge")
+    run("ip", "address", "add", f"{NETWORK}.1/24", "dev", NAME)
+    for host in hosts():
+        host.create(image)
+        threading.Thread(target=host.keep_running, daemon=True).start()
+    for host in hosts():
+        wait_until(host.listens)
+        # Until the boot ends, only root may log in.
+        host.run("systemctl is-system-running --wait", check=False)
+
+
+def down():
+    for host in hosts():
+        host.destroy()
+    run("ip", "link", "delete", NAME, check=False)
+
+
+def main():
+    os.umask(0o022)
+    HOME.mkdir(exist_ok=True)
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    with (HOME / "lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        try:
+            down()
+            up()
+            print("up", flush=True)
+            sys.stdin.read()
+        finally:
+            down()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+"""An OpenAI-style server with no model, whose timing and faults are set by flags.
+
+It appends a line to starts.log when it starts and to requests.log for each generation.
+"""
+
+import argparse
+import itertools
+import json
+import os
+import subprocess
+import sys
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+parser = argparse.ArgumentParser(allow_abbrev=False)
+parser.add_argument("--bind", default="127.0.0.1")
+parser.add_argument("--port", type=int, required=True)
+parser.add_argument("--model")
+parser.add_argument("--note", nargs="*", help="ignored, to make a new release or carry text")
+parser.add_argument("--answer", default="Paris")
+parser.add_argument("--first-token", type=float, default=0, help="seconds")
+parser.add_argument("--per-token", type=float, default=0, help="seconds")
+parser.add_argument("--load-seconds", type=float, default=0)
+parser.add_argument("--exit-at-start", type=int, metavar="STATUS")
+parser.add_argument("--exit-at-request", type=int, metavar="N")
+parser.add_argument("--fail-from-request", type=int, metavar="N")
+parser.add_argument("--hang", action="store_true", help="healthy, but never generates")
+parser.add_argument("--chat-only", action="store_true")
+parser.add_argument("--strict", action="store_true", help="refuse ignore_eos")
+parser.add_argument("--worker", action="store_true", help="leave a detached child running")
+parser.add_argument("--leak", action="store_true", help="print the API key")
+options = parser.parse_args()
+numbers = itertools.count(1)
+
+
+def note(file, entry):
+    with open(file, "a") as log:
+        log.write(json.dumps(entry) + "\n")
+
+
+class Handler(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        if self.admits():
+            self.reply(200, {"data": [{"id": "scripted"}]})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        chat = self.path == "/v1/chat/completions"
+        if not self.admits():
+            return
+        if options.chat_only and not chat:
+            self.reply(404, {"detail": "Not Found"})
+        elif options.strict and "ignore_eos" in body:
+            self.reply(422, {"detail": "unexpected field ignore_eos"})
+        else:
+            self.generate(body, chat)
+
+    def admits(self):
+        key = os.environ.get("API_KEY")
+        if key and self.headers["Authorization"] != f"Bearer {key}":
+            return self.reply(401, {"error": "Unauthorized"})
+        if time.monotonic() < loaded_at:
+            return self.reply(503, {"error": {"message": "loading"}})
+        return True
+
+    def generate(self, body, chat):
+        number = next(numbers)
+        note("requests.log", body)
+        if number == options.exit_at_request:
+            print("fatal: out of memory", flush=True)
+            os._exit(3)
+        time.sleep(3600 if options.hang else options.first_token)
+        prompt = body["messages"][0]["content"] if chat else body["prompt"]
+        count = body["max_tokens"] if body.get("ignore_eos") else min(body["max_tokens"], 3)
+        words = [options.answer] + [" word"] * (count - 1)
+        if not body.get("stream"):
+            self.reply(200, {"choices": [{"text": "".join(words)}]})
+            return
+        self.send_response(200)
+        self.send_header("Transfer-Encoding", "chunked")
+        self.end_headers()
+        for index, word in enumerate(words):
+            time.sleep(options.per_token if index else 0)
+            self.event({"choices": [{"delta": {"content": word}} if chat else {"text": word}]})
+        if options.fail_from_request and number >= options.fail_from_request:
+            self.event({"error": {"message": "the cache is full"}})
+        self.event({"choices": [{"finish_reason": "length"}]})
+        usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": count}
+        self.event({"choices": [], "usage": usage})
+        self.wfile.write(b"0\r\n\r\n")
+
+    def event(self, data):
+        line = f"data: {json.dumps(data)}\n\n".encode()
+        self.wfile.write(b"%x\r\n%s\r\n" % (len(line), line))
+
+    def reply(self, status, data):
+        body = json.dumps(data).encode()
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+class Server(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def handle_error(self, request, address):
+        pass
+
+
+worker = options.worker and subprocess.Popen(["sleep", "600"], start_new_session=True).pid
+note("starts.log", {"pid": os.getpid(), "worker": worker, "argv": sys.argv, "env": {**os.environ}})
+print("scripted engine starting", flush=True)
+if options.leak:
+    print(f"key is {os.environ['API_KEY']}", flush=True)
+if options.exit_at_start is not None:
+    print("error: no card has enough free memory", file=sys.stderr, flush=True)
+    print("\n".join(f"shutting down part {part}" for part in range(40)))
+    sys.stdout.buffer.write(b"not UTF-8: \xff\n")
+    sys.exit(options.exit_at_start)
+loaded_at = time.monotonic() + options.load_seconds
+Server((options.bind, options.port), Handler).serve_forever()

@@ -1,0 +1,124 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from inferfleet.probe.http import HttpError, ResponseParser
+from inferfleet.probe.logs import telling_lines
+from inferfleet.probe.stream import Stream
+from tests.support.controller import PROJECT
+
+ROLE = {"choices": [{"delta": {"role": "assistant", "content": ""}}]}
+FINISH = {"choices": [{"delta": {}, "finish_reason": "length"}]}
+RECORDED = sorted((PROJECT.parent / "shared/samples/streams").glob("*/*-stream*.http"))
+
+
+def say(text, key="content"):
+    return {"choices": [{"delta": {key: text}}]}
+
+
+def usage(tokens):
+    return {"choices": [], "usage": {"prompt_tokens": 5, "completion_tokens": tokens}}
+
+
+def event(data):
+    return f"data: {json.dumps(data, ensure_ascii=False)}\n\n".encode()
+
+
+def read(*events, status=200):
+    """Event number n arrives at second n."""
+    stream = Stream()
+    for second, data in enumerate(events):
+        stream.feed(data if isinstance(data, bytes) else event(data), second)
+    return stream, stream.close(status, len(events))
+
+
+def test_a_role_a_keep_alive_and_a_bare_finish_are_not_tokens():
+    stream, error = read(ROLE, b": ping\n\n", say("a"), say(""), say("b", "reasoning"), FINISH)
+
+    assert (error, stream.arrivals, stream.text) == (None, [2, 3, 4], "a")
+    assert (stream.output_tokens, stream.estimated) == (3, True)
+
+
+def test_tokens_are_counted_by_usage_not_by_chunks():
+    stream, _ = read(say("three at once"), FINISH, usage(3))
+
+    assert (stream.input_tokens, stream.output_tokens, stream.estimated) == (5, 3, False)
+
+
+@pytest.mark.parametrize(
+    ("events", "status", "error"),
+    [
+        ([say("a"), {"error": {"message": "full"}}, FINISH], 200, "full"),
+        ([say("a"), {"object": "error", "message": "old"}], 200, "old"),
+        ([say("a"), b"data: [DONE]\n\n"], 200, "the stream ended without a finish reason"),
+        ([ROLE, FINISH, usage(0)], 200, "the reply holds no tokens"),
+        (
+            [say("a"), {"choices": [{"finish_reason": "abort"}]}],
+            200,
+            "the engine gave up: finish reason abort",
+        ),
+        ([b"data: [1]\n"], 200, "the stream holds an event that is not an OpenAI chunk"),
+        ([b'{"choices": []}'], 200, "no stream came back"),
+        ([b'{\n "detail": "no such field"\n}'], 422, "HTTP 422: no such field"),
+        ([], 304, "HTTP 304"),
+    ],
+)
+def test_a_failed_reply_says_why(events, status, error):
+    assert read(*events, status=status)[1] == error
+
+
+EVENTS = [event(ROLE), event(say("🦙é")), event(FINISH), event(usage(4)).replace(b": {", b":{", 1)]
+BODY = b"".join(EVENTS)
+FRAMED = [
+    b"HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n"
+    + b"".join(b"%x;x=y\r\n%s\r\n" % (len(piece), piece) for piece in EVENTS)
+    + b"0\r\n\r\n",
+    b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n%s" % (len(BODY), BODY),
+    b"HTTP/1.0 200 OK\r\n\r\n" + BODY,
+]
+
+
+@given(response=st.sampled_from(FRAMED), cuts=st.lists(st.integers(0, 450), max_size=40))
+def test_a_reply_reads_the_same_wherever_it_is_cut(response, cuts):
+    parser, edges = ResponseParser(), [0, *sorted(cuts), None]
+
+    pieces = [parser.feed(response[a:b]) for a, b in zip(edges, edges[1:], strict=False)]  # noqa: RUF007
+    parser.close()
+
+    stream, error = read(*pieces)
+    assert (parser.status, b"".join(pieces)) == (200, BODY)
+    assert (error, stream.text, stream.output_tokens) == (None, "🦙é", 4)
+
+
+@pytest.mark.parametrize("response", [FRAMED[0][:-5], FRAMED[1][:-1], b"HTTP/1.1 2"])
+def test_a_reply_that_is_cut_short_is_an_error(response):
+    parser = ResponseParser()
+    parser.feed(response)
+
+    with pytest.raises(HttpError, match="closed before"):
+        parser.close()
+
+
+def test_another_protocol_is_an_error():
+    with pytest.raises(HttpError, match="not valid HTTP"):
+        ResponseParser().feed(b"SSH-2.0-OpenSSH\r\n\r\n")
+
+
+@pytest.mark.skipif(not RECORDED, reason="no recorded replies beside this checkout")
+def test_streams_recorded_from_real_engines_are_read():
+    for path in RECORDED:
+        stream, error = read(path.read_bytes().partition(b"\n\n")[2])
+
+        assert (error is None) == ("sigterm" not in path.name), path
+        assert stream.text, path
+
+
+def test_the_cause_of_a_failure_is_found_far_above_the_logs_end():
+    noise = [f"step {number}" for number in range(100)]
+    cause = "\x1b[31mValueError: no room\x1b[0m"
+
+    lines = telling_lines("\n".join([*noise[:50], cause, cause, *noise[50:]]))
+
+    assert lines == ["ValueError: no room", "...", *noise[-8:]]
