@@ -10,7 +10,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest
 
 test-fast: .venv/installed-dev
-	$(BIN)/pytest -n 3 -m "not lab and not engine"
+	$(BIN)/pytest -m "not lab and not engine"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

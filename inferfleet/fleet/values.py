@@ -173,4 +173,4 @@ def _model_source(text: Any, info: ValidationInfo) -> ModelSource:
     raise ValueError("write owner/name[@revision], /path/on/the/hosts or ./path/on/this/machine.")
 
 
-ModelSetting = Annotated[ModelSource, PlainValidator(_model_source)]
+ModelSetting = Annotated[ModelSource, BeforeValidator(_model_source)]

@@ -57,32 +57,13 @@ def test_only_enter_confirms(local, typed, status):
     os.close(terminal)
 
 
-@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
-def test_an_interrupted_run_fails_and_the_next_finishes_it(local, how):
-    local.write(args={"first-token": 0.1})
-    serving = local.start(local.playbook_argv("serve", "-y"), start_new_session=True)
-    wait_until(lambda: len(local.requests()) > 2)
-
-    os.killpg(serving.pid, how)
-
-    if how == signal.SIGINT:
-        assert local.finish(serving, status=130).stderr.count("Interrupted") == 1
-        assert local.record()["outcome"] == "interrupted"
-    else:
-        local.finish(serving, status=-how)
-    assert "without a restart" in local.serve().output
-    assert len(local.starts()) == 1
-    assert local.summary("@local")["completed"] == 8
-
-
-def test_a_second_operator_is_turned_away(local):
+def test_ctrl_c_fails_the_run_and_spares_the_server(local):
     local.write(args={"hang": True})
-    first = local.start(local.playbook_argv("serve", "-y"))
+    serving = local.start(local.playbook_argv("serve", "-y"), start_new_session=True)
     wait_until(local.requests)
 
-    second = local.pyinfra("stop", "-y", status=1)
+    os.killpg(serving.pid, signal.SIGINT)
 
-    assert "is deploying to this host" in second.output
+    assert local.finish(serving, status=130).stderr.count("Interrupted") == 1
+    assert local.record()["outcome"] == "interrupted"
     assert local.starts()[0]["pid"] in local.processes()
-    first.terminate()
-    local.finish(first, status=143)

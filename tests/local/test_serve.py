@@ -3,9 +3,8 @@
 import json
 import os
 import signal
-import socket
 
-from tests.support.controller import free_port, json_lines
+from tests.support.controller import json_lines
 from tests.support.lab import wait_until
 
 AWKWARD = 'it\'s "$HOME" `id` 100% {{ x }} \\n ;é🦙\nsecond line'
@@ -49,43 +48,6 @@ def test_serve_proves_once_and_remove_leaves_nothing(local):
     assert local.processes() == []
 
 
-def test_new_checks_need_no_restart_but_a_new_secret_does(local):
-    local.env["LLM_KEY"] = "first"
-    local.write(api_key={"env": "LLM_KEY"})
-    local.serve()
-    release = local.link("current")
-
-    local.write(api_key={"env": "LLM_KEY"}, checks=[{"prompt": "And Italy?", "contains": "Rome"}])
-    failed = local.serve(status=1)
-    assert 'should contain "Rome", but is "Paris word word"' in failed.output
-    assert len(local.starts()) == 1
-    assert local.inferfleet("status", status=1).row("@local")[3] == "unproven"
-
-    local.env["LLM_KEY"] = "second"
-    local.write(api_key={"env": "LLM_KEY"})
-    local.serve()
-    assert [start["env"]["API_KEY"] for start in local.starts()] == ["first", "second"]
-    assert (local.link("current"), local.link("previous")) == (release, None)
-
-
-def test_a_release_that_never_worked_does_not_become_previous(local):
-    local.write()
-    local.serve()
-    good = local.link("current")
-
-    local.write(args={"exit-at-start": 0}, rollout=None)
-    failed = local.serve(status=1)
-    assert "the engine exited (exit status 0)" in failed.output
-    assert "error: no card has enough free memory" in failed.output
-    assert f"To go back to {good}" in failed.output
-    assert "not UTF-8: \ufffd" in (local.results("@local") / "replica-0/engine.log").read_text()
-    assert local.processes() == []
-
-    local.write(args={"note": "fixed"})
-    local.serve()
-    assert local.link("previous") == good
-
-
 def test_the_engine_comes_back_by_itself_and_an_orphan_is_replaced(local):
     local.write(replicas=1)
     local.serve()
@@ -99,29 +61,6 @@ def test_the_engine_comes_back_by_itself_and_an_orphan_is_replaced(local):
     assert local.starts()[2]["pid"] in local.processes()
 
 
-def test_a_taken_port_is_refused_while_the_old_server_still_runs(local):
-    local.write()
-    local.serve()
-    with socket.create_server(("127.0.0.1", 0)) as stranger:
-        port = stranger.getsockname()[1]
-        local.write(port=port)
-        refused = local.serve(status=1)
-
-    assert f"services.llm.port: port {port} is in use" in refused.output
-    assert local.starts()[0]["pid"] in local.processes()
-
-
-def test_failed_requests_fail_the_run_and_are_brought_home(local):
-    local.write(args={"fail-from-request": 12})
-
-    failed = local.serve(status=1)
-
-    assert "3 of 8 benchmark requests failed: the cache is full" in failed.output
-    assert (local.summary("@local")["failed"], local.summary("@local")["state"]) == (3, "failed")
-    records = json_lines(local.results("@local") / "replica-0/requests.jsonl")
-    assert [record["error"] for record in records].count("the cache is full") == 3
-
-
 def test_an_engine_that_dies_under_load_is_reported_as_dead(local):
     local.write(args={"exit-at-request": 8})
 
@@ -131,17 +70,12 @@ def test_an_engine_that_dies_under_load_is_reported_as_dead(local):
     assert "fatal: out of memory" in failed.output
 
 
-def test_remove_takes_a_renamed_service_but_not_another_fleets(local):
-    local.write_services(old=local.service(port=free_port()))
-    local.serve()
-    local.env["FLEET"] = "other.yaml"
-    local.write()
-    local.serve()
+def test_an_engine_that_exits_with_0_at_start_fails_the_run(local):
+    local.write(args={"exit-at-start": 0}, rollout=None)
 
-    local.env["FLEET"] = "fleet.yaml"
-    local.write_services(new=local.service(port=free_port()))
-    removed = local.pyinfra("remove", "-y")
+    failed = local.serve(status=1)
 
-    assert "Leaving llm, which is from other.yaml" in removed.output
-    assert [path.name for path in (local.root / "services").iterdir()] == ["llm"]
-    assert local.starts()[0]["pid"] in local.processes()
+    assert "the engine exited (exit status 0)" in failed.output
+    assert "error: no card has enough free memory" in failed.output
+    assert "not UTF-8: \ufffd" in (local.results("@local") / "replica-0/engine.log").read_text()
+    assert local.processes() == []

@@ -1,0 +1,136 @@
+"""What a host remembers between runs: proofs, the previous release, and who is deploying."""
+
+import signal
+
+import pytest
+
+from tests.lab import observe
+from tests.support.controller import json_lines
+from tests.support.lab import wait_until
+
+pytestmark = pytest.mark.lab
+
+
+@pytest.fixture
+def host(hosts):
+    return hosts[0]
+
+
+@pytest.fixture
+def controller(host, fleet_of):
+    return fleet_of([host])
+
+
+def test_new_checks_need_no_restart_but_a_new_secret_does(host, controller):
+    key = {"env": "LLM_KEY"}
+    controller.env["LLM_KEY"] = "first"
+    controller.write(api_key=key)
+    controller.serve()
+    release = observe.link(host, "current")
+
+    controller.write(api_key=key, checks=[{"prompt": "And Italy?", "contains": "Rome"}])
+    failed = controller.serve(status=1)
+    assert 'should contain "Rome", but is "Paris word word"' in failed.output
+    assert len(observe.starts(host)) == 1
+    assert controller.inferfleet("status", status=1).row(host.address)[3] == "unproven"
+
+    controller.env["LLM_KEY"] = "second"
+    controller.write(api_key=key)
+    controller.serve()
+    assert [start["env"]["API_KEY"] for start in observe.starts(host)] == ["first", "second"]
+    assert (observe.link(host, "current"), observe.link(host, "previous")) == (release, None)
+
+
+def test_a_release_that_never_worked_does_not_become_previous(host, controller):
+    controller.write()
+    controller.serve()
+    good = observe.link(host, "current")
+
+    controller.write(args={"exit-at-start": 1})
+    assert f"To go back to {good}" in controller.serve(status=1).output
+
+    controller.write(args={"note": "fixed"})
+    controller.serve()
+    assert observe.link(host, "previous") == good
+
+
+def test_a_taken_port_is_refused_while_the_old_server_still_runs(host, controller):
+    controller.write()
+    controller.serve()
+    pid = observe.unit(host, "MainPID")
+
+    controller.write(port=22)
+    refused = controller.serve(status=1)
+
+    assert "services.llm.port: port 22 is in use" in refused.output
+    assert observe.unit(host, "MainPID") == pid
+
+
+def test_failed_requests_fail_the_run_and_are_brought_home(host, controller):
+    controller.write(args={"fail-from-request": 12})
+
+    failed = controller.serve(status=1)
+
+    assert "3 of 8 benchmark requests failed: the cache is full" in failed.output
+    summary = controller.summary(host.address)
+    assert (summary["failed"], summary["state"]) == (3, "failed")
+    records = json_lines(controller.results(host.address) / "replica-0/requests.jsonl")
+    assert [record["error"] for record in records].count("the cache is full") == 3
+
+
+@pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
+def test_the_next_run_finishes_an_interrupted_one(hosts, fleet_of, how, status):
+    controller = fleet_of(hosts)
+    controller.write(args={"first-token": 0.4})
+    serving = controller.start(controller.playbook_argv("serve", "-y", "--parallel", "1"))
+    wait_until(lambda: all(observe.requests(host) for host in hosts))
+
+    serving.send_signal(how)
+
+    controller.finish(serving, status)
+    assert controller.serve().output.count("without a restart") == 3
+    for host in hosts:
+        assert len(observe.starts(host)) == 1
+        assert controller.summary(host.address)["completed"] == 8
+
+
+def test_a_second_operator_is_turned_away(host, controller):
+    controller.write(args={"hang": True})
+    first = controller.start(controller.playbook_argv("serve", "-y"))
+    wait_until(lambda: observe.requests(host))
+
+    second = controller.pyinfra("stop", "-y", status=1)
+
+    assert "is deploying to this host" in second.output
+    assert observe.unit(host, "ActiveState") == "active"
+    first.terminate()
+    controller.finish(first, status=143)
+
+
+def test_another_controller_fetches_the_results_without_measuring(host, controller):
+    controller.write()
+    controller.serve()
+    summary, requests = controller.summary(host.address), observe.requests(host)
+    (controller.folder / "results").rename(controller.folder / "elsewhere")
+
+    controller.serve()
+    controller.serve()
+
+    assert (controller.summary(host.address), observe.requests(host)) == (summary, requests)
+    assert len(controller.runs()) == 1
+
+
+def test_remove_takes_a_renamed_service_but_not_another_fleets(host, controller):
+    controller.write_services(old=controller.service(port=9001))
+    controller.serve()
+    controller.env["FLEET"] = "other.yaml"
+    controller.write()
+    controller.serve()
+
+    controller.env["FLEET"] = "fleet.yaml"
+    controller.write_services(new=controller.service(port=9002))
+    removed = controller.pyinfra("remove", "-y")
+
+    assert "Leaving llm, which is from other.yaml" in removed.output
+    assert host.run("ls /opt/inferfleet/services") == "llm"
+    assert observe.unit(host, "ActiveState") == "active"
