@@ -1,19 +1,17 @@
-"""SSH settings for pyinfra, and the ways in which it would trust a host that ssh would not."""
+"""The fleet file's SSH settings for pyinfra, and the connection that it makes of them."""
 
 import os
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import paramiko
-from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
 from pyinfra import logger
 from pyinfra.api import Host
 from pyinfra.api.exceptions import ConnectError
-from pyinfra.connectors.sshuserclient.client import get_host_keys, get_ssh_config
+from pyinfra.connectors.sshuserclient.client import get_ssh_config
 
 from inferfleet.errors import SettingError
 from inferfleet.fleet import Ssh
+from inferfleet.steps.host_keys import load_host_key
 from inferfleet.steps.link import LinkLost
 
 DEFAULT_KNOWN_HOSTS = "~/.ssh/known_hosts"
@@ -25,7 +23,8 @@ def host_data(name: str, ssh: Ssh) -> dict[str, Any]:
     config = _config(name)
     named = config.get("userknownhostsfile", DEFAULT_KNOWN_HOSTS).split()
     files = [str(ssh.known_hosts)] if ssh.known_hosts else named
-    _load_known_hosts(tuple(map(os.path.expanduser, files)))
+    port = int(ssh.port or config.get("port", 22))
+    load_host_key(tuple(map(os.path.expanduser, files)), address_of(name), port)
     # pyinfra's own default would override a strict ssh_config.
     strict = config.get("stricthostkeychecking", "").lower() in ("yes", "true")
     data = {
@@ -64,46 +63,3 @@ def reconnect(host: Host) -> None:
 def _config(name: str) -> dict[str, str]:
     config = get_ssh_config(None)
     return dict(config.lookup(name)) if config else {}
-
-
-@cache
-def _load_known_hosts(files: tuple[str, ...]) -> None:
-    """Fill pyinfra's table of host keys before it connects.
-
-    It stops reading at a line that it does not understand, such as @cert-authority, and then
-    takes every host below that line for new, whatever its key.
-    """
-    try:
-        _make_appendable(Path(files[0]))
-        texts = [Path(file).read_text(errors="replace") for file in files if os.path.isfile(file)]
-    except OSError as error:
-        message = f"cannot use {error.filename} for host keys: {error.strerror}."
-        raise SettingError(message, "known_hosts") from None
-    logger.disabled = True
-    try:
-        keys = get_host_keys(files)
-    finally:
-        logger.disabled = False
-    keys.clear()
-    for entry in filter(None, map(_entry, "\n".join(texts).splitlines())):
-        for name in entry.hostnames:
-            keys.add(name, entry.key.get_name(), entry.key)
-
-
-def _make_appendable(file: Path) -> None:
-    """pyinfra adds new hosts to the end of a file, which it does not create or look at first."""
-    if not file.exists():
-        file.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        file.touch(mode=0o600)
-    elif os.access(file, os.W_OK) and file.read_bytes()[-1:] not in (b"", b"\n"):
-        with file.open("a") as end:
-            end.write("\n")
-
-
-def _entry(line: str) -> Any:
-    if line.lstrip().startswith(("#", "@")):
-        return None
-    try:
-        return HostKeyEntry.from_line(" ".join(line.split()))
-    except (InvalidHostKey, paramiko.SSHException, ValueError):
-        return None

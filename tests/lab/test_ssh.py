@@ -1,6 +1,7 @@
 """Hosts that cannot be reached, or cannot be trusted."""
 
 import pytest
+from paramiko import HostKeys
 
 from tests.lab import observe
 from tests.support import lab
@@ -35,12 +36,22 @@ def test_an_unreachable_host_stops_serve_before_any_change(hosts, fleet_of, sile
     assert f"{silent_host.address}: cannot connect:" in alone.output
 
 
-@pytest.mark.parametrize("line_above", ["", "@cert-authority *.example.com {key}\n", "bad x y\n"])
-def test_a_changed_host_key_is_refused(hosts, fleet_of, line_above):
+@pytest.mark.parametrize(
+    "known_hosts",
+    [
+        "{host} {key}\n",
+        "@cert-authority *.example.com {key}\n{hashed} {key}\n",
+        "bad x y\n{host}   {key}\n",
+        f"other,{lab.NETWORK}.* {{key}}\n",
+    ],
+)
+def test_a_changed_host_key_is_refused(hosts, fleet_of, known_hosts):
     host, controller = hosts[0], fleet_of(hosts[:1])
     controller.write()
     other_key = " ".join(lab.KEY.with_suffix(".pub").read_text().split()[:2])
-    known = f"{line_above.format(key=other_key)}{host.address} {other_key}\n"
+    known = known_hosts.format(
+        host=host.address, hashed=HostKeys.hash_host(host.address), key=other_key
+    )
     (controller.folder / "known_hosts").write_text(known)
     commands = observe.ssh_commands(host)
 
