@@ -6,7 +6,6 @@ import json
 import os
 import subprocess
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
@@ -52,19 +51,23 @@ def cancel(service: ServiceFolder) -> None:
 def work(layout: Layout, name: str) -> None:
     """The detached process."""
     # Imported here so that a survey does not pay for asyncio.
+    import asyncio
+
     from inferfleet.probe.tasks import Subject, run_task
 
     service = layout.service(name)
     folder = _folder(service)
     job = json.load(sys.stdin)
-    reported = 0.0
+    unwritten: dict[str, Any] = {}
+
+    def write_progress() -> None:
+        (folder / "progress.json").write_text(json.dumps(unwritten))
+        unwritten.clear()
 
     def report(text: str, done: int | None = None, total: int | None = None) -> None:
-        nonlocal reported
-        if done is None or time.monotonic() - reported > REPORT_SECONDS:
-            reported = time.monotonic()
-            progress = {"text": text, "done": done, "total": total}
-            (folder / "progress.json").write_text(json.dumps(progress))
+        if not unwritten:
+            asyncio.get_running_loop().call_later(REPORT_SECONDS, write_progress)
+        unwritten.update(text=text, done=done, total=total)
 
     subject = Subject(service, job["restarts"], job["timeout"], report)
     outcome = wire.outcome_of(lambda: run_task(subject, job["task"], job["arguments"]))

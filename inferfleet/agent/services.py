@@ -36,7 +36,8 @@ def switch(
             f"release {release}, its runtime or its model is not on the host, so nothing was "
             "stopped. Run install_runtimes, fetch_models and write_releases before roll_out."
         )
-    stop(layout, name)
+    jobs.cancel(service)
+    _supervisor(layout).stop(service)
     # Otherwise another program could answer in the engine's place, and pass for it.
     for port in manifest["ports"]:
         if problem := port_problem(manifest["bind"], port):
@@ -75,6 +76,7 @@ def set_proof(layout: Layout, name: str, release: str, proof: dict[str, Any] | N
 def stop(layout: Layout, name: str) -> None:
     service = layout.service(name)
     jobs.cancel(service)
+    _supervisor(layout).disable(service)
     _supervisor(layout).stop(service)
 
 

@@ -95,5 +95,9 @@ def _kill_strays(folder: Path, session: int | None) -> None:
         raise Failure("some of the engine's processes outlive SIGKILL. The host may need a reboot.")
 
 
+def disable(service: ServiceFolder) -> None:
+    """Nothing starts supervisord at boot."""
+
+
 def uninstall(service: ServiceFolder) -> None:
     """Nothing of supervisord's lies outside the service's folder."""

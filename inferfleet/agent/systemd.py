@@ -9,8 +9,6 @@ from inferfleet.agent.system import run, write_file
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import UNIT_FOLDER, ServiceFolder, read_text
 
-_WANTED = UNIT_FOLDER / "multi-user.target.wants"
-
 
 def start(service: ServiceFolder) -> None:
     make_private_folder(service.layout, service.layout.home)
@@ -18,21 +16,34 @@ def start(service: ServiceFolder) -> None:
     if read_text(service.unit_file) != unit:
         # A copy, not a link: systemd reads its units before every disk is mounted.
         write_file(service.unit_file, unit.encode())
-    units = [service.unit(replica) for replica in service.replicas()]
-    run("systemctl", "enable", *units)
+        run("systemctl", "daemon-reload")
+    units = {service.unit(replica) for replica in service.replicas()}
+    _enable_only(service, units)
     # The readiness wait reports a failed start, and with the log.
     with suppress(Failure):
         run("systemctl", "start", *units)
 
 
 def stop(service: ServiceFolder) -> None:
-    for link in _WANTED.glob(service.unit("*")):
-        link.unlink()
     # A pattern matches only the units that systemd has loaded, and may match none.
     run("systemctl", "stop", service.unit("*"))
     run("systemctl", "reset-failed", service.unit("*"))
 
 
+def disable(service: ServiceFolder) -> None:
+    _enable_only(service, set())
+
+
 def uninstall(service: ServiceFolder) -> None:
     service.unit_file.unlink(missing_ok=True)
     run("systemctl", "daemon-reload")
+
+
+def _enable_only(service: ServiceFolder, units: set[str]) -> None:
+    """Each call to systemctl reloads systemd, which an ordinary switch should not wait for."""
+    links = (UNIT_FOLDER / "multi-user.target.wants").glob(service.unit("*"))
+    enabled = {link.name for link in links}
+    if enabled - units:
+        run("systemctl", "disable", *(enabled - units))
+    if units - enabled:
+        run("systemctl", "enable", *(units - enabled))

@@ -24,19 +24,19 @@ def list_repository(repository: str, revision: str | None) -> dict[str, Any]:
 def download(repository: str, commit: str, files: list[str]) -> str:
     """Return the folder that holds `files`."""
     with _explained(repository):
-        paths = [
-            huggingface_hub.hf_hub_download(repository, name, revision=commit, tqdm_class=_Bar)
-            for name in files
-        ]
+        paths = [_download(repository, commit, name) for name in files]
     return str(Path(paths[0]).parents[files[0].count("/")])
 
 
-class _Bar(tqdm):  # type: ignore[type-arg]
-    def __init__(self, **options: Any) -> None:
-        super().__init__(**{**options, "file": io.StringIO(), "disable": False})
+def _download(repository: str, commit: str, name: str) -> str:
+    class Bar(tqdm):  # type: ignore[type-arg]
+        def __init__(self, **options: Any) -> None:
+            super().__init__(**{**options, "file": io.StringIO(), "disable": False})
 
-    def display(self, msg: str | None = None, pos: int | None = None) -> None:
-        report(f"downloading {self.desc} (MB)", int(self.n / 1e6), int((self.total or 0) / 1e6))
+        def display(self, msg: str | None = None, pos: int | None = None) -> None:
+            report(f"{name} (MB)", int(self.n / 1e6), int((self.total or 0) / 1e6))
+
+    return huggingface_hub.hf_hub_download(repository, name, revision=commit, tqdm_class=Bar)
 
 
 @contextmanager

@@ -3,13 +3,13 @@
 import json
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
 from inferfleet.errors import Failure
-from inferfleet.probe.layout import finished_items, read_json
+from inferfleet.probe.layout import read_json
 from inferfleet.results.standing import Standing
 
 RESULTS = Path("results")
@@ -26,11 +26,12 @@ def new_run_id() -> str:
 def find_results(standing: Standing) -> Path | None:
     """The folder that already holds the results of this service's proof, if any does."""
     measured_in = standing.proof.get("run")
-    runs = [run for run in finished_items(RESULTS) if measured_in and run >= measured_in]
+    runs = sorted(run for run in RESULTS.glob("*") if measured_in and run.name >= measured_in)
     for run in runs:
-        summary = read_json(RESULTS / run / standing.host / standing.service / "summary.json")
-        if summary.get("measured_in") == measured_in:
-            return RESULTS / run
+        with suppress(OSError):
+            summary = read_json(run / standing.host / standing.service / "summary.json")
+            if summary.get("measured_in") == measured_in:
+                return run
     return None
 
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from rich import box
+from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -15,12 +16,25 @@ _COLOURS = {"serving": "green", "stopped": "cyan", "removed": "cyan", "not insta
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def standings_table(standings: Sequence[Standing]) -> Table:
+def print_standings(console: Console, standings: Sequence[Standing]) -> None:
+    table = _table(standings)
+    unbounded = console.options.update_width(10 * console.width)
+    if console.measure(table, options=unbounded).maximum <= console.width:
+        console.print(table)
+        return
+    # A path that is folded within a column cannot be copied.
+    del table.columns[-1]
+    console.print(table)
+    for folder in dict.fromkeys(filter(None, (standing.results for standing in standings))):
+        console.print(Text(f"Results: {folder}"), soft_wrap=True)
+
+
+def _table(standings: Sequence[Standing]) -> Table:
     table = Table(
         *(Column(name, overflow="fold") for name in ("host", "service", "release", "state")),
         Column("tokens/s", justify="right", no_wrap=True),
         Column("first token", justify="right"),
-        Column("results", overflow="fold"),
+        Column("results"),
         box=box.SIMPLE_HEAD,
         show_edge=False,
         pad_edge=False,

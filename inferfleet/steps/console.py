@@ -11,6 +11,7 @@ import gevent
 import pyinfra
 from rich.console import Console
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
+from rich.table import Column
 from rich.text import Text
 
 # Without a terminal, a long step says how it is doing this often.
@@ -20,10 +21,10 @@ console = Console(stderr=True, highlight=False, markup=False, emoji=False)
 
 _bars = Progress(
     SpinnerColumn(),
-    TextColumn("{task.description}", markup=False),
-    BarColumn(bar_width=16),
-    TextColumn("{task.fields[count]}", markup=False),
     TimeElapsedColumn(),
+    BarColumn(bar_width=12),
+    # The only column that may wrap, and so the one that gives way on a narrow terminal.
+    TextColumn("{task.description}", markup=False, table_column=Column(overflow="fold")),
     console=console,
     transient=True,
 )
@@ -65,27 +66,20 @@ def progress(title: str) -> Iterator[Report]:
     with showing(title) as show:
 
         def report(text: str, done: int | None = None, total: int | None = None) -> None:
-            show(f"{title}: {text}", done, total)
+            show(f"{title}: {text}" + (f" {done:,}/{total:,}" if total else ""), done, total)
             # Work that never waits would otherwise keep the bars, and other hosts, from moving.
             gevent.sleep(0)
 
         yield report
 
 
-def _count(done: int | None, total: int | None) -> str:
-    return f"{done:,}/{total:,}" if total else ""
-
-
 @contextmanager
 def _bar(title: str) -> Iterator[Report]:
-    task = _bars.add_task(title, total=None, count="")
+    task = _bars.add_task(title, total=None)
 
     def show(text: str, done: int | None, total: int | None) -> None:
-        count = _count(done, total)
         # Short of the total, because a full bar stops the clock and there may be more to come.
-        _bars.update(
-            task, description=text, completed=done, total=total and total + 0.01, count=count
-        )
+        _bars.update(task, description=text, completed=done, total=total and total + 0.01)
 
     try:
         _bars.start()
@@ -102,7 +96,7 @@ def _lines(title: str) -> Iterator[Report]:
 
     def show(text: str, done: int | None, total: int | None) -> None:
         nonlocal latest
-        latest = f"{text} {_count(done, total)}".rstrip()
+        latest = text
 
     def tick() -> None:
         while True:

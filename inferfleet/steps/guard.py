@@ -91,7 +91,7 @@ def _verdict(run: Run, cause: object, executed: bool) -> tuple[str | None, bool]
     if run.interrupted_by:
         advice = "Run it again to finish what was begun." if executed else UNCHANGED
         return f"Interrupted. {advice}", False
-    if isinstance(cause, Refusal):
+    if isinstance(cause, Refusal | Failure) and not executed:
         return f"{cause}\n{UNCHANGED}".strip(), False
     if type(cause) is PyinfraError and state.initialised and state.failed_hosts:
         # "No hosts remaining!", which adds nothing to the failures themselves.

@@ -11,6 +11,7 @@ from inferfleet.steps.run import HostPlan
 
 def require_serving(plan: HostPlan) -> None:
     """Make the run fail unless each of the host's services answers, with a proved release."""
+    plan.run.pursue("report status")
     states = {name: plan.standing(name).state for name in plan.services}
     if wrong := [f"{name} is {state}" for name, state in states.items() if state != "serving"]:
         plan.fail(", ".join(wrong) + ".")
@@ -18,6 +19,7 @@ def require_serving(plan: HostPlan) -> None:
 
 def stop(plan: HostPlan) -> OperationMeta:
     """Stop this fleet's services, and keep them from starting at boot."""
+    plan.run.pursue("stop")
     changes = [
         Change(f"stop {name}", partial(_end, plan, "stop", name, "stopped"))
         for name in _our_services(plan)
@@ -28,6 +30,7 @@ def stop(plan: HostPlan) -> OperationMeta:
 
 def remove(plan: HostPlan) -> OperationMeta:
     """Remove this fleet's services and, unless another fleet's remain, all that they share."""
+    plan.run.pursue("remove")
     ours = _our_services(plan)
     changes = [
         Change(f"remove {name}", partial(_end, plan, "remove", name, "removed")) for name in ours

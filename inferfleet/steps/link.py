@@ -129,4 +129,6 @@ class Link:
         return line
 
     def _lost(self) -> LinkLost:
-        return LinkLost("\n".join(["the connection was lost.", *self._stray_output]))
+        if self._stray_output:
+            return LinkLost("the connection ended with: " + "\n".join(self._stray_output))
+        return LinkLost("the connection was lost.")

@@ -16,6 +16,7 @@ from inferfleet.errors import Failure
 from inferfleet.plan.waves import waves
 from inferfleet.results.table import name_hosts
 from inferfleet.steps.changes import add_operation, announce
+from inferfleet.steps.link import LinkLost
 from inferfleet.steps.planning import servers
 from inferfleet.steps.results import bring_home
 from inferfleet.steps.run import HostPlan, Refusal, Run
@@ -56,7 +57,7 @@ class _Task:
 def roll_out(plan: HostPlan, prove: Sequence[ProvingStep] = ()) -> OperationMeta:
     """Start what has changed, wait until it generates, and pass it through `prove` in order."""
     run = plan.run
-    run.serves = True
+    run.pursue("serve")
     candidates = (_Task(server, prove) for server in servers(plan))
     tasks = [t for t in candidates if t.needs_proof or not t.server.deployment.seen.answers]
     announce(plan, [task.description for task in tasks])
@@ -108,6 +109,10 @@ def _take_turns(tasks: list[_Task]) -> None:
             return
         try:
             _bring_up(task)
+        except LinkLost as lost:
+            server.standing.state = "unreachable"
+            server.plan.fail(f"{lost} Run again to finish what was begun.")
+            return
         except Failure as failure:
             server.plan.fail(f"{server.name}: {failure}{_after_failure(server)}")
             return
@@ -152,6 +157,7 @@ def _switch(server: Server) -> None:
     plan, deployment, standing = server.plan, server.deployment, server.standing
     tool = supervisord_item(plan)
     needs = deployment.stored_items | ({"tools": tool} if tool else {})
+    standing.state = "switching"
     standing.previous = plan.agent.call(
         "switch",
         name=server.name,

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, Literal, TypeVar
 
 import gevent
 from gevent.pool import Group
@@ -21,6 +21,7 @@ from inferfleet.steps.agent import Agent
 
 T = TypeVar("T")
 Item = TypeVar("Item")
+Goal = Literal["serve", "stop", "remove", "report status"]
 
 
 class Refusal(PyinfraError):
@@ -43,8 +44,8 @@ class Run:
     # The first thing that went wrong on each host.
     failures: dict[str, str] = field(default_factory=dict)
     interrupted_by: int | None = None
-    # Whether the playbook rolls out, and whether that had anything to do.
-    serves: bool = False
+    goal: Goal | None = None
+    # False for a run that found nothing to do, which leaves no folder of results.
     worth_recording: bool = False
     tasks: Group = field(default_factory=Group)
     _shared: dict[Hashable, "gevent.Greenlet[..., Any]"] = field(default_factory=dict)
@@ -57,6 +58,16 @@ class Run:
     def will_prompt(self) -> bool:
         never_asks = self.options["operations"][0] in ("debug-inventory", "exec", "fact")
         return not (self.options["yes"] or self.dry or never_asks)
+
+    @property
+    def serves(self) -> bool:
+        return self.goal == "serve"
+
+    def pursue(self, goal: Goal) -> None:
+        """All steps act on one survey, which a step with another goal would make untrue."""
+        if self.goal not in (None, goal):
+            raise Refusal(f"One run cannot both {self.goal} and {goal}. Make it two runs.")
+        self.goal = goal
 
     def once(self, key: Hashable, work: Callable[[], T]) -> T:
         """Do `work` for the first host that asks. The others wait and share its outcome."""

@@ -95,7 +95,7 @@ def _model_entries(server: Server) -> dict[str, Entry]:
     names, convert = model.selection.files, model.selection.convert
     if source.where == "hub":
         request = {"repository": source.location, "commit": model.commit, "files": names}
-        folder = work(source.location, "download", **request)
+        folder = work(source.name, "download", **request)
     else:
         folder = str(model_folder(server.service))
     if convert:

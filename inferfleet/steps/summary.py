@@ -15,7 +15,7 @@ from rich.console import Console
 from inferfleet.results.curl import curl_line
 from inferfleet.results.folder import write_run
 from inferfleet.results.standing import Standing
-from inferfleet.results.table import failure_lines, proof_lines, standings_table
+from inferfleet.results.table import failure_lines, print_standings, proof_lines
 from inferfleet.steps.agent import operator
 from inferfleet.steps.console import console
 from inferfleet.steps.run import Run
@@ -73,7 +73,8 @@ def show_standings(run: Run) -> None:
     file = sys.stderr if run.options["json_output"] else sys.stdout
     width = None if file.isatty() else UNFOLDED
     out = Console(file=file, width=width, highlight=False, markup=False, emoji=False)
-    out.print("", standings_table(standings))
+    out.print()
+    print_standings(out, standings)
     for line in _advice(run, standings) if run.serves else ():
         out.print(line, soft_wrap=True)
 

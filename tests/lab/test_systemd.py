@@ -105,11 +105,13 @@ def test_stop_lasts_through_a_reboot_and_serve_undoes_it(hosts, fleet_of):
 
     controller.inferfleet("stop", "-y")
     assert host.run("pgrep -u inferfleet", check=False) == ""
+    assert controller.inferfleet("status", status=1).row(host.address)[3] == "stopped"
     host.reboot()
     host.run("systemctl is-system-running --wait", check=False)
     assert observe.unit(host, "ActiveState") == "inactive"
-    assert controller.inferfleet("status", status=1).row(host.address)[3] == "stopped"
 
+    controller.serve()
+    assert controller.summary(host.address)["completed"] == 2 * 8
     controller.write(replicas=1)
     controller.serve()
     units = host.run("systemctl list-units --all --plain --no-legend 'inferfleet*'")

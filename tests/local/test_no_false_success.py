@@ -6,6 +6,7 @@ import signal
 
 import pytest
 
+from tests.support.controller import PROJECT
 from tests.support.lab import wait_until
 
 
@@ -17,6 +18,7 @@ from tests.support.lab import wait_until
         (["-y", "--limit", "pol"], '--limit pol matches no host or group. Did you mean "pool"?'),
         (["-y", "--exclude", "pool"], "--exclude leaves no host"),
         (["-y", "--no-wait"], "Leave out --no-wait"),
+        ([PROJECT / "deploys/stop.py", "-y"], "One run cannot both serve and stop"),
     ],
 )
 def test_a_command_line_that_would_do_nothing_is_refused(local, options, message):

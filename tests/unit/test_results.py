@@ -1,0 +1,52 @@
+import io
+import json
+from pathlib import Path
+
+from rich.console import Console
+
+from inferfleet.results.folder import find_results, write_service
+from inferfleet.results.standing import Standing
+from inferfleet.results.table import failure_lines, print_standings
+
+RUN = "20260101-120000-abcd"
+PROOF = {"run": RUN, "benchmark": {"output_throughput": 1234.56, "median_ttft_ms": 80.4}}
+
+
+def printed(standing, width):
+    console = Console(file=io.StringIO(), width=width, color_system=None)
+    print_standings(console, [standing])
+    return [line.split() for line in console.file.getvalue().splitlines()[2:]]
+
+
+def test_a_narrow_terminal_gets_the_results_folder_on_a_line_of_its_own():
+    row = ["[red]node", "llm", "0123456789", "serving", "1,234.6", "80", "ms"]
+    standing = Standing(*row[:2], "serving", row[2], proof=PROOF, results=Path("results", RUN))
+
+    assert printed(standing, 120) == [[*row, f"results/{RUN}"]]
+    assert printed(standing, 80) == [row, ["Results:", f"results/{RUN}"]]
+
+
+def test_a_server_that_is_not_serving_shows_no_figures():
+    standing = Standing("node", "llm", "stopped", proof=PROOF)
+
+    assert printed(standing, 120) == [["node", "llm", "-", "stopped", "-", "-", "-"]]
+
+
+def test_hosts_with_one_cause_share_one_message():
+    failures = {f"n{number}": "full\x1b" for number in range(7)} | {"other": "gone"}
+
+    assert list(failure_lines(failures)) == ["n0, n1, n2, n3, n4 and 2 more: full", "other: gone"]
+
+
+def test_only_known_files_are_written_and_they_are_found_again(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    standing = Standing("node", "llm", "serving", proof=PROOF)
+    sent = {"engine.log": "log", "launch.sh": "", "requests.jsonl": None, "../../x": "stray"}
+    assert find_results(standing) is None
+
+    folder = write_service("20260202-000000-0000", standing, [sent])
+    Path("results/20260102-notes.txt").touch()
+
+    assert {path.name for path in folder.rglob("*.*")} == {"engine.log", "summary.json"}
+    assert json.loads((folder / "node/llm/summary.json").read_text())["measured_in"] == RUN
+    assert find_results(standing) == folder
