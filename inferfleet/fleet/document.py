@@ -1,6 +1,7 @@
 """YAML text to plain data that remembers its lines and the spelling of its values."""
 
 import codecs
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -43,7 +44,7 @@ def read_document(path: Path) -> Document:
         root = yaml.compose(text, yaml.SafeLoader)
         document.data = None if root is None else _Builder(document.lines).build(root, ())
     except yaml.MarkedYAMLError as error:
-        raise Failure(f"{path}:{_explain(error)}") from None
+        raise Failure(f"{path}:{_explain(error, text)}") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise Failure(f"{path}:{line}: there is a control character here. Remove it.") from None
@@ -84,10 +85,13 @@ def _fault(where: Any, problem: str) -> yaml.MarkedYAMLError:
     return yaml.MarkedYAMLError(problem=problem, problem_mark=where.start_mark)
 
 
-def _explain(error: yaml.MarkedYAMLError) -> str:
+def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
     """The line and the cause, without PyYAML's excerpt, which could quote a secret."""
     problem = error.problem or "not valid YAML"
     line = error.problem_mark.line + 1 if error.problem_mark else 1
+    if pasted := re.search(r"^ *\xa0|:\xa0", text, re.MULTILINE):
+        line = text.count("\n", 0, pasted.start()) + 1
+        return f"{line}: this line has a no-break space, as web pages do. Use a plain space."
     if "character '\\t'" in problem:
         return f"{line}: YAML does not allow a tab here. Use spaces."
     if "character '@'" in problem:

@@ -126,6 +126,7 @@ def test_a_bad_setting_is_named_with_its_line_and_its_fix(lines, message):
         ('"node[01-02]"', "node[01-02]", "4: a value with [ inside a list needs quotes"),
         ("01-02", "1-999999999", "4: groups.pool.hosts[0]: a group may hold 1,000 hosts at most."),
         ("    group", "\tgroup", "7: YAML does not allow a tab here."),
+        ("version: 1", "version:\xa01", "1: this line has a no-break space"),
         ("owner/name", "!!python/name:os.system", "9: tags are not supported."),
         (CLEAN, "", "1: expected a mapping with groups and services."),
     ],
