@@ -63,3 +63,10 @@ def test_a_bad_file_ends_with_its_message_alone(tmp_path):
     (line,) = controller.inferfleet("validate", status=1).output.splitlines()
 
     assert f"services.llm.files[0]: {tmp_path}/missing.jinja does not exist" in line
+
+
+def test_the_readmes_fleet_file_is_valid(tmp_path):
+    readme = (PROJECT / "README.md").read_text()
+    (tmp_path / "fleet.yaml").write_text(readme.split("```yaml")[1].split("```")[0])
+
+    assert invoke("validate", tmp_path / "fleet.yaml").stdout.endswith("1 service on 3 hosts.\n")
