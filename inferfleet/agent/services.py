@@ -8,12 +8,12 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from inferfleet.agent import jobs, supervisord, systemd
+from inferfleet.agent import jobs, store, supervisord, systemd
 from inferfleet.agent.account import engine_owner, make_private_folder, remove_account
 from inferfleet.agent.system import delete, point, write_file, write_json
 from inferfleet.probe.endpoint import port_problem
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.layout import Layout, ServiceFolder, link_name, read_json
+from inferfleet.probe.layout import STORES, Layout, ServiceFolder, link_name, read_json
 
 STATE_FORMAT = 1
 
@@ -41,7 +41,7 @@ def switch(
     # Otherwise another program could answer in the engine's place, and pass for it.
     for port in manifest["ports"]:
         if problem := port_problem(manifest["bind"], port):
-            raise Failure(f"{problem}. Free it, or choose another port.")
+            raise Failure(f"{problem}, and the old engine is stopped. Change port or bind.")
     _remember_previous(service, release)
     state = {"format": STATE_FORMAT, "started": time.time(), "replicas": len(manifest["ports"])}
     write_json(service.state_file, {**state, **origin})
@@ -49,8 +49,19 @@ def switch(
     write_file(service.secrets_file, secrets.encode(), mode=0o600, owner=engine_owner(layout))
     for replica in service.replicas():
         make_private_folder(layout, service.work(replica))
+        _link_files(service.current / "files", service.work(replica))
     _supervisor(layout).start(service)
     return link_name(service.previous)
+
+
+def _link_files(files: Path, work: Path) -> None:
+    """Put the release's files in a working folder, in place of the last release's."""
+    for path in work.iterdir():
+        if path.is_symlink() and path.readlink().parent == files:
+            path.unlink()
+    for file in files.glob("*"):
+        delete(work / file.name)
+        (work / file.name).symlink_to(file)
 
 
 def _remember_previous(service: ServiceFolder, release: str) -> None:
@@ -88,20 +99,13 @@ def remove(layout: Layout, name: str) -> None:
 
 
 def uninstall(layout: Layout) -> None:
-    """Take away what services share. The root goes last, so that a rerun finds what is left."""
+    """Take away what services share. The lock goes last, so that a rerun finds what is left."""
     if layout.services():
         raise Failure("someone else has deployed here since the survey. Run again.")
     remove_account(layout)
-    for name in ("services", "runtimes", "models", "tools", "home"):
-        _empty(layout.root / name)
-    delete(layout.root / "lock")
+    for name in STORES:
+        store.empty(layout, name)
+    for name in ("services", "home", "lock"):
+        delete(layout.root / name)
     with suppress(OSError):
         layout.root.rmdir()
-
-
-def _empty(folder: Path) -> None:
-    """The folder itself may be a disk that the site has mounted there, which stays."""
-    for path in folder.glob("*"):
-        delete(path)
-    with suppress(OSError):
-        folder.rmdir()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import shutil
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,8 @@ from inferfleet.agent.system import delete, write_json
 from inferfleet.agent.wire import Payload
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import Layout, link_name
+
+MARKER = ".from-inferfleet"
 
 
 def make_room(layout: Layout, store: str, item: str, size: int) -> None:
@@ -33,6 +36,14 @@ def put(
     folder = layout.stored(store, item)
     if not folder.exists():
         _receive(folder, entries, payload).rename(folder)
+
+
+def empty(layout: Layout, store: str) -> None:
+    """Delete what we put there. A store may be a disk of the site's, with other files on it."""
+    for marker in list((layout.root / store).glob(f"*/{MARKER}")):
+        delete(marker.parent)
+    with suppress(OSError):
+        (layout.root / store).rmdir()
 
 
 def put_release(
@@ -58,6 +69,7 @@ def _receive(folder: Path, entries: list[dict[str, Any]], payload: Payload) -> P
     draft = _draft(folder)
     delete(draft)
     draft.mkdir(parents=True)
+    (draft / MARKER).touch()
     try:
         # Links come last, so that nothing is written through one.
         for entry in sorted(entries, key=lambda entry: "link" in entry):

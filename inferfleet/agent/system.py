@@ -22,7 +22,7 @@ def run(*argv: str, **options: Any) -> None:
     )
     if done.returncode:
         output = (done.stderr or done.stdout).decode(errors="replace").strip()
-        raise Failure(f"`{' '.join(argv)}` failed: {output}")
+        raise Failure(f"{Path(argv[0]).name} failed: {output}")
 
 
 def write_file(path: Path, content: bytes, mode: int = 0o644, owner: str | None = None) -> None:

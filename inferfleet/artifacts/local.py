@@ -9,7 +9,7 @@ from pathlib import Path
 from inferfleet.artifacts.cache import cache_folder
 from inferfleet.engines import ENGINES
 from inferfleet.errors import SettingError
-from inferfleet.fleet import Service
+from inferfleet.fleet import Secret, Service
 from inferfleet.plan.ids import sha256
 from inferfleet.plan.models import Model, model_id, select_files, select_named_file
 from inferfleet.plan.releases import File
@@ -23,10 +23,14 @@ Report = Callable[[str, int, int], None]
 
 def attachments(service: Service) -> dict[str, File]:
     """Each file or folder of `files` goes into the working folder under its own name."""
+    settings = (service.api_key, *service.env.values())
+    secrets = {s.file.resolve() for s in settings if isinstance(s, Secret) and s.file}
     files = {}
     for index, path in enumerate(service.files):
         for name in _listing(path, "files", index):
             file = path / name
+            if file.resolve() in secrets:
+                raise SettingError(f"{file} is a secret. Keep it out of files.", "files", index)
             executable = bool(file.stat().st_mode & 0o100)
             files[Path(path.name, name).as_posix()] = File(file, _digest(file), executable)
     return files

@@ -26,16 +26,18 @@ def read_secrets(service: Service, key_variable: str) -> dict[str, str]:
 
 
 def _read(secret: Secret, *keys: str) -> str:
-    if secret.file is None:
-        if value := os.environ.get(secret.env or ""):
-            return value
+    if secret.file:
+        try:
+            with secret.file.open("rb") as file:
+                raw = file.read(MAX_BYTES + 1)
+        except OSError as error:
+            raise SettingError(f"cannot read {secret.file}: {error.strerror}.", *keys) from None
+        value = raw.decode("utf-8-sig", errors="replace").rstrip("\r\n")
+    elif raw := os.fsencode(os.environ.get(secret.env or "", "")):
+        value = raw.decode(errors="replace")
+    else:
         raise SettingError(f"the variable {secret.env} is not set, or is empty. Export it.", *keys)
-    try:
-        with secret.file.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise SettingError(f"cannot read {secret.file}: {error.strerror}.", *keys) from None
-    value = raw.decode("utf-8-sig", errors="replace").rstrip("\r\n")
     if not value or len(raw) > MAX_BYTES or "\0" in value or "\ufffd" in value:
-        raise SettingError(f"{secret.file} must hold 1 byte to 64 KiB of UTF-8 text.", *keys)
+        source = secret.file or secret.env
+        raise SettingError(f"{source} must hold 1 byte to 64 KiB of UTF-8 text.", *keys)
     return value

@@ -64,7 +64,7 @@ def check_host(name: str, service: Service, host: Survey) -> None:
     """Raise SettingError rather than stop a working server that could not start again."""
     for port in service.ports:
         problem = host.port_problems[port]
-        holders = [other for other, seen in host.services.items() if port in seen.held_ports]
+        holders = [other for other, seen in host.services.items() if seen.holds(service.bind, port)]
         if problem and not (name in holders and problem == in_use(port)):
             by = f' by service "{holders[0]}"' if holders and name not in holders else ""
             raise SettingError(f"{problem}{by}. Free it, or change port or bind.", "port")

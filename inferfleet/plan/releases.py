@@ -74,7 +74,6 @@ class Blueprint:
                 launch=launch,
                 runtime=self.environment.location(layout),
                 secrets=self._secret_names(),
-                files=sorted({name.partition("/")[0] for name in self.attachments}),
             )
             files[f"launch-{replica}.sh"] = _text(script, executable=True)
         return files | {f"files/{name}": file for name, file in self.attachments.items()}

@@ -18,7 +18,7 @@ class SeenReplica(BaseModel):
 
 
 class SeenService(BaseModel):
-    # The name of the fleet file that deployed it.
+    # The path of the fleet file that deployed it.
     fleet: str | None = None
     current: str | None = None
     previous: str | None = None
@@ -39,13 +39,19 @@ class SeenService(BaseModel):
         return bool(self.replicas) and all(replica.answers for replica in self.replicas)
 
     @property
+    def restarts(self) -> list[int]:
+        return [replica.restarts for replica in self.replicas]
+
+    @property
     def stopped(self) -> bool:
         return not any(replica.enabled or replica.pid for replica in self.replicas)
 
-    @property
-    def held_ports(self) -> list[int]:
-        ports = self.manifest.get("ports", [])
-        return [port for port, replica in zip(ports, self.replicas, strict=False) if replica.pid]
+    def holds(self, bind: str, port: int) -> bool:
+        """Whether one of its engines would be in the way of a server on that address."""
+        replicas = zip(self.manifest.get("ports", []), self.replicas, strict=False)
+        addresses = {bind, self.manifest.get("bind")}
+        overlap = len(addresses) == 1 or bool(addresses & {"0.0.0.0", "::"})
+        return overlap and any(own == port and replica.pid for own, replica in replicas)
 
     @property
     def state(self) -> str:

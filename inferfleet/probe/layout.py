@@ -11,6 +11,7 @@ from typing import Any
 
 ACCOUNT = "inferfleet"
 SYSTEM_ROOT = Path("/opt/inferfleet")
+STORES = ("runtimes", "models", "tools")
 UNIT_FOLDER = Path("/etc/systemd/system")
 
 
@@ -25,14 +26,15 @@ class Layout:
         if has_systemd and os.environ.get("INFERFLEET_SUPERVISOR") != "supervisord":
             return cls()
         data = os.environ.get("XDG_DATA_HOME") or os.path.expanduser("~/.local/share")
-        return cls(Path(os.path.abspath(data), "inferfleet"), "supervisord")
+        # Processes are recognised by this path, so it must have one spelling.
+        return cls(Path(os.path.realpath(data), "inferfleet"), "supervisord")
 
     @property
     def home(self) -> Path:
         return self.root / "home"
 
     def stored(self, store: str, item: str) -> Path:
-        """An item of a shared store: runtimes, models or tools."""
+        """An item of a shared store."""
         return self.root / store / item
 
     def service(self, name: str) -> ServiceFolder:

@@ -1,8 +1,10 @@
-"""Finds the lines of an engine's log that explain a failure."""
+"""Makes an engine's log fit to show: without secrets, and cut down to what explains a failure."""
 
 from __future__ import annotations
 
+import json
 import re
+from collections.abc import Iterable
 
 FIRST_ERRORS = 6
 LAST_LINES = 8
@@ -14,6 +16,15 @@ _ERROR = re.compile(
     re.IGNORECASE,
 )
 _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
+
+
+def mask(text: str, secrets: Iterable[str]) -> str:
+    """Hide each line of each secret, also as JSON and Python would escape it."""
+    lines = {line for secret in secrets for line in secret.splitlines() if line.strip()}
+    escaped = {quote(line)[1:-1] for line in lines for quote in (json.dumps, repr)}
+    for spelling in sorted(lines | escaped, key=len, reverse=True):
+        text = text.replace(spelling, "***")
+    return text
 
 
 def telling_lines(log: str) -> list[str]:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inferfleet.probe.layout import ServiceFolder, read_text
+from inferfleet.probe.logs import mask
 
 MAX_LOG_BYTES = 4 * 1024 * 1024
 MAX_LOG_LINES = 20_000
@@ -44,10 +45,7 @@ def engine_log(service: ServiceFolder, replica: int) -> str:
 
 
 def mask_secrets(service: ServiceFolder, text: str) -> str:
-    lines = {line for value in service.secrets().values() for line in value.splitlines()}
-    for secret in sorted(filter(str.strip, lines), key=len, reverse=True):
-        text = text.replace(secret, "***")
-    return text
+    return mask(text, service.secrets().values())
 
 
 def _output(*argv: str) -> str:

@@ -14,6 +14,7 @@ from typing import Any
 
 from inferfleet.probe.endpoint import Endpoint, endpoints, port_problem
 from inferfleet.probe.layout import (
+    STORES,
     Layout,
     ServiceFolder,
     finished_items,
@@ -32,11 +33,9 @@ def survey(layout: Layout, paths: list[str], ports: list[tuple[str, int]]) -> di
     return {
         "root": str(layout.root),
         "supervisor": layout.supervisor,
-        "installed": layout.root.exists(),
+        "installed": (layout.root / "lock").exists() or bool(layout.services()),
         "machine": _machine(),
-        "stores": {
-            store: finished_items(layout.root / store) for store in ("runtimes", "models", "tools")
-        },
+        "stores": {store: finished_items(layout.root / store) for store in STORES},
         "paths": {path: list_files(Path(path)) for path in paths},
         "port_problems": {port: port_problem(address, port) for address, port in ports},
         "services": {service.name: _service(service) for service in layout.services()},
@@ -118,13 +117,13 @@ def _service(service: ServiceFolder) -> dict[str, Any]:
         process = process_state(service, replica)
         answers = process.running and replica in reachable and _answers(reachable[replica])
         replicas.append({**asdict(process), "answers": answers})
-    names = list_files(service.current) or {}
+    files = (path for path in service.current.rglob("*") if path.is_file())
     return {
         "fleet": state.get("fleet"),
         "current": link_name(service.current),
         "previous": link_name(service.previous),
         "manifest": service.manifest(),
-        "digests": {name: file_digest(service.current / name) for name in names},
+        "digests": {str(file.relative_to(service.current)): file_digest(file) for file in files},
         "unit_digest": file_digest(service.unit_file),
         "secrets_digest": file_digest(service.secrets_file),
         "stale": state.get("stale", False),

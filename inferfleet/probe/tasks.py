@@ -59,7 +59,7 @@ async def ask(
     for record, _ in replies:
         if record.error:
             raise Failure(f"no answer to {json.dumps(prompt, ensure_ascii=False)}: {record.error}")
-    return [mask_secrets(subject.service, text) for _, text in replies]
+    return [text for _, text in replies]
 
 
 async def warm_up(

@@ -45,7 +45,7 @@ def _our_services(plan: HostPlan) -> list[str]:
     """Those that the fleet file names, and those that it named when they were deployed."""
     ours = []
     for name, seen in plan.seen.services.items():
-        if name in plan.services or seen.fleet in (None, plan.run.file.path.name):
+        if name in plan.services or seen.fleet in (None, plan.run.origin):
             ours.append(name)
         else:
             logger.warning(f"{plan.host.print_prefix}Leaving {name}, which is from {seen.fleet}")

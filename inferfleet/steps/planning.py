@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import TypeVar
 
+from pyinfra import logger
+
 from inferfleet.artifacts.local import attachments, local_model, model_folder
 from inferfleet.engines import ENGINES
 from inferfleet.errors import Failure, SettingError
@@ -36,6 +38,11 @@ def check(plan: HostPlan) -> None:
 
     run.once("check", lambda: _for_all_services(run, check_one))
     servers(plan)
+    for name, seen in plan.seen.services.items():
+        if name not in plan.services and seen.fleet == run.origin and not seen.stopped:
+            logger.warning(
+                f"{plan.host.print_prefix}{name} has left the fleet file, but still runs"
+            )
 
 
 def servers(plan: HostPlan) -> list[Server]:

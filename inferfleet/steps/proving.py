@@ -4,6 +4,7 @@ import json
 from typing import Any
 
 from inferfleet.errors import Failure
+from inferfleet.probe.logs import mask
 from inferfleet.steps.server import Server
 
 
@@ -11,12 +12,13 @@ def check_answers(server: Server) -> None:
     """Every replica must answer each of the service's `checks` with the expected text."""
     for check in server.service.checks:
         answers = server.ask(check.prompt, check.max_tokens, check.chat)
-        server.proof.setdefault("answers", []).append({**check.model_dump(), "answers": answers})
-        for answer in answers:
+        shown = [mask(answer, server.deployment.secrets.values()) for answer in answers]
+        server.proof.setdefault("answers", []).append({**check.model_dump(), "answers": shown})
+        for answer, masked in zip(answers, shown, strict=True):
             if check.contains not in answer:
                 raise Failure(
                     f"the answer to {_quoted(check.prompt)} should contain "
-                    f"{_quoted(check.contains)}, but is {_quoted(answer)}."
+                    f"{_quoted(check.contains)}, but is {_quoted(masked)}."
                 )
         server.log(f"answers {_quoted(check.prompt)} as it should")
 

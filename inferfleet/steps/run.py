@@ -60,6 +60,11 @@ class Run:
         return not (self.options["yes"] or self.dry or never_asks)
 
     @property
+    def origin(self) -> str:
+        """Tells this fleet's services from others on a host. Many files are named fleet.yaml."""
+        return str(self.file.path.resolve())
+
+    @property
     def serves(self) -> bool:
         return self.goal == "serve"
 

@@ -16,9 +16,12 @@ class Server:
     deployment: Deployment = field(repr=False)
     # What the proving steps have found. It is stored on the host once all of them have passed.
     proof: dict[str, Any] = field(default_factory=dict, repr=False)
-    # Each replica's restart count when its proof began. One more, and the proof fails.
-    restarts: list[int] = field(default_factory=list, repr=False)
+    # Each replica's restart count at the survey or the switch. One more, and the proof fails.
+    restarts: list[int] = field(init=False, repr=False)
     _jobs: int = field(default=0, repr=False)
+
+    def __post_init__(self) -> None:
+        self.restarts = self.deployment.seen.restarts
 
     @property
     def name(self) -> str:

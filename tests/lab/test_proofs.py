@@ -63,6 +63,14 @@ def test_a_taken_port_is_refused_while_the_old_server_still_runs(host, controlle
     refused = controller.serve(status=1)
 
     assert "services.llm.port: port 22 is in use" in refused.output
+
+    host.run(f"systemd-run --unit=stranger python3 -m http.server -b 127.0.0.2 {controller.port}")
+    try:
+        wait_until(lambda: host.run(f"curl -sI 127.0.0.2:{controller.port}", check=False))
+        controller.write(bind="127.0.0.2")
+        assert "No host was changed" in controller.serve(status=1).output
+    finally:
+        host.run("systemctl stop stranger")
     assert observe.unit(host, "MainPID") == pid
 
 
@@ -123,14 +131,79 @@ def test_another_controller_fetches_the_results_without_measuring(host, controll
 def test_remove_takes_a_renamed_service_but_not_another_fleets(host, controller):
     controller.write_services(old=controller.service(port=9001))
     controller.serve()
-    controller.env["FLEET"] = "other.yaml"
-    controller.write()
+    controller.env["FLEET"] = "other/fleet.yaml"
+    (controller.folder / "other").mkdir()
+    controller.write(model="../model", files=["../engine.py"])
     controller.serve()
 
     controller.env["FLEET"] = "fleet.yaml"
     controller.write_services(new=controller.service(port=9002))
     removed = controller.pyinfra("remove", "-y")
 
-    assert "Leaving llm, which is from other.yaml" in removed.output
+    assert f"Leaving llm, which is from {controller.folder}/other/fleet.yaml" in removed.output
     assert host.run("ls /opt/inferfleet/services") == "llm"
     assert observe.unit(host, "ActiveState") == "active"
+
+
+def test_remove_leaves_what_the_site_keeps_beside_our_models(host, controller):
+    host.run("mkdir -p /opt/inferfleet /srv/disk/mine && ln -s /srv/disk /opt/inferfleet/models")
+    try:
+        controller.write()
+        controller.serve()
+        assert len(host.run("ls /srv/disk").split()) == 2
+
+        controller.pyinfra("remove", "-y")
+
+        assert host.run("ls -A /srv/disk") == "mine"
+        assert "will" not in controller.pyinfra("remove", "--dry").output.partition("Detected")[0]
+    finally:
+        host.run("rm -rf /opt/inferfleet /srv/disk")
+
+
+def test_the_working_folder_follows_files(host, controller):
+    (controller.folder / "conf").mkdir()
+    for name in ("conf/a", ".env"):
+        (controller.folder / name).write_text("ours")
+    script = 'mkdir -p conf && exec python3 engine.py --port "$0"'
+    command, work = ["sh", "-c", script, "{port}"], f"{observe.SERVICE}/work/0"
+    controller.write(command=command)
+    controller.serve()
+
+    controller.write(command=command, files=["engine.py", "conf", ".env"])
+    controller.serve()
+    controller.serve()
+    assert host.run(f"cat {work}/conf/a {work}/.env") == "oursours"
+    assert len(observe.starts(host)) == 2
+
+    controller.write(command=command)
+    controller.serve()
+    assert host.run(f"find {work} -type l") == f"{work}/engine.py"
+
+
+def test_a_service_that_dies_as_its_neighbour_starts_fails_the_run(host, controller):
+    script = 'pkill -9 -f "[p]ort 9001"; exec python3 engine.py --port "$0"'
+    greedy = controller.service(port=9002, command=["sh", "-c", script, "{port}"])
+    controller.write_services(first=controller.service(port=9001), second=greedy)
+
+    failed = controller.serve(status=1)
+
+    assert "first: the engine exited while another service started" in failed.output
+    assert controller.summary(host.address, "first")["state"] == "failed"
+    assert controller.summary(host.address, "second")["state"] == "serving"
+
+
+def test_a_start_that_was_interrupted_and_then_fails_is_not_left_looping(host, controller):
+    script = "touch begun; until [ -e fail ]; do sleep 0.1; done; exit 1"
+    work = host.path(f"{observe.SERVICE}/work/0")
+    controller.write(command=["sh", "-c", script])
+    first = controller.start(controller.playbook_argv("serve", "-y"))
+    wait_until((work / "begun").exists)
+    first.send_signal(signal.SIGINT)
+    controller.finish(first, status=130)
+
+    second = controller.start(controller.playbook_argv("serve", "-y"))
+    next(line for line in second.stderr if "without a restart" in line)
+    (work / "fail").touch()
+
+    controller.finish(second, status=1)
+    assert observe.unit(host, "ActiveState") == "inactive"

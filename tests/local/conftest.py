@@ -14,7 +14,7 @@ class LocalController(Controller):
 
     def __init__(self, folder):
         super().__init__(folder, ["@local"])
-        self.root = folder / "user's data/inferfleet"
+        self.root = Path(self.env["XDG_DATA_HOME"], "inferfleet")
         self.home = self.root / "services/llm"
 
     def starts(self, replica=0):

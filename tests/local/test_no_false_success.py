@@ -69,3 +69,11 @@ def test_ctrl_c_fails_the_run_and_spares_the_server(local):
     assert local.finish(serving, status=130).stderr.count("Interrupted") == 1
     assert local.record()["outcome"] == "interrupted"
     assert local.starts()[0]["pid"] in local.processes()
+
+
+def test_a_proving_step_without_a_name_is_refused(local):
+    local.write()
+    playbook = "from inferfleet import steps\nsteps.roll_out(steps.survey(), [lambda server: None])"
+    (local.folder / "own.py").write_text(playbook)
+
+    assert "write each with def" in local.pyinfra("own.py", "-y", status=1).output

@@ -43,6 +43,8 @@ def test_serve_proves_once_and_remove_leaves_nothing(local):
     assert "Paris" in json.loads(local.shell(served.curl_line))["choices"][0]["text"]
 
     del local.env["LLM_KEY"]
+    (local.folder / "alias").symlink_to(local.root.parent)
+    local.env["XDG_DATA_HOME"] = str(local.folder / "alias")
     local.inferfleet("remove", "-y")
     assert list(local.root.parent.iterdir()) == []
     assert local.processes() == []

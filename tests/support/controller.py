@@ -63,7 +63,7 @@ class Controller:
             **{name: value for name, value in os.environ.items() if name != "FORCE_COLOR"},
             "FLEET": "fleet.yaml",
             "INFERFLEET_SUPERVISOR": "supervisord",
-            "XDG_DATA_HOME": str(folder / "user's data"),
+            "XDG_DATA_HOME": str(folder / "user's 100% data"),
         }
         (folder / "model").mkdir()
         (folder / "model/weights.bin").write_bytes(b"weights")

@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from inferfleet.artifacts.local import attachments
 from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import Secret, Service, load_fleet
 from inferfleet.fleet.hosts import expand_hosts
@@ -234,6 +235,18 @@ def test_a_key_file_loses_its_line_end_and_a_key_cannot_add_a_header():
     Path("key").write_text("sesame\r\nHost: elsewhere")
     with pytest.raises(SettingError, match="without spaces"):
         read_secrets(keyed, "KEY")
+
+
+def test_a_secret_that_is_not_text_is_refused(monkeypatch):
+    monkeypatch.setenv("TOKEN", "\udcff")
+
+    with pytest.raises(SettingError, match="TOKEN must hold"):
+        read_secrets(service("env: {T: {env: TOKEN}}"), "KEY")
+
+
+def test_a_secrets_file_cannot_be_shipped_among_files():
+    with pytest.raises(SettingError, match="is a secret"):
+        attachments(service("api_key: {file: f.yaml}\nfiles: [.]"))
 
 
 VALUES = st.recursive(

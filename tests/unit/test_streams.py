@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inferfleet.probe.http import HttpError, ResponseParser
-from inferfleet.probe.logs import telling_lines
+from inferfleet.probe.logs import mask, telling_lines
 from inferfleet.probe.stream import Stream
 from tests.support.controller import PROJECT
 
@@ -122,3 +122,11 @@ def test_the_cause_of_a_failure_is_found_far_above_the_logs_end():
     lines = telling_lines("\n".join([*noise[:50], cause, cause, *noise[50:]]))
 
     assert lines == ["ValueError: no room", "...", *noise[-8:]]
+
+
+def test_a_secret_is_masked_however_the_engine_quotes_it():
+    secret = 'pa"ss\\wörd'
+
+    masked = mask(f"{secret} {json.dumps(secret)} {[secret]}", [secret])
+
+    assert masked == "*** \"***\" ['***']"
