@@ -17,6 +17,8 @@ from inferfleet.probe.layout import STORES, Layout, ServiceFolder, link_name, re
 
 STATE_FORMAT = 1
 
+_OVERTAKEN = "someone else has deployed here since the survey. Run again."
+
 
 def _supervisor(layout: Layout) -> ModuleType:
     return systemd if layout.supervisor == "systemd" else supervisord
@@ -78,7 +80,7 @@ def set_proof(layout: Layout, name: str, release: str, proof: dict[str, Any] | N
     """Record that the running release has passed, or, with None, that it is on trial."""
     service = layout.service(name)
     if link_name(service.current) != release:
-        raise Failure("someone else has deployed here since the survey. Run again.")
+        raise Failure(_OVERTAKEN)
     if proof:
         write_json(service.proof(proof["key"]) / "proof.json", proof)
     write_json(service.state_file, {**service.state(), "proof": proof and proof["key"]})
@@ -101,7 +103,7 @@ def remove(layout: Layout, name: str) -> None:
 def uninstall(layout: Layout) -> None:
     """Take away what services share. The lock goes last, so that a rerun finds what is left."""
     if layout.services():
-        raise Failure("someone else has deployed here since the survey. Run again.")
+        raise Failure(_OVERTAKEN)
     remove_account(layout)
     for name in STORES:
         store.empty(layout, name)

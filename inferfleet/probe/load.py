@@ -23,6 +23,8 @@ _WORDS = (
     "run school sea second see show side small song sound start state story study sun table "
     "take tell thing think time tree turn under voice walk water white word work world year"
 )
+# The first word of a prompt gets its space too: without one, some are two tokens.
+_TOKENS = [f" {word}" for word in _WORDS.split()]
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,7 @@ class Load:
 
 def synthetic_prompt(tokens: int, chance: random.Random) -> str:
     """Random from the first word on, so that no prefix cache has seen it."""
-    # The first word gets its space too: without one, some are two tokens.
-    return "".join(f" {word}" for word in chance.choices(_WORDS.split(), k=tokens))
+    return "".join(chance.choices(_TOKENS, k=tokens))
 
 
 async def run_load(

@@ -107,12 +107,9 @@ def is_alive(pid: int) -> bool:
     try:
         os.readlink(f"/proc/{pid}/cwd")
     except OSError as error:
-        return isinstance(error, PermissionError) and "zombie" not in _status(pid)
+        hidden = isinstance(error, PermissionError)
+        return hidden and "zombie" not in read_text(Path(f"/proc/{pid}/status"))
     return True
-
-
-def _status(pid: int) -> str:
-    return read_text(Path(f"/proc/{pid}/status"))
 
 
 def is_replica_process(pid: int, folder: Path) -> bool:

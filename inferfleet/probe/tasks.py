@@ -16,7 +16,7 @@ from inferfleet.probe.errors import Failure
 from inferfleet.probe.evidence import records_file
 from inferfleet.probe.layout import ServiceFolder
 from inferfleet.probe.load import Load, run_load
-from inferfleet.probe.logs import telling_lines
+from inferfleet.probe.logs import mask, telling_lines
 from inferfleet.probe.ready import wait_until_generating
 from inferfleet.probe.summary import summarize
 from inferfleet.probe.supervisors import engine_log, is_alive, mask_secrets, process_state
@@ -91,6 +91,7 @@ async def _load_all(
 ) -> list[list[Record]]:
     clients = subject.clients(dialect)
     done, total = 0, load.requests * len(clients)
+    secrets = subject.service.secrets().values()
 
     def count() -> None:
         nonlocal done
@@ -98,7 +99,7 @@ async def _load_all(
         subject.report(label, done, total)
 
     def masked(record: Record) -> Record:
-        return replace(record, error=record.error and mask_secrets(subject.service, record.error))
+        return replace(record, error=record.error and mask(record.error, secrets))
 
     runs = await asyncio.gather(*(run_load(client, load, count, **fields) for client in clients))
     return [[masked(record) for record in records] for records in runs]

@@ -1,4 +1,4 @@
-"""A command line that sends the service a request which its proof has already sent."""
+"""A command line that asks the service its first check, in the way that readiness found to work."""
 
 import ipaddress
 import json

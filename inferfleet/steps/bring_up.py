@@ -167,7 +167,7 @@ def _set_proof(server: Server, proof: dict[str, Any] | None) -> None:
 
 def _after_failure(server: Server) -> str:
     """Fetch the evidence, and say what is left on the host."""
-    standing, notes = server.standing, [""]
+    standing, notes = server.standing, []
     never_came_up = standing.state == "starting"
     standing.state = "failed"
     with suppress(Failure):
@@ -179,4 +179,4 @@ def _after_failure(server: Server) -> str:
             notes.append("It has been stopped.")
     if never_came_up and standing.previous:
         notes.append(f"To go back to {standing.previous}, undo the change and serve again.")
-    return "\n" + " ".join(notes).strip() if notes[1:] else ""
+    return "\n" + " ".join(notes) if notes else ""

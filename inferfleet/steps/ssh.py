@@ -24,7 +24,7 @@ def host_data(name: str, ssh: Ssh) -> dict[str, Any]:
     named = config.get("userknownhostsfile", DEFAULT_KNOWN_HOSTS).split()
     files = [str(ssh.known_hosts)] if ssh.known_hosts else named
     port = int(ssh.port or config.get("port", 22))
-    load_host_key(tuple(map(os.path.expanduser, files)), address_of(name), port)
+    load_host_key(tuple(map(os.path.expanduser, files)), config.get("hostname", name), port)
     # pyinfra's own default would override a strict ssh_config.
     strict = config.get("stricthostkeychecking", "").lower() in ("yes", "true")
     data = {
