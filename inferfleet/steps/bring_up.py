@@ -173,8 +173,9 @@ def _after_failure(server: Server) -> str:
     with suppress(Failure):
         bring_home(server)
         notes.append(f"Its full log is under {standing.results}.")
-        if never_came_up:
-            # Or it would load the model again and again, for nothing.
+    if never_came_up:
+        # Or it would load the model again and again, for nothing.
+        with suppress(Failure):
             server.plan.agent.call("stop", name=server.name)
             notes.append("It has been stopped.")
     if never_came_up and standing.previous:

@@ -207,3 +207,29 @@ def test_a_start_that_was_interrupted_and_then_fails_is_not_left_looping(host, c
 
     controller.finish(second, status=1)
     assert observe.unit(host, "ActiveState") == "inactive"
+
+
+def test_a_failed_start_is_stopped_even_when_its_log_cannot_be_saved(host, controller):
+    controller.write(args={"exit-at-start": 1})
+    (controller.folder / "results").write_text("not a folder")
+
+    assert "no card has enough free memory" in controller.serve(status=1).output
+    assert observe.unit(host, "ActiveState") == "inactive"
+
+
+def test_a_model_on_the_host_is_used_in_place_and_left_there(host, controller):
+    command = ["python3", "engine.py", "--port", "{port}", "--model", "{model}"]
+    controller.write(model="/srv/nas model", command=command)
+    assert "/srv/nas model is not on the host" in controller.serve(status=1).output
+
+    host.run("mkdir '/srv/nas model' && echo one >'/srv/nas model/weights'")
+    try:
+        controller.serve()
+        host.run("echo two >>'/srv/nas model/weights'")
+        controller.serve()
+        assert [start["argv"][-1] for start in observe.starts(host)] == ["/srv/nas model"] * 2
+
+        controller.pyinfra("remove", "-y")
+        assert host.run("cat '/srv/nas model/weights'") == "one\ntwo"
+    finally:
+        host.run("rm -r '/srv/nas model'")
