@@ -5,9 +5,11 @@ from collections.abc import Iterable
 
 from inferfleet.probe.errors import Failure
 
-__all__ = ["Failure", "KeyPath", "SettingError", "suggest"]
+__all__ = ["Doubt", "Failure", "KeyPath", "SettingError", "check_choice", "one_of", "suggest"]
 
 KeyPath = tuple[str | int, ...]
+# A setting that may not do what the user hopes, and the warning about it.
+Doubt = tuple[KeyPath, str]
 
 
 class SettingError(ValueError):
@@ -24,3 +26,13 @@ def suggest(name: str, valid: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name.lower(), choices, n=1):
         return f'Did you mean "{nearest[0]}"?'
     return f"Choose from: {', '.join(choices)}."
+
+
+def check_choice(name: str, valid: Iterable[str], key: str) -> None:
+    if name not in valid:
+        raise SettingError(f'"{name}" is not supported. {suggest(name, valid)}', key)
+
+
+def one_of(choices: Iterable[object]) -> str:
+    *others, last = map(str, choices)
+    return f"{', '.join(others)} or {last}" if others else last

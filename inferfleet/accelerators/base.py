@@ -1,10 +1,13 @@
 """What every kind of accelerator provides."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from inferfleet.fleet import Accelerator
+
+# The cards of one replica, by the numbers that select them.
+Cards = tuple[int, ...]
 
 
 @dataclass(frozen=True)
@@ -13,11 +16,37 @@ class Hardware:
 
     kind: str
     model: str | None = None
+    # How many; 0 when there are none, or when neither the file nor a host has said.
     cards: int = 0
     driver: str | None = None
+    # The bytes of the smallest card, or of the host when it has none.
+    memory: int | None = None
+    # The numbers that select the cards, and those of cards that some process is using.
+    ids: Cards = ()
+    busy: Cards = ()
+    # CUDA's compute capability.
+    capability: str | None = None
 
 
 @dataclass(frozen=True)
 class AcceleratorKind:
     # Takes the survey's `machine` section, empty when no host was asked. Raises SettingError.
     hardware: Callable[[Accelerator, Mapping[str, Any]], Hardware]
+    # Lists a host's cards; `machine["cards"]` holds its outcome. Empty for a kind without cards.
+    query: tuple[str, ...] = ()
+    # Finds a group of so many cards among free ones.
+    choose: Callable[[Sequence[int], int], Cards | None] = lambda free, size: ()
+    # The sizes that such a group can have; empty for any.
+    group_sizes: tuple[int, ...] = ()
+    # The variables that show a process these cards alone.
+    select: Callable[[Cards], dict[str, str]] = lambda cards: {}
+    # A glob of the vendor's shell files that a login would read, and a service would not.
+    profiles: str | None = None
+
+    @property
+    def has_cards(self) -> bool:
+        return bool(self.query)
+
+
+def listed(cards: Sequence[int]) -> str:
+    return ",".join(map(str, cards))

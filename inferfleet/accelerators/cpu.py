@@ -12,7 +12,8 @@ def hardware(accelerator: Accelerator, machine: Mapping[str, Any]) -> Hardware:
     for key in ("count", "driver"):
         if getattr(accelerator, key):
             raise SettingError("cpu has no cards and no driver. Remove this key.", key)
-    return Hardware("cpu", model=accelerator.model or machine.get("cpu"))
+    model = accelerator.model or machine.get("cpu")
+    return Hardware("cpu", model, memory=machine.get("memory_bytes"))
 
 
 KIND = AcceleratorKind(hardware)

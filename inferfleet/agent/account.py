@@ -27,8 +27,12 @@ def engine_owner(layout: Layout) -> str | None:
 def make_private_folder(layout: Layout, folder: Path) -> None:
     """A folder for the engine alone to read and write."""
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    give_to_engine(layout, folder)
+
+
+def give_to_engine(layout: Layout, path: Path) -> None:
     if owner := engine_owner(layout):
-        shutil.chown(folder, owner, pwd.getpwnam(owner).pw_gid)
+        shutil.chown(path, owner, pwd.getpwnam(owner).pw_gid)
 
 
 def hide_from_others(layout: Layout, folder: Path) -> None:

@@ -6,10 +6,14 @@ import json
 import os
 import subprocess
 import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from inferfleet.agent import wire
+from inferfleet.agent import batches, wire
 from inferfleet.agent.system import delete, kill, wait_for, write_json
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import Layout, ServiceFolder, read_json, read_text
@@ -40,6 +44,13 @@ def follow(layout: Layout, name: str, job: dict[str, Any]) -> Any:
     return outcome["result"]
 
 
+def wait_out(layout: Layout, name: str) -> Any:
+    """The result of whatever job an earlier run left, once it has ended; None if it has none."""
+    with suppress(Failure):
+        return follow(layout, name, read_json(_folder(layout.service(name)) / "job.json"))
+    return None
+
+
 def cancel(service: ServiceFolder) -> None:
     folder = _folder(service)
     if pid := _live_pid(folder):
@@ -50,28 +61,30 @@ def cancel(service: ServiceFolder) -> None:
 
 def work(layout: Layout, name: str) -> None:
     """The detached process."""
-    # Imported here so that a survey does not pay for asyncio.
-    import asyncio
-
-    from inferfleet.probe.tasks import Subject, run_task
-
     service = layout.service(name)
     folder = _folder(service)
     job = json.load(sys.stdin)
-    unwritten: dict[str, Any] = {}
-
-    def write_progress() -> None:
-        (folder / "progress.json").write_text(json.dumps(unwritten))
-        unwritten.clear()
+    latest: dict[str, Any] = {}
 
     def report(text: str, done: int | None = None, total: int | None = None) -> None:
-        if not unwritten:
-            asyncio.get_running_loop().call_later(REPORT_SECONDS, write_progress)
-        unwritten.update(text=text, done=done, total=total)
+        latest.update(text=text, done=done, total=total)
 
-    subject = Subject(service, job["restarts"], job["timeout"], report)
-    outcome = wire.outcome_of(lambda: run_task(subject, job["task"], job["arguments"]))
-    write_json(folder / "outcome.json", outcome)
+    def keep_writing() -> None:
+        while True:
+            time.sleep(REPORT_SECONDS)
+            (folder / "progress.json").write_text(json.dumps(dict(latest)))
+
+    threading.Thread(target=keep_writing, daemon=True).start()
+    doing = batches.run if job["task"] == "batch" else _prove
+    write_json(folder / "outcome.json", wire.outcome_of(lambda: doing(service, job, report)))
+
+
+def _prove(service: ServiceFolder, job: dict[str, Any], report: Callable[..., None]) -> Any:
+    # Imported here so that a survey does not pay for asyncio.
+    from inferfleet.probe.tasks import Subject, run_task
+
+    subject = Subject(service, job["restarts"], job["timeout"], report, job["failures"])
+    return run_task(subject, job["task"], job["arguments"])
 
 
 def _folder(service: ServiceFolder) -> Path:

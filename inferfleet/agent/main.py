@@ -8,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from inferfleet.agent import jobs, lock, services, store, wire
+from inferfleet.agent import batches, jobs, lock, services, store, wire
 from inferfleet.probe.evidence import evidence
 from inferfleet.probe.layout import Layout
 from inferfleet.probe.survey import survey
@@ -21,11 +21,16 @@ VERBS: list[Callable[..., Any]] = [
     store.put,
     store.put_release,
     services.switch,
+    services.install,
+    services.close_ports,
     services.set_proof,
     services.stop,
     services.remove,
     services.uninstall,
     jobs.follow,
+    jobs.wait_out,
+    batches.put_prompts,
+    batches.read_outputs,
 ]
 
 

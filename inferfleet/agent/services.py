@@ -4,30 +4,32 @@ from __future__ import annotations
 
 import time
 from contextlib import suppress
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from inferfleet.agent import jobs, store, supervisord, systemd
-from inferfleet.agent.account import engine_owner, make_private_folder, remove_account
-from inferfleet.agent.system import delete, point, write_file, write_json
+from inferfleet.agent import jobs, pauses, store
+from inferfleet.agent.account import engine_owner, remove_account
+from inferfleet.agent.supervision import start, supervisor
+from inferfleet.agent.system import delete, point, run, write_file, write_json
 from inferfleet.probe.endpoint import port_problem
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.layout import STORES, Layout, ServiceFolder, link_name, read_json
+from inferfleet.probe.layout import CACHES, STORES, Layout, ServiceFolder, link_name, read_json
 
 STATE_FORMAT = 1
 
 _OVERTAKEN = "someone else has deployed here since the survey. Run again."
 
 
-def _supervisor(layout: Layout) -> ModuleType:
-    return systemd if layout.supervisor == "systemd" else supervisord
+def switch(layout: Layout, name: str, **order: Any) -> str | None:
+    """Stop what runs, start the release that `install` is given, and return the previous one."""
+    install(layout, name, **order)
+    start(layout.service(name))
+    return link_name(layout.service(name).previous)
 
 
-def switch(
+def install(
     layout: Layout, name: str, release: str, secrets: str, needs: list[str], origin: dict[str, Any]
-) -> str | None:
-    """Stop what runs, start `release`, and return the previous release.
+) -> None:
+    """Stop what runs, and make `release` the one to start.
 
     `needs` are the paths that it cannot start without; `origin` is kept in the state.
     """
@@ -39,31 +41,22 @@ def switch(
             "stopped. Run install_runtimes, fetch_models and write_releases before roll_out."
         )
     jobs.cancel(service)
-    _supervisor(layout).stop(service)
+    supervisor(layout).stop(service)
     # Otherwise another program could answer in the engine's place, and pass for it.
-    for port in manifest["ports"]:
-        if problem := port_problem(manifest["bind"], port):
+    own = [] if manifest.get("batch") else [(manifest["bind"], p) for p in manifest["ports"]]
+    for address, port in own + [("0.0.0.0", port) for port in manifest.get("internal_ports", [])]:
+        if problem := port_problem(address, port):
             raise Failure(f"{problem}, and the old engine is stopped. Change port or bind.")
     _remember_previous(service, release)
     state = {"format": STATE_FORMAT, "started": time.time(), "replicas": len(manifest["ports"])}
     write_json(service.state_file, {**state, **origin})
     point(service.current, service.release(release))
     write_file(service.secrets_file, secrets.encode(), mode=0o600, owner=engine_owner(layout))
-    for replica in service.replicas():
-        make_private_folder(layout, service.work(replica))
-        _link_files(service.current / "files", service.work(replica))
-    _supervisor(layout).start(service)
-    return link_name(service.previous)
 
 
-def _link_files(files: Path, work: Path) -> None:
-    """Put the release's files in a working folder, in place of the last release's."""
-    for path in work.iterdir():
-        if path.is_symlink() and path.readlink().parent == files:
-            path.unlink()
-    for file in files.glob("*"):
-        delete(work / file.name)
-        (work / file.name).symlink_to(file)
+def close_ports(layout: Layout, name: str) -> None:
+    """Put back the rules that something has flushed, and leave the engine running."""
+    run("systemctl", "reload", layout.service(name).unit("*"))
 
 
 def _remember_previous(service: ServiceFolder, release: str) -> None:
@@ -89,14 +82,16 @@ def set_proof(layout: Layout, name: str, release: str, proof: dict[str, Any] | N
 def stop(layout: Layout, name: str) -> None:
     service = layout.service(name)
     jobs.cancel(service)
-    _supervisor(layout).disable(service)
-    _supervisor(layout).stop(service)
+    pauses.mark(service, None)
+    supervisor(layout).disable(service)
+    supervisor(layout).stop(service)
+    pauses.resume(layout, batch=name)
 
 
 def remove(layout: Layout, name: str) -> None:
     service = layout.service(name)
     stop(layout, name)
-    _supervisor(layout).uninstall(service)
+    supervisor(layout).uninstall(service)
     delete(service.path)
 
 
@@ -107,7 +102,7 @@ def uninstall(layout: Layout) -> None:
     remove_account(layout)
     for name in STORES:
         store.empty(layout, name)
-    for name in ("services", "home", "lock"):
+    for name in ("services", CACHES, "home", "lock"):
         delete(layout.root / name)
     with suppress(OSError):
         layout.root.rmdir()

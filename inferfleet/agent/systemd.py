@@ -18,7 +18,8 @@ def start(service: ServiceFolder) -> None:
         write_file(service.unit_file, unit.encode())
         run("systemctl", "daemon-reload")
     units = {service.unit(replica) for replica in service.replicas()}
-    _enable_only(service, units)
+    # A batch must not start at boot, when the service that it paused takes the cards back.
+    _enable_only(service, set() if service.manifest().get("batch") else units)
     # The readiness wait reports a failed start, and with the log.
     with suppress(Failure):
         run("systemctl", "start", *units)

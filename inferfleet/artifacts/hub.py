@@ -17,8 +17,11 @@ LIST_TIMEOUT = 60
 
 def list_repository(repository: str, revision: str | None) -> dict[str, Any]:
     with _explained(repository):
-        info = huggingface_hub.model_info(repository, revision=revision, timeout=LIST_TIMEOUT)
-    return {"commit": info.sha, "files": [file.rfilename for file in info.siblings or ()]}
+        info = huggingface_hub.model_info(
+            repository, revision=revision, timeout=LIST_TIMEOUT, files_metadata=True
+        )
+    sizes = {file.rfilename: file.size for file in info.siblings or ()}
+    return {"commit": info.sha, "files": list(sizes), "sizes": sizes}
 
 
 def download(repository: str, commit: str, files: list[str]) -> str:

@@ -13,7 +13,8 @@ from inferfleet.fleet import Secret, Service
 from inferfleet.plan.ids import sha256
 from inferfleet.plan.models import Model, model_id, select_files, select_named_file
 from inferfleet.plan.releases import File
-from inferfleet.probe.survey import list_files
+from inferfleet.plan.shapes import CONFIG, Shape, read_shape
+from inferfleet.probe.survey import list_files, small_text
 
 BLOCK = 1 << 24
 
@@ -50,6 +51,12 @@ def local_model(service: Service, report: Report | None = None) -> Model:
         selection = select_named_file(engine, path.name, os.listdir(path.parent))
     digests = [_digest(model_folder(service) / name, report) for name in selection.files]
     return Model(model_id(service, selection, digests), selection)
+
+
+def local_shape(service: Service) -> Shape | None:
+    path = Path(service.model.location)
+    sizes = {name: size for name, (size, _) in (list_files(path) or {}).items()}
+    return read_shape(small_text(path / CONFIG), sizes)
 
 
 def _listing(path: Path, *keys: str | int) -> list[str]:

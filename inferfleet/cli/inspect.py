@@ -39,7 +39,8 @@ def render(fleet: str | None, as_json: bool, out: Path | None) -> None:
         click.echo(f"Wrote {_count(placed, 'release')} under {out}.", err=as_json)
     if as_json:
         launches = [
-            {"host": host, "service": blueprint.name, "replica": replica, **vars(launch)}
+            {"host": host, "service": blueprint.name, "replica": replica}
+            | {"argv": launch.argv, "env": launch.env}
             for host, blueprint in placed
             for replica, launch in enumerate(blueprint.launches(Layout()))
         ]

@@ -1,14 +1,17 @@
 """All that can be known about a fleet without a host or the hub."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from inferfleet.artifacts.convertible import describe
-from inferfleet.artifacts.local import attachments, local_model
+from inferfleet.artifacts.local import attachments, local_model, local_shape
 from inferfleet.engines import ENGINES
 from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import FleetFile, Service, fleet_path, load_fleet
 from inferfleet.fleet.secrets import read_secrets
-from inferfleet.plan.checks import check_fleet
+from inferfleet.plan.batches import prompts_of
+from inferfleet.plan.checks import check_blueprint, check_fleet
+from inferfleet.plan.fit import is_fitted
 from inferfleet.plan.models import Model
 from inferfleet.plan.preview import preview
 from inferfleet.plan.releases import Blueprint
@@ -20,18 +23,22 @@ def load_offline(given: str | None) -> tuple[FleetFile, dict[str, Blueprint], li
     warnings = check_fleet(file)
     blueprints = {}
     for name, service in file.fleet.services.items():
+        kind = file.fleet.groups[service.group].accelerator.kind
         with file.at("services", name):
-            blueprints[name] = preview(file, name, attachments(service), _model_here(service))
+            blueprints[name] = preview(file, name, attachments(service), _model_here(service, kind))
+            warnings += file.warnings(name, check_blueprint(blueprints[name], is_preview=True))
+            if service.batch:
+                prompts_of(service, service.batch)
         # Only a warning, so that a file can be checked where its secrets are not at hand.
         try:
             with file.at("services", name):
                 read_secrets(service, ENGINES[service.engine].key_variable)
         except Failure as failure:
             warnings.append(str(failure))
-    return file, blueprints, warnings
+    return file, blueprints, list(dict.fromkeys(warnings))
 
 
-def _model_here(service: Service) -> Model | None:
+def _model_here(service: Service, kind: str) -> Model | None:
     if service.model.where != "controller":
         return None
     model = local_model(service)
@@ -40,4 +47,4 @@ def _model_here(service: Service) -> Model | None:
             describe(Path(service.model.location))
         except Failure as failure:
             raise SettingError(str(failure), "model") from None
-    return model
+    return replace(model, shape=local_shape(service)) if is_fitted(service, kind) else model

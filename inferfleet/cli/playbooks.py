@@ -9,6 +9,7 @@ from inferfleet.resources import RESOURCES
 
 _PLAYBOOKS = {
     "serve": "Install, start, check, warm up and measure the fleet's services.",
+    "batch": "Run prompts through the engine's offline API, and fetch the outputs.",
     "status": "Show what each host runs. Exits with 1 unless all of it is serving.",
     "stop": "Stop serving, across reboots too.",
     "remove": "Take away all that was installed.",

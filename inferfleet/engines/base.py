@@ -4,8 +4,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from inferfleet.accelerators import Hardware
+from inferfleet.accelerators import Cards, Hardware
+from inferfleet.errors import Doubt
 from inferfleet.fleet import Service
+
+
+@dataclass(frozen=True)
+class Installed:
+    """The engine as a host has it."""
+
+    version: str
+    # The folder that holds the Python package of which it must know the place.
+    site: str | None = None
 
 
 @dataclass(frozen=True)
@@ -15,12 +25,71 @@ class Placement:
     model: str
     port: int
     hardware: Hardware
+    cards: Cards = ()
+    # None when no host was asked.
+    installed: Installed | None = None
+    # Its working folder, and one for compiled graphs that outlasts releases.
+    work: str = "."
+    cache: str = "cache"
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a launch asks of the model and the host, for plan/fit.py to check."""
+
+    # The cards that each layer is split over, and whether they may hold copies of a KV head.
+    shards: int = 1
+    copies_kv_heads: bool = True
+    # The most tokens that a request may have, None for the model's own limit; and its flag.
+    context: int | None = None
+    context_flag: str = "--max-model-len"
+    # Tokens by which a request must stay below that.
+    spare_tokens: int = 0
+    # Without a limit of its own, its KV cache must hold a request of the model's whole context.
+    holds_whole_context: bool = False
+    # The user has told the engine to go beyond the model's limit.
+    stretches_context: bool = False
+    # Tokens of KV cache that are taken at start, and the bytes of each number in it.
+    kv_tokens: int | None = None
+    kv_bytes: int = 2
+    # The share of a card that it may use; None when weights may also lie elsewhere.
+    memory_share: float | None = 1
+    # Set when weights are quantized as they load.
+    weight_bits: int | None = None
+    # A folder that the model must have, and the flag that asks for it.
+    model_folder: tuple[str, str] | None = None
+    # The least driver that works, and those that the release was made for.
+    driver_floor: str | None = None
+    drivers: tuple[str, ...] = ()
+    # The variable that names an FP8 configuration, where one is read.
+    quant_config: str | None = None
 
 
 @dataclass(frozen=True)
 class Launch:
     argv: tuple[str, ...]
     env: Mapping[str, str] = field(default_factory=dict)
+    # Ports that only the engine itself may reach, by what they are for.
+    internal_ports: Mapping[str, int] = field(default_factory=dict)
+    # Other things of which a host has one, and which no two engines can share.
+    claims: tuple[str, ...] = ()
+    # Where it departs from the engine's usual route, and from probe/client.py's Dialect.
+    health_route: str | None = None
+    dialect: Mapping[str, Any] = field(default_factory=dict)
+    # What must be said beside its benchmark's figures.
+    caveats: tuple[str, ...] = ()
+    needs: Needs | None = None
+    doubts: tuple[Doubt, ...] = ()
+
+
+@dataclass(frozen=True)
+class Offline:
+    """An engine's in-process API, for batch jobs."""
+
+    python: str
+    # The file under runners/ that drives it.
+    runner: str
+    tasks: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -36,3 +105,24 @@ class Engine:
     health_route: str
     # Request fields that make a reply run to max_tokens.
     fixed_length: Mapping[str, Any]
+    # The kinds of accelerator that it uses. With cpu among them it runs on any host.
+    accelerators: tuple[str, ...] = ("cpu",)
+    tasks: tuple[str, ...] = ("generate",)
+    # How many groups of `tensor_parallel` cards one replica takes.
+    card_groups: Callable[[Service], int] = lambda service: 1
+    # For an engine that the host must already have: prints its version, then `Installed.site`.
+    version_query: tuple[str, ...] = ()
+    # Whether that version can be relied on beyond its first number.
+    reports_exact_version: bool = True
+    # Whether it listens on more than its own port, on ports that it may pick at random.
+    opens_ports: bool = False
+    # The routes that answer without the key, as a warning names them.
+    open_routes: str | None = None
+    # A folder in the working folder where its real logs are, and which of them to collect.
+    log_folder: str | None = None
+    logs: tuple[str, ...] = ()
+    # Patterns in the log of a failed start, each with its meaning. The likeliest come first.
+    failures: Mapping[str, str] = field(default_factory=dict)
+    # The Prometheus counters of speculative tokens: accepted, then drafted.
+    speculation_counters: tuple[str, ...] = ()
+    offline: Offline | None = None

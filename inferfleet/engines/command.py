@@ -2,8 +2,8 @@
 
 import re
 
-from inferfleet.engines.base import Engine, Launch, Placement
-from inferfleet.engines.settings import flag_words, plain_env
+from inferfleet.engines.base import Engine, Launch, Needs, Placement
+from inferfleet.engines.settings import card_variables, flag_words, plain_env
 from inferfleet.errors import SettingError
 from inferfleet.fleet import Service
 
@@ -16,7 +16,10 @@ def launch(service: Service, placement: Placement) -> Launch:
     command = [_PLACEHOLDER.sub(lambda match: values[match[1]], word) for word in service.command]
     # An unknown program has no known way to say "off", so a false switch is left out.
     flags = flag_words(service.args, turn_off=lambda flag: [])
-    return Launch((*command, *flags), plain_env({}, service))
+    env = plain_env(card_variables(placement), service)
+    # An unknown program may well quantize what it loads, or stretch its context.
+    needs = Needs(len(placement.cards), stretches_context=True, weight_bits=4)
+    return Launch((*command, *flags), env, needs=needs if placement.cards else None)
 
 
 def _check(service: Service) -> None:
@@ -40,4 +43,5 @@ ENGINE = Engine(
     key_variable="API_KEY",
     health_route="/v1/models",
     fixed_length={"ignore_eos": True},
+    accelerators=("cpu", "gaudi", "nvidia"),
 )

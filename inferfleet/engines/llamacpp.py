@@ -1,16 +1,14 @@
 """llama.cpp's llama-server, from conda-forge."""
 
-import math
 import re
 from typing import Any
 
 from inferfleet.engines.base import Engine, Launch, Placement
-from inferfleet.engines.settings import as_word, flag_words, plain_env
+from inferfleet.engines.settings import as_word, flag_words, plain_env, request_room
 from inferfleet.errors import SettingError
 from inferfleet.fleet import Service
 
 DEFAULT_VERSION = "9222"
-MIN_SLOT_TOKENS = 2048
 
 _LONG_NAMES = {
     "a": "alias",
@@ -74,17 +72,11 @@ def launch(service: Service, placement: Placement) -> Launch:
         "--device": "none",
         "--parallel": workload.concurrency,
         # The context is divided among the parallel slots.
-        "--ctx-size": workload.concurrency * _slot_tokens(service),
+        "--ctx-size": workload.concurrency * request_room(workload),
         "--metrics": True,
     }
     words = flag_words(flags | _user_flags(service), _turn_off)
     return Launch(("llama-server", *words), plain_env({}, service))
-
-
-def _slot_tokens(service: Service) -> int:
-    """Room for one request, with a quarter more because synthetic prompts vary by tokenizer."""
-    needed = 1.25 * service.workload.input_tokens + service.workload.output_tokens
-    return max(MIN_SLOT_TOKENS, 256 * math.ceil(needed / 256))
 
 
 def _user_flags(service: Service) -> dict[str, Any]:

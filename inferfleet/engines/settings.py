@@ -1,10 +1,34 @@
 """Lays the user's `args` and `env` over an engine's defaults."""
 
 import json
-from collections.abc import Callable, Mapping
-from typing import Any
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, TypeVar
 
-from inferfleet.fleet import Service
+from inferfleet.accelerators import ACCELERATORS
+from inferfleet.engines.base import Placement
+from inferfleet.errors import SettingError
+from inferfleet.fleet import Service, Workload
+from inferfleet.fleet.versions import Version, parse_version
+
+T = TypeVar("T")
+
+MIN_REQUEST_ROOM = 2048
+# Internal ports lie from here to 31999, below those that the kernel hands out at random.
+FIRST_INTERNAL_PORT = 20000
+PORTS_PER_REPLICA = 3
+SECRET_FLAG = "any user of the host could read it there. Pass it under env, as a secret."
+
+_PRINT_VERSION = """
+import importlib.metadata, importlib.util, os, sys
+package, *names = sys.argv[1:]
+found = [dist for name in names for dist in importlib.metadata.distributions(name=name)]
+print(found[0].version if found else sys.exit(f"{sys.executable} has no {' or '.join(names)}"))
+for folder in getattr(importlib.util.find_spec(package), "submodule_search_locations", None) or ():
+    print(os.path.dirname(folder))
+"""
 
 
 def flag_words(flags: Mapping[str, Any], turn_off: Callable[[str], list[str]]) -> list[str]:
@@ -30,3 +54,74 @@ def plain_env(defaults: Mapping[str, str], service: Service) -> dict[str, str]:
     """The variables that may be written into a launch script, which leaves out the secrets."""
     layered = {**defaults, **service.env}
     return {name: value for name, value in layered.items() if isinstance(value, str)}
+
+
+def card_variables(placement: Placement) -> dict[str, str]:
+    return ACCELERATORS[placement.hardware.kind].select(placement.cards)
+
+
+def own_keys(**flags: str) -> dict[str, str]:
+    """Flags that a service's keys decide, each with the advice for one who gives it."""
+    return {flag: f"set the service's {key} in place of {flag}." for key, flag in flags.items()}
+
+
+def served_name(service: Service) -> str | None:
+    """None for a path on the hosts, by which clients already know the model."""
+    model = service.model
+    return service.served_name or {"hub": model.location, "controller": model.name}.get(model.where)
+
+
+def count(settings: Mapping[str, Any], name: str, under: str = "args") -> int | None:
+    """The value of a flag or a variable that other values are worked out from."""
+    value = settings.get(name)
+    if value is None or value is False:
+        return None
+    if not re.fullmatch(r"[1-9][0-9]{0,11}", str(value)):
+        raise SettingError(f"expected a whole number above 0, found {as_word(value)}.", under, name)
+    return int(value)
+
+
+def share(flags: Mapping[str, Any], flag: str) -> float | None:
+    if not flags.get(flag):
+        return None
+    with suppress(ValueError, TypeError):
+        if 0 < float(flags[flag]) <= 1:
+            return float(flags[flag])
+    raise SettingError("expected a share above 0 and up to 1, such as 0.9.", "args", flag)
+
+
+def sized_for(workload: Workload, usual: Workload) -> Workload:
+    """An engine is not sized for the small benchmark that runs when no workload is given."""
+    return usual.model_copy(update=workload.model_dump(exclude_unset=True))
+
+
+def request_room(workload: Workload) -> int:
+    """Tokens for one request, with a quarter more because synthetic prompts vary by tokenizer."""
+    needed = 1.25 * workload.input_tokens + workload.output_tokens
+    return max(MIN_REQUEST_ROOM, 256 * math.ceil(needed / 256))
+
+
+def internal_ports(
+    service: Service, placement: Placement, flags: Sequence[str], given: Mapping[str, Any]
+) -> dict[str, int]:
+    """They follow from the replica's own port, so that no other service's coming moves them."""
+    ports = {}
+    for index, flag in enumerate(flags):
+        if flag not in given:
+            ports[flag] = FIRST_INTERNAL_PORT + placement.port % 4000 * PORTS_PER_REPLICA + index
+            continue
+        first = count(given, flag)
+        ports[flag] = (first or 0) + (placement.port - service.port) * PORTS_PER_REPLICA
+        if not first or ports[flag] > 65535:
+            raise SettingError("write a port, or leave the flag out to get one.", "args", flag)
+    return ports
+
+
+def by_version(table: Mapping[str, T], version: Version) -> T:
+    """The table's keys ascend, and each value holds from that release on."""
+    return [value for since, value in table.items() if parse_version(since) <= version][-1]
+
+
+def python_version_query(python: str, names: Sequence[str], site_of: str) -> tuple[str, ...]:
+    """Reads the metadata of the first of `names` that is installed, and imports none of it."""
+    return (python, "-c", _PRINT_VERSION, site_of, *names)

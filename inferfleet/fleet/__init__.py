@@ -4,6 +4,7 @@ from inferfleet.fleet.hosts import LOCAL
 from inferfleet.fleet.load import FleetFile, fleet_path, load_fleet
 from inferfleet.fleet.spec import (
     Accelerator,
+    Batch,
     Check,
     Fleet,
     Group,
@@ -18,6 +19,7 @@ from inferfleet.fleet.values import ModelSource, Secret
 __all__ = [
     "LOCAL",
     "Accelerator",
+    "Batch",
     "Check",
     "Fleet",
     "FleetFile",

@@ -30,10 +30,23 @@ class Document:
 
     def message(self, keys: KeyPath, text: str) -> str:
         """Prefix `text` with the file, the line and the name of the setting at `keys`."""
+        keys = self._as_written(keys)
         known = (keys[:length] for length in range(len(keys), 0, -1))
         line = next((self.lines[prefix] for prefix in known if prefix in self.lines), 1)
         name = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)
         return f"{self.path}:{line}: {name[1:] + ': ' if name else ''}{text}"
+
+    def _as_written(self, keys: KeyPath) -> KeyPath:
+        """Engines know a flag as --max-model-len, which the file may spell max_model_len."""
+        written: KeyPath = ()
+        for key in keys:
+            if written[-1:] == ("args",) and (*written, key) not in self.lines:
+                given = (str(path[-1]) for path in self.lines if path[:-1] == written)
+                spellings = {name.lstrip("-").replace("_", "-"): name for name in given}
+                name = str(key).lstrip("-")
+                key = spellings.get(name, name)
+            written = (*written, key)
+        return written
 
 
 def read_document(path: Path) -> Document:
@@ -63,6 +76,10 @@ def _read_text(path: Path) -> str:
         raise Failure(f"{path}: cannot read the fleet file: {error.strerror}.") from None
     if len(raw) > MAX_BYTES:
         raise Failure(f"{path}: a fleet file may hold {MAX_BYTES // 1024} KiB at most.")
+    return decode(raw, path)
+
+
+def decode(raw: bytes, path: Path) -> str:
     wide = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
         return raw.decode("utf-16" if wide else "utf-8-sig")

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,7 +10,7 @@ from pathlib import Path
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
-from inferfleet.errors import Failure, KeyPath, SettingError, suggest
+from inferfleet.errors import Doubt, Failure, KeyPath, SettingError, suggest
 from inferfleet.fleet.document import Document, read_document
 from inferfleet.fleet.spec import Fleet
 
@@ -45,6 +45,9 @@ class FleetFile:
             yield
         except SettingError as error:
             raise Failure(self.document.message((*keys, *error.keys), str(error))) from None
+
+    def warnings(self, service: str, doubts: Iterable[Doubt]) -> list[str]:
+        return [self.document.message(("services", service, *keys), text) for keys, text in doubts]
 
 
 def fleet_path(given: str | None = None) -> Path:

@@ -33,6 +33,9 @@ _RESERVED_GROUPS = ("all", "inventory", "names_data", "override_data", "self")
 # The probe sets these itself, and could not measure if they were replaced.
 _RESERVED_FIELDS = ("model", "prompt", "messages", "max_tokens", "stream", "stream_options", "n")
 
+MAX_PROMPTS = 1_000_000
+
+AnyCase = BeforeValidator(lambda value: str(value).lower())
 Many = BeforeValidator(one_or_many)
 Share = Annotated[str, BeforeValidator(str), matching(r"\d{1,4}%?", "Write a count, or 25%.")]
 
@@ -78,9 +81,7 @@ class Workload(Section):
     output_tokens: Count = 64
     concurrency: Annotated[int, Field(ge=1, le=4096)] = 4
     requests: Count | None = None
-    scenario: Annotated[Literal["offline", "server"], BeforeValidator(lambda v: str(v).lower())] = (
-        "offline"
-    )
+    scenario: Annotated[Literal["offline", "server"], AnyCase] = "offline"
 
     @property
     def request_count(self) -> int:
@@ -94,10 +95,28 @@ class Workload(Section):
 
 
 class Check(Section):
+    """An answer must contain some text; an embedding must be nearer to one text than another."""
+
     prompt: Text
-    contains: Text
+    contains: Text | None = None
     chat: bool = False
     max_tokens: Count = 64
+    near: Text | None = None
+    far: Text | None = None
+
+
+class Batch(Section):
+    input: LocalPath | None = None
+    prompts: Annotated[int, Field(ge=1, le=MAX_PROMPTS)] | None = None
+    chat: bool = False
+    stop_service: bool = False
+    save_every: Count = 2048
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if (self.input is None) == (self.prompts is None):
+            raise ValueError("write either {input: FILE}, or {prompts: COUNT} for synthetic ones.")
+        return self
 
 
 class Rollout(Section):
@@ -113,11 +132,13 @@ class Service(Section):
     model: ModelSetting
     command: list[str] = []
     runtime: Runtime = Runtime()
+    task: Annotated[Literal["generate", "embed"], AnyCase] = "generate"
     quantization: Choice | None = None
     served_name: Text | None = None
     port: Port = 8000
     bind: Address = "127.0.0.1"
     api_key: Secret | None = None
+    open_internal_ports: bool = False
     tensor_parallel: Count | None = None
     replicas: Annotated[int, Field(ge=1, le=64)] = 1
     workload: Workload = Workload()
@@ -127,6 +148,7 @@ class Service(Section):
     request: dict[str, Json] = {}
     checks: Annotated[list[Check], Many] = []
     rollout: Rollout = Rollout()
+    batch: Batch | None = None
 
     @property
     def ports(self) -> range:
@@ -163,6 +185,19 @@ class Service(Section):
                 raise SettingError(
                     f'two files would be named "{name}". Rename one.', "files", index
                 )
+        return self
+
+    @model_validator(mode="after")
+    def _checks_suit_the_task(self) -> Self:
+        wanted = ("near", "far") if self.task == "embed" else ("contains",)
+        for index, check in enumerate(self.checks):
+            for key in ("contains", "near", "far"):
+                if getattr(check, key) and key not in wanted:
+                    message = f"task {self.task} is checked with {' and '.join(wanted)} instead."
+                    raise SettingError(message, "checks", index, key)
+            for key in wanted:
+                if not getattr(check, key):
+                    raise SettingError("this key is required. Add it.", "checks", index, key)
         return self
 
 

@@ -1,63 +1,123 @@
 """Refuses what cannot work: first from the fleet file alone, then from a host's survey."""
 
 import ipaddress
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator
 
-from inferfleet.accelerators import ACCELERATORS, Hardware
-from inferfleet.engines import ENGINES, Placement
-from inferfleet.errors import KeyPath, SettingError, suggest
+from inferfleet.accelerators import Hardware
+from inferfleet.engines import ENGINES
+from inferfleet.errors import Doubt, SettingError, check_choice, one_of
 from inferfleet.fleet import FleetFile, Service
+from inferfleet.plan.cards import uses_cards
+from inferfleet.plan.fit import check_fit
+from inferfleet.plan.measurements import KEYS, NotShipped, check_measurements
+from inferfleet.plan.preview import hardware_of, preview
+from inferfleet.plan.releases import Blueprint
 from inferfleet.plan.runtimes import wanted_packages
 from inferfleet.plan.survey import Survey
 from inferfleet.probe.endpoint import in_use
+from inferfleet.probe.layout import Layout
+
+_OPT_IN = "If the network is trusted or firewalled, set open_internal_ports: true."
 
 
 def check_fleet(file: FleetFile) -> list[str]:
     """Raise Failure for a setting that no host could run, and return the warnings."""
+    services = file.fleet.services
     hardware = {group: hardware_of(file, group, {}) for group in file.fleet.groups}
-    warnings = []
-    for name, service in file.fleet.services.items():
+    for name, service in services.items():
         with file.at("services", name):
             _check_service(service, hardware[service.group])
-        for keys, text in _doubts(service):
-            warnings.append(file.document.message(("services", name, *keys), text))
+    warnings, blueprints = [], []
+    for name, service in services.items():
+        with file.at("services", name):
+            blueprints.append(preview(file, name, {}, None))
+            doubts = [*_doubts(service), *blueprints[-1].launches(Layout())[0].doubts]
+        warnings += file.warnings(name, doubts)
+    for group in file.fleet.groups:
+        with file.at("services"):
+            check_sharing(one for one in blueprints if one.service.group == group)
     return warnings
 
 
-def hardware_of(file: FleetFile, group: str, machine: Mapping[str, Any]) -> Hardware:
-    accelerator = file.fleet.groups[group].accelerator
-    with file.at("groups", group, "accelerator"):
-        _check_choice(accelerator.kind, ACCELERATORS, "kind")
-        return ACCELERATORS[accelerator.kind].hardware(accelerator, machine)
-
-
-def _check_choice(name: str, table: Mapping[str, object], key: str) -> None:
-    if name not in table:
-        raise SettingError(f'"{name}" is not supported. {suggest(name, table)}', key)
-
-
 def _check_service(service: Service, hardware: Hardware) -> None:
-    _check_choice(service.engine, ENGINES, "engine")
-    engine = ENGINES[service.engine]
-    if (service.tensor_parallel or 1) > 1 and not hardware.cards:
-        raise SettingError(f"{hardware.kind} has no cards to span. Remove it.", "tensor_parallel")
+    check_choice(service.engine, ENGINES, "engine")
+    engine, kind = ENGINES[service.engine], hardware.kind
+    if not {kind, "cpu"} & set(engine.accelerators):
+        message = f"{service.engine} needs {one_of(engine.accelerators)} cards. Set the group's "
+        raise SettingError(f"{message}accelerator, which is {kind}.", "engine")
+    if (service.tensor_parallel or 1) > 1 and not uses_cards(service, kind):
+        what = kind if kind == "cpu" else service.engine
+        raise SettingError(f"{what} has no cards to span. Remove it.", "tensor_parallel")
+    if service.task not in engine.tasks:
+        able = [name for name, other in ENGINES.items() if service.task in other.tasks]
+        raise SettingError(f"{service.engine} cannot do this. Use {one_of(able)}.", "task")
+    if service.command and service.engine != "command":
+        raise SettingError("only engine command takes this key. Use args.", "command")
     if service.env.get(engine.key_variable) is not None:
         raise SettingError("set the service's api_key instead.", "env", engine.key_variable)
+    if service.batch and not (engine.offline and service.task in engine.offline.tasks):
+        able = [n for n, e in ENGINES.items() if e.offline and service.task in e.offline.tasks]
+        message = f"{service.engine} has no offline API for task {service.task}."
+        raise SettingError(f"{message} Use {one_of(able)}.", "batch")
+    if service.batch and service.batch.chat and service.task == "embed":
+        raise SettingError("an embedding is no chat. Remove it.", "batch", "chat")
     wanted_packages(service, engine)
-    engine.launch(service, Placement(service.model.location, service.port, hardware))
+    engine.card_groups(service)
 
 
-def _doubts(service: Service) -> Iterator[tuple[KeyPath, str]]:
-    if not ipaddress.ip_address(service.bind).is_loopback and not service.api_key:
-        yield ("bind",), "anyone who can reach the hosts can use the model. Set api_key."
+def _doubts(service: Service) -> Iterator[Doubt]:
+    open_routes = ENGINES[service.engine].open_routes
+    if not ipaddress.ip_address(service.bind).is_loopback:
+        if not service.api_key:
+            yield ("bind",), "anyone who can reach the hosts can use the model. Set api_key."
+        if open_routes:
+            yield (
+                ("bind",),
+                f"a key does not guard {open_routes}. Put a firewall or proxy in front.",
+            )
     for key in ("canary", "wave"):
         if key in service.rollout.model_fields_set:
             yield ("rollout", key), "not applied: all hosts switch at once. Use --limit for waves."
     if "max_slowdown" in service.rollout.model_fields_set and service.rollout.max_slowdown:
         yield ("rollout", "max_slowdown"), "not applied: a slower release is not refused."
-    if service.workload.scenario == "server":
+    # TGI's batches are shaped by it.
+    if service.workload.scenario == "server" and service.engine != "tgi":
         yield ("workload", "scenario"), "not applied: the benchmark runs at a fixed concurrency."
+
+
+def check_sharing(blueprints: Iterable[Blueprint]) -> None:
+    """No two replicas on a host may want one port. The error's keys begin at a service's name."""
+    owners: dict[str, str] = {}
+    for blueprint in blueprints:
+        for replica, launch in enumerate(blueprint.launches(Layout())):
+            ports = {"its API": blueprint.service.ports[replica], **launch.internal_ports}
+            wants = [(f"port {port}", f" for {use}") for use, port in ports.items()]
+            for thing, use in [*wants, *((claim, "") for claim in launch.claims)]:
+                who = f'replica {replica} of "{blueprint.name}"{use}'
+                if (owner := owners.setdefault(thing, who)) != who:
+                    fixed = "DeepSpeed" in who and "DeepSpeed" in owner
+                    advice = "Run one to a host." if fixed else "Change a port."
+                    message = f"{thing} is wanted by {owner} and by {who}. {advice}"
+                    raise SettingError(message, blueprint.name, "port")
+
+
+def check_blueprint(blueprint: Blueprint, is_preview: bool = False) -> list[Doubt]:
+    """Hold a launch against its model, its files and the hardware, as far as these are known."""
+    service, launch = blueprint.service, blueprint.launches(Layout())[0]
+    if not (needs := launch.needs):
+        return []
+    doubts = [*launch.doubts, *check_fit(service, needs, blueprint.hardware, blueprint.model)]
+    if needs.quant_config:
+        cards = needs.shards if blueprint.hardware.cards or service.tensor_parallel else None
+        try:
+            unchecked = check_measurements(needs.quant_config, blueprint.attachments, cards)
+        except NotShipped as error:
+            # So that a launch can be read where its measurements are not at hand.
+            if not is_preview:
+                raise
+            unchecked = str(error)
+        doubts += [(KEYS, unchecked)] if unchecked else []
+    return doubts
 
 
 def check_host(name: str, service: Service, host: Survey) -> None:
@@ -68,6 +128,30 @@ def check_host(name: str, service: Service, host: Survey) -> None:
         if problem and not (name in holders and problem == in_use(port)):
             by = f' by service "{holders[0]}"' if holders and name not in holders else ""
             raise SettingError(f"{problem}{by}. Free it, or change port or bind.", "port")
+    check_runtime_path(service, host)
+
+
+def check_runtime_path(service: Service, host: Survey) -> None:
     if service.runtime.path and host.paths[f"{service.runtime.path}/bin"] is None:
         message = f"{service.runtime.path}/bin is not on the host. Name the folder above bin."
         raise SettingError(message, "runtime", "path")
+
+
+def check_ports(blueprint: Blueprint, host: Survey) -> Iterator[Doubt]:
+    """Its internal ports must be free once it has stopped, and the host able to close them."""
+    freed = host.service(blueprint.name).ports
+    for launch in blueprint.launches(Layout()):
+        for use, port in launch.internal_ports.items():
+            if port in host.listening and port not in freed:
+                message = f"{in_use(port)}, and it needs that for {use}. Free it, or change port."
+                raise SettingError(message, "port")
+    if not blueprint.closed_ports or host.firewall == "all ports":
+        return
+    if host.firewall:
+        cause = "the host's nftables cannot tell a service's sockets from others"
+    else:
+        cause = "closing them takes root, systemd and the nftables package"
+    if blueprint.closed_ports == "required" and not host.firewall:
+        message = f"{blueprint.service.engine} opens internal ports to the network, and {cause}. "
+        raise SettingError(f"{message}{_OPT_IN}", "engine")
+    yield ("engine",), f"ports that it picks at random may be open: {cause}. {_OPT_IN}"

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from inferfleet.engines import Launch
 from inferfleet.plan.ids import content_id, sha256
 from inferfleet.plan.releases import Blueprint, Release
 from inferfleet.plan.survey import SeenService, Survey
@@ -23,6 +24,10 @@ class Deployment:
     @cached_property
     def release(self) -> Release:
         return self.blueprint.release(self.host.layout)
+
+    @cached_property
+    def launches(self) -> list[Launch]:
+        return self.blueprint.launches(self.host.layout)
 
     @property
     def secrets_file(self) -> str:
@@ -55,6 +60,9 @@ class Deployment:
             return "first install"
         if seen.current != self.release.id:
             return f"replaces {seen.current}"
+        wanted = self.blueprint.manifest()
+        if seen.manifest and any(seen.manifest.get(k) != wanted.get(k) for k in ("cards", "cache")):
+            return "its cards or their driver changed"
         if seen.stale or not self.release_is_in_place or (unit and unit.digest != seen.unit_digest):
             return "its files on the host were changed"
         if seen.secrets_digest != sha256(self.secrets_file.encode()):

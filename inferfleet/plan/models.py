@@ -10,6 +10,7 @@ from inferfleet.engines import Engine
 from inferfleet.errors import SettingError, suggest
 from inferfleet.fleet import Service
 from inferfleet.plan.ids import content_id
+from inferfleet.plan.shapes import Shape
 from inferfleet.probe.layout import Layout
 
 CONVERTED_FILE = "model.gguf"
@@ -46,6 +47,7 @@ class Model:
     commit: str | None = None
     # For a model already on the host: the folder that holds it.
     folder: str | None = None
+    shape: Shape | None = None
 
     def location(self, layout: Layout) -> str:
         folder = self.folder or layout.stored("models", self.id)
@@ -54,7 +56,8 @@ class Model:
     @classmethod
     def from_manifest(cls, data: Mapping[str, Any]) -> "Model":
         selection = {**data["selection"], "files": tuple(data["selection"]["files"])}
-        return cls(**{**data, "selection": Selection(**selection)})
+        shape = data.get("shape") and Shape(**data["shape"])
+        return cls(**{**data, "selection": Selection(**selection), "shape": shape})
 
 
 def model_id(service: Service, selection: Selection, content: Any) -> str:

@@ -1,16 +1,27 @@
-"""Blueprints made without asking a host or the hub, for `inferfleet render`."""
+"""Blueprints made without asking a host or the hub."""
 
 from collections.abc import Mapping
 from pathlib import PurePosixPath
+from typing import Any
 
+from inferfleet.accelerators import ACCELERATORS, Hardware
 from inferfleet.engines import ENGINES
+from inferfleet.errors import check_choice
 from inferfleet.fleet import FleetFile
-from inferfleet.plan.checks import hardware_of
+from inferfleet.plan.cards import place
 from inferfleet.plan.models import CONVERTED_FILE, Model, Selection
 from inferfleet.plan.releases import Blueprint, File
 from inferfleet.plan.runtimes import plan_environment
+from inferfleet.plan.shapes import published_shape
 
 _USUAL_MACHINE = {"arch": "x86_64", "glibc": "2.28"}
+
+
+def hardware_of(file: FleetFile, group: str, machine: Mapping[str, Any]) -> Hardware:
+    accelerator = file.fleet.groups[group].accelerator
+    with file.at("groups", group, "accelerator"):
+        check_choice(accelerator.kind, ACCELERATORS, "kind")
+        return ACCELERATORS[accelerator.kind].hardware(accelerator, machine)
 
 
 def preview(
@@ -19,12 +30,16 @@ def preview(
     """`model` is None when only a host or the hub could say what it is."""
     service = file.fleet.services[name]
     engine, source = ENGINES[service.engine], service.model
+    shape = published_shape(source.name)
     if model is None and source.where == "host":
         path = PurePosixPath(source.location)
-        model = Model(source.name, Selection((), path.name), folder=str(path.parent))
+        model = Model(source.name, Selection((), path.name), folder=str(path.parent), shape=shape)
     elif model is None:
         entry = CONVERTED_FILE if engine.model_format == "gguf" else ""
-        model = Model(f"{source.name}-ID", Selection((), entry))
+        model = Model(f"{source.name}-ID", Selection((), entry), shape=shape)
     hardware = hardware_of(file, service.group, {})
     environment = plan_environment(service, engine, _USUAL_MACHINE)
-    return Blueprint(name, service, hardware, environment, model, attachments)
+    neighbours = {n: s for n, s in file.fleet.services.items() if s.group == service.group}
+    with file.at("services"):
+        cards = place(neighbours, hardware, held={})[name]
+    return Blueprint(name, service, hardware, environment, model, attachments, cards)

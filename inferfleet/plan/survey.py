@@ -29,6 +29,20 @@ class SeenService(BaseModel):
     stale: bool = False
     replicas: list[SeenReplica] = []
     proof: dict[str, Any] | None = None
+    # Its internal ports must be closed, and the rules that close them are gone.
+    exposed: bool = False
+    # The batch that has stopped it, and will start it again.
+    paused_by: str | None = None
+
+    @property
+    def cards(self) -> tuple[tuple[int, ...], ...]:
+        """What each replica holds, or will take again when its supervisor restarts it."""
+        return () if self.stopped else tuple(map(tuple, self.manifest.get("cards", [])))
+
+    @property
+    def ports(self) -> list[int]:
+        ports = [*self.manifest.get("ports", []), *self.manifest.get("internal_ports", [])]
+        return [] if self.stopped else ports
 
     @property
     def running(self) -> bool:
@@ -44,10 +58,13 @@ class SeenService(BaseModel):
 
     @property
     def stopped(self) -> bool:
-        return not any(replica.enabled or replica.pid for replica in self.replicas)
+        is_up = any(replica.enabled or replica.pid for replica in self.replicas)
+        return not is_up and not self.paused_by
 
     def holds(self, bind: str, port: int) -> bool:
         """Whether one of its engines would be in the way of a server on that address."""
+        if self.manifest.get("batch"):
+            return False
         replicas = zip(self.manifest.get("ports", []), self.replicas, strict=False)
         addresses = {bind, self.manifest.get("bind")}
         overlap = len(addresses) == 1 or bool(addresses & {"0.0.0.0", "::"})
@@ -57,10 +74,14 @@ class SeenService(BaseModel):
     def state(self) -> str:
         if not self.current:
             return "not installed"
+        if self.manifest.get("batch"):
+            return "batch ended" if self.stopped else "batch running"
         if self.stopped:
             return "stopped"
+        if self.exposed:
+            return "exposed"
         if not self.running:
-            return "down"
+            return "paused" if self.paused_by else "down"
         if not self.answers:
             return "not answering"
         return "serving" if self.proof else "unproven"
@@ -78,6 +99,12 @@ class Survey(BaseModel):
     services: dict[str, SeenService]
     # Services under systemd that this login, having no root, cannot manage.
     system_services: list[str]
+    # The small files that were asked for, and the outcomes of the engines' version queries.
+    texts: dict[str, str | None] = {}
+    queries: dict[str, dict[str, Any]] = {}
+    listening: list[int] = []
+    # What nftables could close here: "all ports", "named ports" or nothing. Only when asked.
+    firewall: str | None = None
 
     @property
     def layout(self) -> Layout:
@@ -85,3 +112,7 @@ class Survey(BaseModel):
 
     def service(self, name: str) -> SeenService:
         return self.services.get(name) or SeenService()
+
+    @property
+    def held_cards(self) -> dict[str, tuple[tuple[int, ...], ...]]:
+        return {name: seen.cards for name, seen in self.services.items() if seen.cards}

@@ -4,14 +4,20 @@ from __future__ import annotations
 
 import time
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Union
 
 from inferfleet.probe import http
+from inferfleet.probe.embeddings import Embedding
 from inferfleet.probe.endpoint import Endpoint
 from inferfleet.probe.stream import Stream
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
+EMBEDDINGS = "/v1/embeddings"
+TGI_STREAM = "/generate_stream"
+
+# Text, or token ids.
+Prompt = Union[str, list[int]]
 
 
 @dataclass(frozen=True)
@@ -25,14 +31,34 @@ class Dialect:
     # The user's own fields, for every request.
     extra: dict[str, Any] = field(default_factory=dict)
 
+    # "openai", "embeddings", or "tgi" for TGI's native route.
+    api: str = "openai"
+    greedy: dict[str, Any] = field(default_factory=lambda: {"temperature": 0})
+    # Whether a reply is held to its length by min_tokens.
+    min_tokens: bool = False
+    # What a synthetic prompt is made of: "words", "ids" or "ids as text".
+    prompts: str = "words"
+    # The length to which TGI cuts a prompt.
+    truncate: int | None = None
+
     def request(
-        self, prompt: str, max_tokens: int, chat: bool = False
+        self, prompt: Prompt, max_tokens: int, chat: bool = False, **sampling: Any
     ) -> tuple[str, dict[str, Any]]:
-        """The route and the body of a greedy request."""
+        """The route and the body of a request, which is greedy unless `sampling` has fields."""
         chat = chat or self.chat
+        if self.api == "embeddings":
+            return EMBEDDINGS, {"model": self.model, "input": prompt, **self.extra}
+        fields = {**({} if sampling else self.greedy), **self.extra, **sampling}
+        if self.api == "tgi" and not chat:
+            cut = {"truncate": self.truncate} if self.truncate else {}
+            parameters = {**cut, **fields, "max_new_tokens": max_tokens, "details": True}
+            return TGI_STREAM, {"inputs": prompt, "parameters": parameters}
+        if self.api == "tgi":
+            # Unlike its native route, its chat route samples unless it is told otherwise.
+            fields = {"temperature": 0, **fields}
         ask = {"messages": [{"role": "user", "content": prompt}]} if chat else {"prompt": prompt}
-        body = {"model": self.model, **ask, "max_tokens": max_tokens, "temperature": 0}
-        return CHAT if chat else COMPLETIONS, {**body, **self.extra}
+        body = {"model": self.model, **ask, "max_tokens": max_tokens, **fields}
+        return CHAT if chat else COMPLETIONS, body
 
 
 @dataclass(frozen=True)
@@ -58,18 +84,27 @@ class Client:
     patience: float
 
     async def ask(self, prompt: str, max_tokens: int, chat: bool = False) -> tuple[Record, str]:
-        """Let the model stop where it likes, and return its text too."""
+        """Let the model stop where it likes, and return its text, or its embedding as JSON."""
         return await self._send(*self.dialect.request(prompt, max_tokens, chat))
 
-    async def generate(self, prompt: str, tokens: int, **fields: Any) -> Record:
+    async def generate(self, prompt: Prompt, tokens: int, **fields: Any) -> Record:
         """Ask for exactly `tokens` tokens, where the server allows that."""
-        route, body = self.dialect.request(prompt, tokens)
-        record, _ = await self._send(route, {**self.dialect.fixed_length, **body, **fields})
+        dialect = self.dialect
+        route, body = dialect.request(prompt, tokens, **fields)
+        if route in (CHAT, COMPLETIONS):
+            least = {"min_tokens": tokens} if dialect.min_tokens else {}
+            body = {**dialect.fixed_length, **least, **body}
+        record, _ = await self._send(route, body)
         return record
 
     async def _send(self, route: str, body: dict[str, Any]) -> tuple[Record, str]:
-        body = {**body, "stream": True, "stream_options": {"include_usage": True}}
-        stream, status, start = Stream(), 0, time.perf_counter()
+        stream = Embedding() if route == EMBEDDINGS else Stream()
+        if route in (CHAT, COMPLETIONS):
+            body = {**body, "stream": True, "stream_options": {"include_usage": True}}
+        elif self.dialect.prompts == "ids as text":
+            # The fork counts no prompt, and without a tokenizer it decodes no reply.
+            stream = Stream(shows_ids=True, input_tokens=body["inputs"].count(",") + 1)
+        status, start = 0, time.perf_counter()
         try:
             status = await http.request(self.endpoint, route, body, stream.feed, self.patience)
             error = stream.close(status, time.perf_counter())

@@ -26,7 +26,7 @@ class Endpoint:
 def endpoints(service: ServiceFolder) -> list[Endpoint]:
     """One for each replica of the current release."""
     manifest = service.manifest()
-    if not manifest:
+    if not manifest or manifest.get("batch"):
         return []
     address = own_address(manifest["bind"])
     key = service.secrets().get(manifest["key_variable"])

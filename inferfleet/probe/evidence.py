@@ -5,6 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
+from inferfleet.probe.engine_logs import own_logs
 from inferfleet.probe.layout import Layout, ServiceFolder, read_text
 from inferfleet.probe.supervisors import engine_log
 
@@ -22,6 +23,7 @@ def evidence(layout: Layout, name: str, proof: str | None) -> dict[str, Any]:
         "replicas": [
             {
                 "engine.log": engine_log(service, replica),
+                "logs": own_logs(service, replica),
                 "launch.sh": read_text(service.current / f"launch-{replica}.sh"),
                 "requests.jsonl": proof and read_text(records_file(service, proof, replica)),
             }

@@ -12,6 +12,8 @@ from typing import Any
 ACCOUNT = "inferfleet"
 SYSTEM_ROOT = Path("/opt/inferfleet")
 STORES = ("runtimes", "models", "tools")
+CACHES = "caches"
+BATCH_SUFFIX = ".batch"
 UNIT_FOLDER = Path("/etc/systemd/system")
 
 
@@ -76,6 +78,9 @@ class ServiceFolder:
     def unit(self, replica: int | str) -> str:
         return f"inferfleet-{self.name}@{replica}.service"
 
+    def firewall_table(self, replica: int | str) -> str:
+        return f"inferfleet-{self.name}-{replica}"
+
     def release(self, release: str) -> Path:
         return self.path / "releases" / release
 
@@ -94,6 +99,10 @@ class ServiceFolder:
 
     def state(self) -> dict[str, Any]:
         return read_json(self.state_file)
+
+    def current_proof(self) -> dict[str, Any]:
+        key = self.state().get("proof")
+        return read_json(self.proof(key) / "proof.json") if key else {}
 
     def replicas(self) -> range:
         """From the state, so that a damaged release can still be stopped."""

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from inferfleet.probe.client import Client, Record
+from inferfleet.probe.client import Client, Dialect, Prompt, Record
 
 # Common words, which tokenizers for English text keep whole: a word is a token.
 _WORDS = (
@@ -24,7 +24,9 @@ _WORDS = (
     "take tell thing think time tree turn under voice walk water white word work world year"
 )
 # The first word of a prompt gets its space too: without one, some are two tokens.
-_TOKENS = [f" {word}" for word in _WORDS.split()]
+TOKENS = [f" {word}" for word in _WORDS.split()]
+# Above the special tokens at the start of a vocabulary, and within the smallest.
+_IDS = range(1000, 10000)
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,14 @@ class Load:
 
 def synthetic_prompt(tokens: int, chance: random.Random) -> str:
     """Random from the first word on, so that no prefix cache has seen it."""
-    return "".join(chance.choices(_TOKENS, k=tokens))
+    return "".join(chance.choices(TOKENS, k=tokens))
+
+
+def prompt_for(dialect: Dialect, tokens: int, chance: random.Random) -> Prompt:
+    if dialect.prompts == "words" or dialect.chat:
+        return synthetic_prompt(tokens, chance)
+    ids = chance.choices(_IDS, k=tokens)
+    return ids if dialect.prompts == "ids" else ", ".join(map(str, ids))
 
 
 async def run_load(
@@ -51,7 +60,7 @@ async def run_load(
 
     async def keep_one_in_flight() -> None:
         for _ in turns:
-            prompt = synthetic_prompt(load.input_tokens, chance)
+            prompt = prompt_for(client.dialect, load.input_tokens, chance)
             records.append(await client.generate(prompt, load.output_tokens, **fields))
             on_record()
 

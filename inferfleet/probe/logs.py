@@ -36,3 +36,7 @@ def telling_lines(log: str) -> list[str]:
         return lines
     errors = [line for line in earlier if _ERROR.search(line)]
     return [*errors[:FIRST_ERRORS], "...", *last]
+
+
+def has_error(log: str) -> bool:
+    return bool(_ERROR.search(log))

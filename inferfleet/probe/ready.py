@@ -20,6 +20,8 @@ GET_PATIENCE = 10
 _NO_SUCH_ROUTE = (404, 405, 501)
 _BAD_REQUEST = (400, 422)
 _NOT_ALLOWED = (401, 403)
+# TGI says this inside a 200.
+_INVALID = "Input validation error"
 
 
 class _NotYet(Exception):
@@ -32,14 +34,17 @@ async def wait_until_generating(
     extra: dict[str, Any],
     timeout: float,
     report: Callable[[str], None],
+    quirks: dict[str, Any] | None = None,
 ) -> Dialect:
+    """`quirks` are the fields of the Dialect that the engine is known to need."""
+    known = Dialect("", fixed_length=fixed_length, extra=extra, **(quirks or {}))
     deadline = time.monotonic() + timeout
     reason, tried = "it has not answered", False
 
     async def attempt() -> Dialect:
         nonlocal reason, tried
         await _get(endpoint, endpoint.health_route)
-        dialect = Dialect(await _model_id(endpoint), fixed_length=fixed_length, extra=extra)
+        dialect = replace(known, model=await _model_id(endpoint, known.api))
         if not tried:
             tried, reason = True, "it reports healthy but has generated nothing"
             report(reason)
@@ -69,23 +74,26 @@ async def _get(endpoint: Endpoint, route: str) -> bytes:
     return body
 
 
-async def _model_id(endpoint: Endpoint) -> str:
+async def _model_id(endpoint: Endpoint, api: str) -> str:
+    route = "/info" if api == "tgi" else "/v1/models"
     try:
-        return str(json.loads(await _get(endpoint, "/v1/models"))["data"][0]["id"])
+        reply = json.loads(await _get(endpoint, route))
+        return str(reply["model_id"] if api == "tgi" else reply["data"][0]["id"])
     except (ValueError, LookupError, TypeError):
-        raise _NotYet("/v1/models lists no model") from None
+        raise _NotYet(f"{route} lists no model") from None
 
 
 async def _negotiate(client: Client) -> Dialect:
     """Generate a few tokens, giving up the route or the fields that the server turns down."""
     dialect = client.dialect
-    record = await client.generate("One, two, three,", 4)
+    prompt = "1, 1000, 2000" if dialect.prompts == "ids as text" else "One, two, three,"
+    record = await client.generate(prompt, 1 if dialect.api == "tgi" else 4)
     if record.error is None:
         return dialect
-    if record.status in _NO_SUCH_ROUTE and not dialect.chat:
+    if record.status in _NO_SUCH_ROUTE and dialect.api == "openai" and not dialect.chat:
         return await _negotiate(replace(client, dialect=replace(dialect, chat=True)))
-    if record.status in _BAD_REQUEST and dialect.fixed_length:
+    if record.status in _BAD_REQUEST and dialect.api == "openai" and dialect.fixed_length:
         return await _negotiate(replace(client, dialect=replace(dialect, fixed_length={})))
-    if record.status in _NO_SUCH_ROUTE + _BAD_REQUEST + _NOT_ALLOWED:
+    if record.status in _NO_SUCH_ROUTE + _BAD_REQUEST + _NOT_ALLOWED or _INVALID in record.error:
         raise Failure(f"the server refuses to generate: {record.error}")
     raise _NotYet(f"its first request fails ({record.error})")

@@ -1,4 +1,4 @@
-"""Reads a streamed OpenAI-style reply: its text, its token counts and when output arrived."""
+"""Reads a streamed reply, OpenAI's or TGI's: its text, its token counts and when output arrived."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ _CUT_SHORT = ("abort", "error", "recover_stop")
 
 
 class Stream:
-    def __init__(self) -> None:
+    def __init__(self, shows_ids: bool = False, input_tokens: int | None = None) -> None:
+        self.shows_ids = shows_ids
         self.text = ""
         self.arrivals: list[float] = []
         self.finish_reason: str | None = None
-        self.input_tokens: int | None = None
+        self.input_tokens = input_tokens
         self._counted_tokens: int | None = None
         self._finished_at = 0.0
         self._error: str | None = None
@@ -69,6 +70,9 @@ class Stream:
         if event.get("error") or event.get("object") == "error":
             self._error = _message(event)
             return
+        if "token" in event:
+            self._read_tgi_token(event["token"], event.get("details") or {}, now)
+            return
         usage = event.get("usage") or {}
         if usage.get("completion_tokens") is not None:
             self._counted_tokens = int(usage["completion_tokens"])
@@ -76,6 +80,19 @@ class Stream:
             self.input_tokens = int(usage["prompt_tokens"])
         if sum(self._read_choice(choice, now) for choice in event.get("choices") or ()):
             self.arrivals.append(now)
+
+    def _read_tgi_token(self, token: dict[str, Any], details: dict[str, Any], now: float) -> None:
+        if self.shows_ids:
+            self.text += f"{', ' if self.arrivals else ''}{token.get('id')}"
+        elif not token.get("special"):
+            self.text += token.get("text") or ""
+        self.arrivals.append(now)
+        # Here an event is always one token.
+        self._counted_tokens = int(details.get("generated_tokens") or len(self.arrivals))
+        if details.get("input_length"):
+            self.input_tokens = int(details["input_length"])
+        if details.get("finish_reason"):
+            self.finish_reason = str(details["finish_reason"])
 
     def _read_choice(self, choice: dict[str, Any], now: float) -> bool:
         """Return whether it carries output. A bare role does not, and nor does a bare finish."""

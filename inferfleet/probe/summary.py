@@ -32,6 +32,9 @@ def summarize(records: list[Record], load: Load) -> dict[str, Any]:
         summary["total_token_throughput"] = (input_tokens + output_tokens) / duration
     for name, seconds in _latencies(good).items():
         summary.update(_spread(name, sorted(1000 * value for value in seconds)))
+    if not load.output_tokens:
+        # An embedding has no output tokens, and so no first one.
+        summary = {k: v for k, v in summary.items() if "output" not in k and "ttft" not in k}
     summary["error_counts"] = dict(Counter(r.error for r in records if r.error).most_common(10))
     summary["warnings"] = _warnings(good, load)
     return summary

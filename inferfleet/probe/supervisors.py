@@ -40,7 +40,7 @@ def engine_log(service: ServiceFolder, replica: int) -> str:
     if service.layout.supervisor == "systemd":
         text = _journal(service.unit(replica), since=service.state().get("started", 0))
     else:
-        text = _tail(service.supervisord(replica) / "engine.log")
+        text = tail(service.supervisord(replica) / "engine.log")
     return mask_secrets(service, text)[-MAX_LOG_BYTES:]
 
 
@@ -120,7 +120,7 @@ def is_replica_process(pid: int, folder: Path) -> bool:
     return False
 
 
-def _tail(path: Path) -> str:
+def tail(path: Path) -> str:
     with suppress(FileNotFoundError), path.open("rb") as file:
         file.seek(max(0, path.stat().st_size - 2 * MAX_LOG_BYTES))
         return file.read().decode(errors="replace")

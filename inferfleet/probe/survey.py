@@ -7,6 +7,7 @@ import http.client
 import os
 import re
 import sys
+from collections.abc import Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -19,27 +20,42 @@ from inferfleet.probe.layout import (
     ServiceFolder,
     finished_items,
     link_name,
-    read_json,
     read_text,
 )
+from inferfleet.probe.ports import closable_ports, is_exposed, listening_ports
+from inferfleet.probe.queries import ask, ask_as_engine
 from inferfleet.probe.supervisors import process_state
 
 HEALTH_TIMEOUT = 5
+MAX_TEXT_BYTES = 8 << 20
 
 
-def survey(layout: Layout, paths: list[str], ports: list[tuple[str, int]]) -> dict[str, Any]:
+def survey(
+    layout: Layout,
+    paths: list[str],
+    ports: list[tuple[str, int]],
+    texts: Sequence[str] = (),
+    card_query: Sequence[str] = (),
+    version_queries: dict[str, dict[str, Any]] | None = None,
+    firewall: bool = False,
+) -> dict[str, Any]:
     """`paths` are models and runtimes said to be on the host; `ports` are the ones we want."""
     out_of_reach = [] if layout == Layout() else Layout().services()
+    queries = (version_queries or {}).items()
     return {
         "root": str(layout.root),
         "supervisor": layout.supervisor,
         "installed": (layout.root / "lock").exists() or bool(layout.services()),
-        "machine": _machine(),
+        "machine": {**_machine(), **({"cards": ask(card_query)} if card_query else {})},
         "stores": {store: finished_items(layout.root / store) for store in STORES},
         "paths": {path: list_files(Path(path)) for path in paths},
         "port_problems": {port: port_problem(address, port) for address, port in ports},
         "services": {service.name: _service(service) for service in layout.services()},
         "system_services": [service.name for service in out_of_reach],
+        "texts": {path: small_text(Path(path)) for path in texts},
+        "queries": {name: ask_as_engine(layout, **query) for name, query in queries},
+        "listening": listening_ports(),
+        "firewall": closable_ports(layout) if firewall else None,
     }
 
 
@@ -76,6 +92,12 @@ def _size_and_time(file: Path) -> tuple[int, int]:
     return status.st_size, int(status.st_mtime)
 
 
+def small_text(path: Path) -> str | None:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(MAX_TEXT_BYTES).decode(errors="replace")
+    return None
+
+
 def file_digest(path: Path) -> str | None:
     digest = hashlib.sha256()
     with suppress(FileNotFoundError), path.open("rb") as file:
@@ -110,7 +132,6 @@ def _field(path: str, pattern: str) -> str | None:
 
 def _service(service: ServiceFolder) -> dict[str, Any]:
     state = service.state()
-    proof = read_json(service.proof(state["proof"]) / "proof.json") if state.get("proof") else {}
     reachable = dict(enumerate(endpoints(service)))
     replicas = []
     for replica in service.replicas():
@@ -128,7 +149,9 @@ def _service(service: ServiceFolder) -> dict[str, Any]:
         "secrets_digest": file_digest(service.secrets_file),
         "stale": state.get("stale", False),
         "replicas": replicas,
-        "proof": proof or None,
+        "proof": service.current_proof() or None,
+        "paused_by": state.get("paused_by"),
+        "exposed": is_exposed(service, [i for i, seen in enumerate(replicas) if seen["running"]]),
     }
 
 

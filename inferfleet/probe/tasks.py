@@ -7,19 +7,21 @@ import json
 import resource
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from inferfleet.probe.client import Client, Dialect, Record
 from inferfleet.probe.endpoint import endpoints
+from inferfleet.probe.engine_logs import explain
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.evidence import records_file
 from inferfleet.probe.layout import ServiceFolder
 from inferfleet.probe.load import Load, run_load
-from inferfleet.probe.logs import mask, telling_lines
+from inferfleet.probe.logs import mask
+from inferfleet.probe.metrics import read_counters, speculation_figures
 from inferfleet.probe.ready import wait_until_generating
 from inferfleet.probe.summary import summarize
-from inferfleet.probe.supervisors import engine_log, is_alive, mask_secrets, process_state
+from inferfleet.probe.supervisors import is_alive, process_state
 
 WATCH_SECONDS = 0.5
 MAX_PATIENCE = 600
@@ -35,6 +37,8 @@ class Subject:
     timeout: float
     # Takes a text and, where the work can be counted, how much is done and how much there is.
     report: Callable[..., None]
+    # Patterns in the engine's log, each with what it means.
+    failures: dict[str, str] = field(default_factory=dict)
 
     def clients(self, dialect: dict[str, Any]) -> list[Client]:
         patience = min(self.timeout, MAX_PATIENCE)
@@ -42,10 +46,14 @@ class Subject:
 
 
 async def ready(
-    subject: Subject, fixed_length: dict[str, Any], extra: dict[str, Any]
+    subject: Subject,
+    fixed_length: dict[str, Any],
+    extra: dict[str, Any],
+    quirks: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
+    timeout, report = subject.timeout, subject.report
     waits = [
-        wait_until_generating(endpoint, fixed_length, extra, subject.timeout, subject.report)
+        wait_until_generating(endpoint, fixed_length, extra, timeout, report, quirks)
         for endpoint in endpoints(subject.service)
     ]
     return asdict((await asyncio.gather(*waits))[0])
@@ -73,9 +81,16 @@ async def warm_up(
 
 
 async def benchmark(
-    subject: Subject, dialect: dict[str, Any], load: dict[str, int], proof: str
+    subject: Subject,
+    dialect: dict[str, Any],
+    load: dict[str, int],
+    proof: str,
+    speculation: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
+    """`speculation` names the engine's two counters, and the port of each replica's metrics."""
+    before = await read_counters(subject.service, **speculation) if speculation else None
     by_replica = await _load_all(subject, dialect, Load(**load), "requests")
+    after = await read_counters(subject.service, **speculation) if speculation else None
     pooled = [record for records in by_replica for record in records]
     began = min(record.start for record in pooled)
     for replica, records in enumerate(by_replica):
@@ -83,7 +98,8 @@ async def benchmark(
         path = records_file(subject.service, proof, replica)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return {"max_concurrency": load["concurrency"], **summarize(pooled, Load(**load))}
+    summary = {"max_concurrency": load["concurrency"], **summarize(pooled, Load(**load))}
+    return {**summary, **speculation_figures(before, after)}
 
 
 async def _load_all(
@@ -118,7 +134,8 @@ def run_task(subject: Subject, task: str, arguments: dict[str, Any]) -> Any:
     try:
         return asyncio.run(_watched(subject, TASKS[task](subject, **arguments)))
     except Failure as failure:
-        raise Failure(_with_log(subject, failure)) from None
+        replica = failure.replica if isinstance(failure, _EngineGone) else 0
+        raise Failure(explain(subject.service, replica, str(failure), subject.failures)) from None
 
 
 class _EngineGone(Failure):
@@ -147,10 +164,3 @@ def _check_engines(subject: Subject) -> None:
             who = f"replica {replica}" if len(subject.restarts) > 1 else "the engine"
             how = f" ({state.last_exit})" if state.last_exit else ""
             raise _EngineGone(f"{who} exited{how}.", replica)
-
-
-def _with_log(subject: Subject, failure: Failure) -> str:
-    replica = failure.replica if isinstance(failure, _EngineGone) else 0
-    lines = telling_lines(engine_log(subject.service, replica)) or ["(the log is empty)"]
-    message = mask_secrets(subject.service, str(failure))
-    return "\n".join([message, "From its log:", *(f"  {line}" for line in lines)])

@@ -13,8 +13,9 @@ from inferfleet.results.standing import Standing
 
 def curl_line(standing: Standing, service: Service, ssh: Ssh, address: str) -> str:
     """`address` is what the host's name stands for, which differs for an alias in ssh_config."""
-    asked = next(iter(standing.proof.get("answers", [])), {"prompt": "Hello, my name is"})
     dialect = Dialect(**standing.proof["dialect"])
+    hello = "1, 15043, 29892" if dialect.prompts == "ids as text" else "Hello, my name is"
+    asked = next(iter(standing.proof.get("answers", [])), {"prompt": hello})
     route, body = dialect.request(asked["prompt"], 32, bool(asked.get("chat")))
 
     bind, port = standing.manifest["bind"], standing.manifest["ports"][0]

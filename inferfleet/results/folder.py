@@ -1,6 +1,7 @@
 """Writes results/RUN/. docs/results.md describes the files."""
 
 import json
+import re
 import secrets
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -14,7 +15,7 @@ from inferfleet.results.standing import Standing
 
 RESULTS = Path("results")
 RESULTS_FORMAT = 1
-# Only these are written, whatever a host sends.
+# Only these, and logs with plain names, are written, whatever a host sends.
 REPLICA_FILES = ("engine.log", "launch.sh", "requests.jsonl")
 
 
@@ -37,18 +38,25 @@ def find_results(standing: Standing) -> Path | None:
 
 def write_service(run: str, standing: Standing, replicas: Sequence[Mapping[str, Any]]) -> Path:
     folder = RESULTS / run / standing.host / standing.service
-    with _writing():
-        for replica, files in enumerate(replicas):
-            for name in filter(files.__getitem__, REPLICA_FILES):
-                _write(folder / f"replica-{replica}" / name, files[name])
+    with writing():
+        _write_replicas(folder, replicas)
         # Last, because it marks the folder as complete.
-        _write(folder / "summary.json", _json(_summary(standing)))
+        write_json(folder / "summary.json", _summary(standing))
     return RESULTS / run
 
 
+def _write_replicas(folder: Path, replicas: Sequence[Mapping[str, Any]]) -> None:
+    for replica, files in enumerate(replicas):
+        for name in filter(files.__getitem__, REPLICA_FILES):
+            _write(folder / f"replica-{replica}" / name, files[name])
+        for name, text in files.get("logs", {}).items():
+            if re.fullmatch(r"\w[\w.-]{0,99}", name):
+                _write(folder / f"replica-{replica}" / "logs" / name, text)
+
+
 def write_run(run: str, record: Mapping[str, Any]) -> None:
-    with _writing():
-        _write(RESULTS / run / "run.json", _json({"format": RESULTS_FORMAT, "run": run, **record}))
+    with writing():
+        write_json(RESULTS / run / "run.json", {"format": RESULTS_FORMAT, "run": run, **record})
 
 
 def _summary(standing: Standing) -> dict[str, Any]:
@@ -67,8 +75,8 @@ def _summary(standing: Standing) -> dict[str, Any]:
     }
 
 
-def _json(data: Mapping[str, Any]) -> str:
-    return json.dumps(data, indent=2, ensure_ascii=False) + "\n"
+def write_json(path: Path, data: Mapping[str, Any]) -> None:
+    _write(path, json.dumps(data, indent=2, ensure_ascii=False) + "\n")
 
 
 def _write(path: Path, text: str) -> None:
@@ -77,7 +85,7 @@ def _write(path: Path, text: str) -> None:
 
 
 @contextmanager
-def _writing() -> Iterator[None]:
+def writing() -> Iterator[None]:
     try:
         yield
     except OSError as error:

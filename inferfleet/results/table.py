@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from rich import box
 from rich.console import Console
@@ -12,7 +13,11 @@ from inferfleet.results.standing import Standing
 
 MAX_NAMED_HOSTS = 5
 
-_COLOURS = {"serving": "green", "stopped": "cyan", "removed": "cyan", "not installed": "yellow"}
+_COLOURS = {
+    **dict.fromkeys(("serving", "done"), "green"),
+    **dict.fromkeys(("stopped", "removed", "batch running", "batch ended"), "cyan"),
+    **dict.fromkeys(("not installed", "paused"), "yellow"),
+}
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -41,17 +46,22 @@ def _table(standings: Sequence[Standing]) -> Table:
         collapse_padding=True,
     )
     for standing in standings:
-        figures = standing.figures if standing.state == "serving" else {}
+        figures = standing.figures if standing.state in ("serving", "done") else {}
         table.add_row(
             Text(standing.host),
             Text(standing.service),
             Text(standing.release or "-"),
             Text(standing.state, style=_COLOURS.get(standing.state, "red")),
-            f"{figures['output_throughput']:,.1f}" if figures else "-",
-            f"{figures['median_ttft_ms']:,.0f} ms" if figures else "-",
+            f"{tokens_per_second(figures):,.1f}" if figures else "-",
+            f"{figures['median_ttft_ms']:,.0f} ms" if "median_ttft_ms" in figures else "-",
             Text(str(standing.results or "-")),
         )
     return table
+
+
+def tokens_per_second(figures: Mapping[str, Any]) -> float:
+    """Those that came out or, for embeddings, those that went in."""
+    return float(figures.get("output_throughput", figures.get("total_token_throughput", 0)))
 
 
 def proof_lines(standing: Standing, run: str) -> Iterator[str]:
@@ -64,10 +74,13 @@ def proof_lines(standing: Standing, run: str) -> Iterator[str]:
         yield f"  answered  {_one_line(asked['answers'][0])}"
     if figures := standing.figures:
         load = proof["workload"]
+        out = f" and {load['output_tokens']} out" if load["output_tokens"] else ""
         yield (
-            f"  measured  {figures['completed']} requests of {load['input_tokens']} tokens in and "
-            f"{load['output_tokens']} out, {load['concurrency']} at a time"
+            f"  measured  {figures['completed']} requests of {load['input_tokens']} tokens in"
+            f"{out}, {load['concurrency']} at a time"
         )
+        if (rate := figures.get("spec_decode_acceptance_rate")) is not None:
+            yield f"  accepted  {rate:.1f}% of the draft's tokens"
         yield from (f"  but       {warning}" for warning in figures["warnings"])
 
 

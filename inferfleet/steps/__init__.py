@@ -1,6 +1,7 @@
 """The steps that playbooks are made of. They mix freely with stock pyinfra operations."""
 
 from inferfleet.errors import Failure
+from inferfleet.steps.batching import check_batch, run_batch
 from inferfleet.steps.inventory import load_inventory
 from inferfleet.steps.lifecycle import remove, require_serving, stop
 from inferfleet.steps.planning import check
@@ -19,6 +20,7 @@ __all__ = [
     "benchmark",
     "check",
     "check_answers",
+    "check_batch",
     "collect",
     "fetch_models",
     "install_runtimes",
@@ -26,6 +28,7 @@ __all__ = [
     "remove",
     "require_serving",
     "roll_out",
+    "run_batch",
     "stop",
     "survey",
     "warm_up",

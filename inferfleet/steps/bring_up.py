@@ -38,10 +38,17 @@ class Task:
         return self.server.deployment.needs_proof(self.step_names)
 
     @property
+    def is_due(self) -> bool:
+        seen = self.server.deployment.seen
+        return self.needs_proof or seen.exposed or not seen.answers
+
+    @property
     def description(self) -> str:
         name, deployment = self.server.name, self.server.deployment
         if reason := deployment.start_reason:
             return f"start and prove release {deployment.release.id} of {name} ({reason})"
+        if deployment.seen.exposed:
+            return f"close the internal ports of {name} again"
         if self.needs_proof:
             return f"prove release {deployment.release.id} of {name}, without a restart"
         return f"wait for {name}, which runs but does not answer"
@@ -95,6 +102,8 @@ def _bring_up(task: Task) -> None:
     if deployment.start_reason:
         with plan.timed("switch"):
             _switch(server)
+    elif deployment.seen.exposed:
+        plan.agent.call("close_ports", name=server.name)
     elif not deployment.seen.proof and not deployment.seen.answers:
         # An interrupted run started it, and it has yet to come up.
         standing.state = "starting"
@@ -104,6 +113,7 @@ def _bring_up(task: Task) -> None:
         request = {
             "fixed_length": deployment.blueprint.engine.fixed_length,
             "extra": server.service.request,
+            "quirks": deployment.launches[0].dialect,
         }
         server.proof["dialect"] = server.probe("ready", "starting", **request)
     server.log("ready")
@@ -126,19 +136,23 @@ def _pass_through(step: ProvingStep, server: Server) -> None:
         raise Failure(f"a proving step broke:\n{traceback.format_exc().rstrip()}") from None
 
 
+def start_order(server: Server) -> dict[str, Any]:
+    """What the agent needs to know to start a staged release."""
+    deployment, tool = server.deployment, supervisord_item(server.plan)
+    needs = deployment.stored_items | ({"tools": tool} if tool else {})
+    return {
+        "name": server.name,
+        "release": deployment.release.id,
+        "secrets": deployment.secrets_file,
+        "needs": [f"{kind}/{item}" for kind, item in needs.items()],
+        "origin": {"fleet": server.plan.run.origin, "supervisord": tool},
+    }
+
+
 def _switch(server: Server) -> None:
     plan, deployment, standing = server.plan, server.deployment, server.standing
-    tool = supervisord_item(plan)
-    needs = deployment.stored_items | ({"tools": tool} if tool else {})
     standing.state = "switching"
-    standing.previous = plan.agent.call(
-        "switch",
-        name=server.name,
-        release=deployment.release.id,
-        secrets=deployment.secrets_file,
-        needs=[f"{kind}/{item}" for kind, item in needs.items()],
-        origin={"fleet": plan.run.origin, "supervisord": tool},
-    )
+    standing.previous = plan.agent.call("switch", **start_order(server))
     server.restarts = [0] * server.service.replicas
     standing.state, standing.release = "starting", deployment.release.id
     standing.manifest = deployment.blueprint.manifest()

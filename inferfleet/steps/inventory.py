@@ -6,7 +6,6 @@ from fnmatch import fnmatch
 from typing import Any
 
 import click
-import pyinfra
 
 from inferfleet.errors import Failure, suggest
 from inferfleet.fleet import LOCAL, Fleet, FleetFile, fleet_path, load_fleet
@@ -30,8 +29,7 @@ def load_inventory() -> dict[str, list[Any]]:
         raise SystemExit(str(failure)) from None
     Run.current = run
     context.with_resource(guard(run))
-    for warning in warnings:
-        pyinfra.logger.warning(warning)
+    run.warn(warnings)
     return {"all": everyone} | {name: group.hosts for name, group in file.fleet.groups.items()}
 
 

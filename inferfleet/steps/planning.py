@@ -1,30 +1,24 @@
 """Works out every host's servers at once, so that any fault is found before any change."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from dataclasses import replace
 from typing import TypeVar
 
 from pyinfra import logger
 
-from inferfleet.artifacts.local import attachments, local_model, model_folder
+from inferfleet.artifacts.local import attachments
 from inferfleet.engines import ENGINES
-from inferfleet.errors import Failure, SettingError
+from inferfleet.errors import Failure
 from inferfleet.fleet.secrets import read_secrets
-from inferfleet.plan.checks import check_host, hardware_of
+from inferfleet.plan.cards import place
+from inferfleet.plan.checks import check_blueprint, check_host, check_ports, check_sharing
 from inferfleet.plan.deployments import Deployment
-from inferfleet.plan.models import (
-    DESCRIPTION_FILES,
-    Model,
-    hub_request,
-    model_id,
-    model_on_host,
-    select_files,
-)
+from inferfleet.plan.preview import hardware_of
 from inferfleet.plan.releases import Blueprint
 from inferfleet.plan.runtimes import plan_environment
-from inferfleet.steps.console import progress
+from inferfleet.steps.finding_models import find_model
 from inferfleet.steps.run import HostPlan, Refusal, Run
 from inferfleet.steps.server import Server
-from inferfleet.steps.worker import work
 
 T = TypeVar("T")
 
@@ -36,10 +30,11 @@ def check(plan: HostPlan) -> None:
     def check_one(host: HostPlan, name: str) -> None:
         check_host(name, host.services[name], host.seen)
 
-    run.once("check", lambda: _for_all_services(run, check_one))
+    run.once("check", lambda: for_services(run, check_one, run.file.fleet.services))
     servers(plan)
     for name, seen in plan.seen.services.items():
-        if name not in plan.services and seen.fleet == run.origin and not seen.stopped:
+        has_left = name not in plan.services and seen.fleet == run.origin
+        if has_left and not seen.stopped and not seen.manifest.get("batch"):
             logger.warning(
                 f"{plan.host.print_prefix}{name} has left the fleet file, but still runs"
             )
@@ -53,15 +48,27 @@ def servers(plan: HostPlan) -> list[Server]:
 def _plan_fleet(run: Run) -> dict[str, list[Server]]:
     if not any(plan.services for plan in run.plans.values()):
         raise Refusal("The fleet file gives these hosts no service.")
-    return _for_all_services(run, lambda plan, name: Server(plan, _deployment(plan, name)))
+    planned: dict[str, list[Blueprint]] = {host: [] for host in run.plans}
+
+    def plan_one(plan: HostPlan, name: str) -> Server:
+        blueprint = blueprint_of(plan, name)
+        planned[plan.host.name].append(blueprint)
+        with run.file.at("services"):
+            check_sharing(planned[plan.host.name])
+        return server_of(plan, name, blueprint)
+
+    return for_services(run, plan_one, run.file.fleet.services)
 
 
-def _for_all_services(run: Run, step: Callable[[HostPlan, str], T]) -> dict[str, list[T]]:
+def for_services(
+    run: Run, step: Callable[[HostPlan, str], T], names: Collection[str]
+) -> dict[str, list[T]]:
+    """Take `step` for each of the named services on each host, and refuse if any of them fails."""
     if len(run.plans) < len(run.hosts):
         raise Refusal("Every host must answer. Leave one out with --exclude HOST.")
     results: dict[str, list[T]] = {host: [] for host in run.plans}
     for host, plan in run.plans.items():
-        for name in plan.services:
+        for name in (name for name in plan.services if name in names):
             try:
                 with run.file.at("services", name):
                     results[host].append(step(plan, name))
@@ -72,56 +79,25 @@ def _for_all_services(run: Run, step: Callable[[HostPlan, str], T]) -> dict[str,
     return results
 
 
-def _deployment(plan: HostPlan, name: str) -> Deployment:
+def blueprint_of(plan: HostPlan, name: str, on_empty_host: bool = False) -> Blueprint:
+    """With `on_empty_host`, it gets the cards that it would get if nothing were running."""
     run, service, seen = plan.run, plan.services[name], plan.seen
-    engine = ENGINES[service.engine]
-    secrets = run.once(("secrets", name), lambda: read_secrets(service, engine.key_variable))
-    files = run.once(("files", name), lambda: attachments(service))
-    if service.model.where == "host":
-        model = model_on_host(service, engine, seen.paths[service.model.location])
-    else:
-        model = run.once(("model", name), lambda: _model_to_send(run, name))
     hardware = hardware_of(run.file, service.group, seen.machine)
-    environment = plan_environment(service, engine, seen.machine)
-    return Deployment(Blueprint(name, service, hardware, environment, model, files), secrets, seen)
+    with run.file.at("services"):
+        if on_empty_host:
+            placing = place(plan.services, replace(hardware, busy=()), held={})
+        else:
+            placing = place(plan.services, hardware, seen.held_cards)
+    engine = ENGINES[service.engine]
+    environment = plan_environment(service, engine, seen.machine, seen.queries.get(name))
+    files = run.once(("files", name), lambda: attachments(service))
+    model = find_model(plan, name)
+    return Blueprint(name, service, hardware, environment, model, files, placing[name])
 
 
-def _model_to_send(run: Run, name: str) -> Model:
-    service = run.file.fleet.services[name]
-    try:
-        if service.model.where == "hub":
-            return _model_that_hosts_have(run, name) or _model_from_hub(run, name)
-        with progress(f"{service.model.name} (MB)") as report:
-            model = local_model(service, lambda file, a, b: report(file, a // 10**6, b // 10**6))
-        on_a_host = any(model.id in plan.seen.stores["models"] for plan in run.plans.values())
-        if model.selection.convert and not on_a_host:
-            work(service.model.name, "check_convertible", folder=str(model_folder(service)))
-        return model
-    except Failure as failure:
-        raise SettingError(str(failure), "model") from None
-
-
-def _model_that_hosts_have(run: Run, name: str) -> Model | None:
-    """A rerun needs no hub, and a push to the model's repository restarts nothing."""
-    service = run.file.fleet.services[name]
-    asked = hub_request(service, ENGINES[service.engine])
-    for plan in run.plans.values():
-        model = plan.seen.service(name).manifest.get("model", {})
-        if model.get("asked") == asked:
-            return Model.from_manifest(model)
-    return None
-
-
-def _model_from_hub(run: Run, name: str) -> Model:
-    service = run.file.fleet.services[name]
-    engine, source = ENGINES[service.engine], service.model
-    repository = source.location
-    found = work(repository, "list_repository", repository=repository, revision=source.revision)
-    commit, selection = found["commit"], select_files(service, engine, found["files"])
-    if selection.convert:
-        # The small files settle it, before the weights are downloaded.
-        files = [file for file in selection.files if file in DESCRIPTION_FILES]
-        folder = work(repository, "download", repository=repository, commit=commit, files=files)
-        work(repository, "check_convertible", folder=folder)
-    identity = model_id(service, selection, [repository, commit])
-    return Model(identity, selection, hub_request(service, engine), commit)
+def server_of(plan: HostPlan, name: str, blueprint: Blueprint) -> Server:
+    run, variable = plan.run, blueprint.engine.key_variable
+    secrets = run.once(("secrets", name), lambda: read_secrets(blueprint.service, variable))
+    doubts = [*check_blueprint(blueprint), *check_ports(blueprint, plan.seen)]
+    run.warn(run.file.warnings(name, doubts))
+    return Server(plan, Deployment(blueprint, secrets, plan.seen))

@@ -25,7 +25,7 @@ def roll_out(plan: HostPlan, prove: Sequence[ProvingStep] = ()) -> OperationMeta
             "A proof records its steps by name: write each with def, not lambda or partial."
         )
     candidates = (Task(server, prove) for server in servers(plan))
-    tasks = [t for t in candidates if t.needs_proof or not t.server.deployment.seen.answers]
+    tasks = [task for task in candidates if task.is_due]
     announce(plan, [task.description for task in tasks])
     fleet: _Rollout = run.once("rollout", lambda: _Rollout(run))
     # pyinfra finishes an operation on all hosts before the next begins, so the first host to get

@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, TypeVar
 
 import gevent
 from gevent.pool import Group
+from pyinfra import logger
 from pyinfra.api import Host
 from pyinfra.api.exceptions import PyinfraError
 
@@ -21,7 +22,7 @@ from inferfleet.steps.agent import Agent
 
 T = TypeVar("T")
 Item = TypeVar("Item")
-Goal = Literal["serve", "stop", "remove", "report status"]
+Goal = Literal["serve", "stop", "remove", "report status", "run a batch"]
 
 
 class Refusal(PyinfraError):
@@ -47,6 +48,10 @@ class Run:
     goal: Goal | None = None
     # False for a run that found nothing to do, which leaves no folder of results.
     worth_recording: bool = False
+    # What to say below the closing table.
+    notes: list[str] = field(default_factory=list)
+    # Each is shown once, however many hosts share it.
+    warnings: set[str] = field(default_factory=set)
     tasks: Group = field(default_factory=Group)
     _shared: dict[Hashable, "gevent.Greenlet[..., Any]"] = field(default_factory=dict)
 
@@ -73,6 +78,12 @@ class Run:
         if self.goal not in (None, goal):
             raise Refusal(f"One run cannot both {self.goal} and {goal}. Make it two runs.")
         self.goal = goal
+
+    def warn(self, warnings: Iterable[str]) -> None:
+        for warning in warnings:
+            if warning not in self.warnings:
+                self.warnings.add(warning)
+                logger.warning(warning)
 
     def once(self, key: Hashable, work: Callable[[], T]) -> T:
         """Do `work` for the first host that asks. The others wait and share its outcome."""

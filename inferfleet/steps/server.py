@@ -1,5 +1,6 @@
 """One service on one host, as the rollout and the proving steps see it."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -39,12 +40,18 @@ class Server:
     def load(self) -> dict[str, int]:
         workload = self.service.workload
         sizes = workload.model_dump(include={"input_tokens", "output_tokens", "concurrency"})
+        if self.service.task == "embed":
+            sizes["output_tokens"] = 0
         return sizes | {"requests": workload.request_count}
 
     def ask(self, prompt: str, max_tokens: int = 64, chat: bool = False) -> list[str]:
         """Each replica's greedy answer, asked on the host."""
         request = {"prompt": prompt, "max_tokens": max_tokens, "chat": chat}
         return list(self.probe("ask", "asking", dialect=self.proof["dialect"], **request))
+
+    def embed(self, text: str) -> list[list[float]]:
+        """Each replica's embedding, for a service with that task."""
+        return [json.loads(vector) for vector in self.ask(text)]
 
     def probe(self, task: str, doing: str, **arguments: Any) -> Any:
         """Run one of probe/tasks.py detached on the host, and wait for its result."""
@@ -55,6 +62,7 @@ class Server:
             "arguments": arguments,
             "restarts": self.restarts,
             "timeout": self.service.rollout.ready_timeout,
+            "failures": self.deployment.blueprint.engine.failures,
         }
         with progress(f"[{self.plan.host.name}] {self.name}: {doing}") as report:
             return self.plan.agent.call("follow", report=report, name=self.name, job=job)

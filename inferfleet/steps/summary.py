@@ -56,6 +56,7 @@ def _host_record(run: Run, host: str) -> dict[str, Any]:
                 "release": standing.release,
                 "previous": standing.previous,
                 **{key: standing.manifest.get(key) for key in ("engine", "runtime", "model")},
+                "cards": standing.manifest.get("cards", []),
                 "packages": standing.packages,
                 "results": standing.results and standing.results.name,
             }
@@ -67,15 +68,14 @@ def _host_record(run: Run, host: str) -> dict[str, Any]:
 
 def show_standings(run: Run) -> None:
     standings = sorted(run.standings.values(), key=lambda row: run.hosts.index(row.host))
-    if not standings:
-        return
     # With --json, standard output is pyinfra's.
     file = sys.stderr if run.options["json_output"] else sys.stdout
     width = None if file.isatty() else UNFOLDED
     out = Console(file=file, width=width, highlight=False, markup=False, emoji=False)
-    out.print()
-    print_standings(out, standings)
-    for line in _advice(run, standings) if run.serves else ():
+    if standings:
+        out.print()
+        print_standings(out, standings)
+    for line in _advice(run, standings) if run.serves else run.notes:
         out.print(line, soft_wrap=True)
 
 

@@ -7,6 +7,7 @@ from pyinfra.api import Host
 
 from inferfleet.errors import Failure
 from inferfleet.fleet import LOCAL
+from inferfleet.plan.questions import questions
 from inferfleet.plan.survey import Survey
 from inferfleet.probe.layout import SYSTEM_ROOT
 from inferfleet.results.folder import find_results
@@ -41,12 +42,10 @@ def _survey_all(run: Run) -> None:
 
 def _survey(run: Run, target: Host) -> HostPlan | None:
     services = run.file.fleet.services_on(target.name)
-    paths = [s.model.location for s in services.values() if s.model.where == "host"]
-    paths += [f"{s.runtime.path}/bin" for s in services.values() if s.runtime.path]
-    ports = [(service.bind, port) for service in services.values() for port in service.ports]
+    asked = questions(services, run.file.fleet.hosts[target.name].accelerator.kind)
     agent, began = Agent(target, run.id), time.monotonic()
     try:
-        seen = Survey.model_validate(agent.call("survey", paths=paths, ports=ports))
+        seen = Survey.model_validate(agent.call("survey", **asked))
         if hidden := [name for name in seen.system_services if name in services]:
             raise Failure(
                 f"{hidden[0]} runs under systemd from {SYSTEM_ROOT}, which takes root to manage. "

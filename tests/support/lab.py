@@ -24,7 +24,7 @@ NAME = "iflab"
 NETWORK = "10.213.77"
 HOSTS = 3
 # The hosts cannot download anything, so whatever a test runs on them is listed here.
-PACKAGES = "curl,dbus,openssh-server,procps,python3,sudo,systemd,systemd-sysv"
+PACKAGES = "curl,dbus,nftables,openssh-server,procps,python3,sudo,systemd,systemd-sysv"
 USERS = {"ops": "ALL=(ALL) NOPASSWD: ALL", "guest": None}
 TOOLS = ("ip", "mmdebstrap", "ssh", "ssh-keygen", "systemd-nspawn")
 REBOOT_STATUS = 133

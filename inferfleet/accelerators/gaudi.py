@@ -1,0 +1,46 @@
+"""Intel Gaudi. Cards go by module id, the slot on the board: their indexes change at each boot."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from inferfleet.accelerators.base import AcceleratorKind, Cards, Hardware, listed
+from inferfleet.accelerators.listing import MIB, Card, as_found, as_stated, mebibytes, read_rows
+from inferfleet.fleet import Accelerator
+
+MEMORY_MIB = {"gaudi1": 32768, "gaudi2": 98304, "gaudi2e": 98304, "gaudi3": 131072}
+# An idle card shows up to 768 MiB in use, and a busy one may show no process and no load.
+IDLE_AT_MOST = 1536 * MIB
+
+_FIELDS = "module_id,name,driver_version,memory.total,memory.used"
+
+
+def hardware(accelerator: Accelerator, machine: Mapping[str, Any]) -> Hardware:
+    if not machine:
+        return as_stated(accelerator, MEMORY_MIB)
+    cards = [
+        Card(
+            id=int(row["module_id"]),
+            name=row.get("name"),
+            driver=row.get("driver_version"),
+            memory=mebibytes(row.get("memory.total")),
+            busy=(mebibytes(row.get("memory.used")) or 0) > IDLE_AT_MOST,
+        )
+        for row in read_rows(machine["cards"], "hl-smi", "module_id")
+    ]
+    return as_found(accelerator, cards)
+
+
+def choose(free: Sequence[int], size: int) -> Cards | None:
+    """Part of a board works only as an aligned group: 0,1 or 2,3, but never 1,2."""
+    groups = (tuple(range(first, first + size)) for first in free if first % size == 0)
+    return next((group for group in groups if set(group) <= set(free)), None)
+
+
+KIND = AcceleratorKind(
+    hardware=hardware,
+    query=("hl-smi", "-Q", _FIELDS, "-f", "csv"),
+    choose=choose,
+    group_sizes=(1, 2, 4, 8),
+    select=lambda cards: {"HABANA_VISIBLE_MODULES": listed(cards)},
+    profiles="/etc/profile.d/habanalabs*.sh",
+)

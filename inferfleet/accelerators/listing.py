@@ -1,0 +1,75 @@
+"""Reads the CSV in which hl-smi and nvidia-smi list a host's cards."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from inferfleet.accelerators.base import Hardware
+from inferfleet.errors import SettingError
+from inferfleet.fleet import Accelerator
+from inferfleet.fleet.versions import agree
+
+MIB = 1 << 20
+
+
+@dataclass(frozen=True)
+class Card:
+    id: int
+    name: str | None
+    driver: str | None
+    memory: int | None
+    busy: bool
+    capability: str | None = None
+
+
+def read_rows(outcome: Mapping[str, Any], tool: str, key: str) -> list[dict[str, str]]:
+    """One for each card that has a number under `key`. Cells that hold no value are left out."""
+    lines = [[cell.strip() for cell in line.split(",")] for line in outcome["output"].splitlines()]
+    header = next((line for line in lines if key in line), [])
+    names = [name.partition(" [")[0] for name in header]
+    rows = [
+        {name: cell for name, cell in zip(names, line, strict=True) if cell.strip("[]") != "N/A"}
+        for line in lines
+        if len(line) == len(names)
+    ]
+    if cards := [row for row in rows if row.get(key, "").isdecimal()]:
+        return cards
+    said = " ".join(outcome["output"].split())[:300] or "nothing"
+    raise SettingError(f"{tool} lists no card: {said}. Install or repair the host's driver.")
+
+
+def mebibytes(cell: str | None) -> int | None:
+    """In bytes. A cell such as [Not Supported] is unknown, not zero."""
+    match = re.fullmatch(r"(\d+)( MiB)?", cell or "")
+    return int(match[1]) * MIB if match else None
+
+
+def as_stated(accelerator: Accelerator, memory_mib: Mapping[str, int]) -> Hardware:
+    known = memory_mib.get(re.sub(r"[\s_-]", "", accelerator.model or ""))
+    count = accelerator.count or 0
+    memory, ids = known and known * MIB, tuple(range(count))
+    return Hardware(accelerator.kind, accelerator.model, count, accelerator.driver, memory, ids)
+
+
+def as_found(accelerator: Accelerator, found: Sequence[Card]) -> Hardware:
+    if len(found) < (accelerator.count or 0):
+        raise SettingError(f"the host shows only {len(found)}. Lower it, or find them.", "count")
+    cards = sorted(found, key=lambda card: card.id)[: accelerator.count]
+    first = cards[0]
+    if accelerator.driver and first.driver and not agree(accelerator.driver, first.driver):
+        raise SettingError(
+            f"the host runs {first.driver}, and inferfleet does not install drivers. "
+            "Install this one, or change the key.",
+            "driver",
+        )
+    return Hardware(
+        kind=accelerator.kind,
+        model=first.name or accelerator.model,
+        cards=len(cards),
+        driver=first.driver,
+        memory=min((card.memory for card in cards if card.memory), default=None),
+        ids=tuple(card.id for card in cards),
+        busy=tuple(card.id for card in cards if card.busy),
+        capability=first.capability,
+    )

@@ -1,0 +1,30 @@
+"""Stops services for a batch, and leaves a mark by which any later run can start them again."""
+
+from __future__ import annotations
+
+from inferfleet.agent.supervision import start, supervisor
+from inferfleet.agent.system import write_json
+from inferfleet.probe.layout import Layout, ServiceFolder
+from inferfleet.probe.supervisors import process_state
+
+
+def pause(service: ServiceFolder, batch: str) -> None:
+    """It stays enabled, so a reboot brings it back too."""
+    mark(service, batch)
+    supervisor(service.layout).stop(service)
+
+
+def resume(layout: Layout, batch: str) -> list[ServiceFolder]:
+    paused = [one for one in layout.services() if one.state().get("paused_by") == batch]
+    for service in paused:
+        if not all(process_state(service, replica).running for replica in service.replicas()):
+            supervisor(layout).stop(service)
+            start(service)
+        mark(service, None)
+    return paused
+
+
+def mark(service: ServiceFolder, batch: str | None) -> None:
+    state = service.state()
+    if state.get("paused_by") != batch:
+        write_json(service.state_file, {**state, "paused_by": batch})

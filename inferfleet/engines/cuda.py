@@ -1,0 +1,27 @@
+"""What the engines share on NVIDIA."""
+
+# The driver that came with each CUDA release. An older one of the same major release runs
+# prebuilt kernels, but may fail on those compiled at start.
+PAIRED_DRIVERS = {
+    "12.1": "530",
+    "12.4": "550",
+    "12.6": "560",
+    "12.8": "570",
+    "12.9": "575",
+    "13.0": "580",
+    "13.2": "595",
+}
+FAILURES = {
+    r"Driver/library version mismatch": "the driver was upgraded while it was loaded. Reboot.",
+    r"system not yet initialized|[Ee]rror 802": "nvidia-fabricmanager is not running.",
+    r"driver version is insufficient|driver on your system is too old": (
+        "the driver is too old for this build of the engine."
+    ),
+    r"CUDA out of memory|OutOfMemoryError|Out of memory error": (
+        "a card ran out of memory. Use more cards, quantization, or a lower memory share."
+    ),
+}
+
+
+def driver_floor(cuda: str) -> str:
+    return "525" if cuda.startswith("12") else "580"

@@ -1,0 +1,27 @@
+"""What a survey must find out about a host, for the services that are to run there."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from inferfleet.accelerators import ACCELERATORS
+from inferfleet.engines import ENGINES
+from inferfleet.engines.settings import plain_env
+from inferfleet.fleet import Service
+from inferfleet.plan.shapes import CONFIG
+
+
+def questions(services: Mapping[str, Service], kind: str) -> dict[str, Any]:
+    """The arguments of probe/survey.py."""
+    models = [s.model.location for s in services.values() if s.model.where == "host"]
+    return {
+        "paths": models + [f"{s.runtime.path}/bin" for s in services.values() if s.runtime.path],
+        "ports": [(s.bind, port) for s in services.values() for port in s.ports],
+        "texts": [f"{folder}/{CONFIG}" for folder in models],
+        "card_query": ACCELERATORS[kind].query,
+        "version_queries": {
+            name: {"argv": query, "runtime": s.runtime.path, "env": plain_env({}, s)}
+            for name, s in services.items()
+            if (query := ENGINES[s.engine].version_query)
+        },
+        "firewall": any(ENGINES[s.engine].opens_ports for s in services.values()),
+    }

@@ -1,0 +1,45 @@
+"""Which ports are taken, and whether nftables can and does close an engine's internal ones."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from inferfleet.probe.layout import Layout, ServiceFolder, read_text
+from inferfleet.probe.queries import ask
+
+_LISTEN = "0A"
+
+
+def listening_ports() -> list[int]:
+    tables = (read_text(Path("/proc/net", name)).splitlines()[1:] for name in ("tcp", "tcp6"))
+    rows = (line.split() for table in tables for line in table)
+    return sorted({int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == _LISTEN})
+
+
+def closable_ports(layout: Layout) -> str | None:
+    """Tries the two kinds of rule in templates/close-ports.sh.j2, without adding them."""
+    if layout.supervisor != "systemd":
+        return None
+    tree = "unified/" if os.path.isdir("/sys/fs/cgroup/unified") else ""
+    if _accepts(f'socket cgroupv2 level 1 "{tree}system.slice" reject'):
+        return "all ports"
+    return "named ports" if _accepts("tcp dport 1 reject with tcp reset") else None
+
+
+def _accepts(rule: str) -> bool:
+    table = f"table inet inferfleet {{ chain c {{ type filter hook input priority 0; {rule}; }}; }}"
+    return bool(ask(["nft", "--check", table])["status"] == 0)
+
+
+def is_exposed(service: ServiceFolder, running: Sequence[int]) -> bool:
+    if not running or not service.manifest().get("closed_ports"):
+        return False
+    # Where ports are closed only if possible, a host that cannot is no fault.
+    tables = ask(["nft", "list", "tables"]) if service.layout.supervisor == "systemd" else {}
+    if tables.get("status") != 0:
+        return bool(service.manifest()["closed_ports"] == "required")
+    return not {service.firewall_table(replica) for replica in running} <= set(
+        tables["output"].split()
+    )

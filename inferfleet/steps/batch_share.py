@@ -1,0 +1,151 @@
+"""One host's part in a batch. A failure here fails that host, and leaves the others working."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from inferfleet.errors import Failure
+from inferfleet.results.outputs import Outputs
+from inferfleet.steps.bring_up import start_order
+from inferfleet.steps.console import progress
+from inferfleet.steps.link import LinkLost, Payload
+from inferfleet.steps.results import bring_home
+from inferfleet.steps.run import HostPlan
+from inferfleet.steps.server import Server
+
+
+@dataclass(eq=False)
+class Share:
+    server: Server
+    outputs: Outputs
+    # The services that are stopped while it runs.
+    pausing: list[str]
+    # The prompts that it was dealt.
+    keys: list[str] = field(default_factory=list)
+    figures: dict[str, Any] = field(default_factory=dict)
+    # False once we cannot be sure of having all that the host has made.
+    is_reachable: bool = True
+    _offsets: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def plan(self) -> HostPlan:
+        return self.server.plan
+
+    @property
+    def description(self) -> str:
+        text = f"run its share of {len(self.outputs.missing):,} prompts for {self.outputs.service}"
+        return text + "".join(f", stopping {name} meanwhile" for name in self.pausing)
+
+    def catch_up(self) -> None:
+        """Wait for what an interrupted run left going, and take its outputs."""
+        self.server.standing.state = "done"
+        with self._failing_the_host():
+            self.plan.agent.lock()
+            if self.server.deployment.seen.current:
+                self._note(self._follow(None) or {"figures": [], "resumed": []})
+                self._fetch()
+
+    def work(self) -> None:
+        if not self.keys:
+            return
+        server = self.server
+        errors: list[str] = []
+        server.standing.state, server.standing.release = (
+            "batch running",
+            server.deployment.release.id,
+        )
+        server.standing.manifest = server.deployment.blueprint.manifest()
+        with self._failing_the_host():
+            server.log(f"running {len(self.keys):,} prompts")
+            self.plan.agent.call("install", **start_order(server))
+            self._send_prompts()
+            with self.plan.timed("batch"):
+                outcome = self._follow(self._job())
+            self._note(outcome)
+            self._fetch()
+            errors = outcome["errors"] or self._refused()
+            server.standing.state = "failed" if errors else "done"
+            bring_home(server)
+        if errors:
+            self.plan.fail(f"{self.outputs.service}: " + "\n".join(errors))
+
+    def clear_away(self) -> None:
+        """The user's prompts and outputs do not stay on the host."""
+        if self.is_reachable:
+            with self._failing_the_host():
+                self.plan.agent.call("remove", name=self.server.name)
+
+    @contextmanager
+    def _failing_the_host(self) -> Iterator[None]:
+        try:
+            yield
+        except Failure as failure:
+            self.is_reachable = False
+            self.server.standing.state = (
+                "unreachable" if isinstance(failure, LinkLost) else "failed"
+            )
+            self.plan.fail(f"{self.outputs.service}: {failure}")
+
+    def _job(self) -> dict[str, Any]:
+        service = self.server.service
+        return {
+            "id": self.plan.run.id,
+            "task": "batch",
+            "prompts": len(self.keys),
+            "may_stop": bool(service.batch and service.batch.stop_service),
+            "timeout": service.rollout.ready_timeout,
+            "failures": self.server.deployment.blueprint.engine.failures,
+        }
+
+    def _follow(self, job: dict[str, Any] | None) -> Any:
+        name = self.server.name
+        with progress(f"[{self.plan.host.name}] {name}") as report:
+            if job is None:
+                return self.plan.agent.call("wait_out", report=report, name=name)
+            return self.plan.agent.call("follow", report=report, name=name, job=job)
+
+    def _send_prompts(self) -> None:
+        replicas, prompts = self.server.service.replicas, self.outputs.prompts
+        rows = [json.dumps({"key": key, "prompt": prompts[key].text}) + "\n" for key in self.keys]
+        files = ["".join(rows[replica::replicas]).encode() for replica in range(replicas)]
+        sizes = list(map(len, files))
+        payload = Payload(sum(sizes), files)
+        self.plan.agent.call("put_prompts", payload=payload, name=self.server.name, sizes=sizes)
+
+    def _fetch(self) -> None:
+        plan, name = self.plan, self.server.name
+        with plan.timed("collect"):
+            while (page := plan.agent.call("read_outputs", name=name, offsets=self._offsets))[
+                "lines"
+            ]:
+                self.outputs.add(plan.run.id, plan.host.name, page["lines"])
+                self._offsets = page["offsets"]
+
+    def _note(self, outcome: dict[str, Any]) -> None:
+        for name in outcome["resumed"]:
+            self.plan.host.log(f"{name} is back")
+        if replicas := list(filter(None, outcome["figures"])):
+            self.figures = _pooled(replicas)
+            self.server.standing.proof = {"benchmark": self.figures, "key": None}
+
+    def _refused(self) -> list[str]:
+        missing = set(self.outputs.missing)
+        if not (keys := [key for key in self.keys if key in missing]):
+            return []
+        line = self.outputs.prompts[keys[0]].line
+        why = self.outputs.errors.get(keys[0], {}).get("error", "no output came back")
+        return [f"the engine turned down {len(keys):,} of its prompts. Line {line}: {why}"]
+
+
+def _pooled(replicas: list[dict[str, Any]]) -> dict[str, Any]:
+    """Replicas run side by side, so the host's time is that of its slowest."""
+    total = {key: sum(figures[key] for figures in replicas) for key in replicas[0]}
+    seconds = total["duration"] = max(figures["duration"] for figures in replicas)
+    tokens_in, tokens_out = total["total_input_tokens"], total["total_output_tokens"]
+    total["request_throughput"] = total["completed"] / seconds
+    total["output_throughput"] = tokens_out / seconds
+    total["total_token_throughput"] = tokens_in and (tokens_in + tokens_out) / seconds
+    # Tokens that the engine did not count are absent, not zero.
+    return {key: value for key, value in total.items() if value or key in ("completed", "failed")}

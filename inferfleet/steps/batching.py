@@ -1,0 +1,116 @@
+"""The steps of batch: works out what is missing, and spreads that over the hosts."""
+
+from dataclasses import dataclass, field
+from functools import partial
+
+from pyinfra.api import State
+from pyinfra.api.operation import OperationMeta
+
+from inferfleet.errors import Failure
+from inferfleet.plan.batches import BatchBlueprint, find_room, prompts_of
+from inferfleet.plan.checks import check_runtime_path
+from inferfleet.results.outputs import Outputs
+from inferfleet.results.table import name_hosts
+from inferfleet.steps.batch_share import Share
+from inferfleet.steps.changes import add_operation, announce
+from inferfleet.steps.planning import blueprint_of, for_services, server_of
+from inferfleet.steps.run import HostPlan, Refusal, Run
+
+
+@dataclass(eq=False)
+class _Job:
+    """One service's batch, over all of its hosts."""
+
+    outputs: Outputs
+    shares: list[Share] = field(default_factory=list)
+
+
+def check_batch(plan: HostPlan) -> None:
+    """Plan each service that has a `batch`, so that the staging steps prepare for that."""
+    run = plan.run
+    run.pursue("run a batch")
+    shares = [share for job in _jobs(run) for share in job.shares]
+    by_host = {host: [s.server for s in shares if s.plan.host.name == host] for host in run.plans}
+    run.once("servers", lambda: by_host)
+
+
+def run_batch(plan: HostPlan) -> OperationMeta:
+    """Run the prompts that have no output yet, and write all outputs in the input's order."""
+    check_batch(plan)
+    run, jobs = plan.run, _jobs(plan.run)
+    announce(plan, [s.description for job in jobs for s in job.shares if s.plan is plan])
+    # As in a rollout, the first host to get here sets the whole fleet going.
+    take_part = partial(run.once, "drive", partial(_drive, run, jobs, plan.host.state))
+    return add_operation(plan, "Run the batch", lambda: [take_part] if jobs else [])
+
+
+def _jobs(run: Run) -> list[_Job]:
+    return run.once("batches", lambda: _plan(run))
+
+
+def _plan(run: Run) -> list[_Job]:
+    def draft(plan: HostPlan, name: str) -> BatchBlueprint:
+        check_runtime_path(plan.services[name], plan.seen)
+        return BatchBlueprint.of(blueprint_of(plan, name, on_empty_host=True))
+
+    names = [name for name, service in run.file.fleet.services.items() if service.batch]
+    drafts = {name: for_services(run, draft, [name]) for name in names}
+    if not any(found for by_host in drafts.values() for found in by_host.values()):
+        raise Refusal("No service on these hosts has a batch. Add batch: {input: FILE} to one.")
+    run.standings.clear()
+    jobs = (_plan_job(run, name, by_host) for name, by_host in drafts.items())
+    return list(filter(None, jobs))
+
+
+def _plan_job(run: Run, name: str, drafts: dict[str, list[BatchBlueprint]]) -> _Job | None:
+    blueprints = {host: found[0] for host, found in drafts.items() if found}
+    if not blueprints:
+        return None
+    any_one = next(iter(blueprints.values()))
+    try:
+        with run.file.at("services", name):
+            prompts = prompts_of(any_one.service, any_one.batch)
+    except Failure as failure:
+        raise Refusal(str(failure)) from None
+    outputs = Outputs(name, prompts, [blueprint.recipe for blueprint in blueprints.values()])
+    outputs.adopt_earlier()
+    if outputs.complete_file:
+        run.notes.append(f"{name}: nothing is missing from {outputs.complete_file}")
+        return None
+    if not outputs.missing:
+        return _Job(outputs)
+
+    def share(plan: HostPlan, name: str) -> Share:
+        blueprint, pausing = find_room(blueprints[plan.host.name], plan.seen)
+        return Share(server_of(plan, name, blueprint), outputs, pausing)
+
+    return _Job(
+        outputs, [one for found in for_services(run, share, [name]).values() for one in found]
+    )
+
+
+def _drive(run: Run, jobs: list[_Job], state: State) -> None:
+    run.worth_recording = True
+    if failed := [host.name for host in state.inventory if host in state.failed_hosts]:
+        for plan in run.plans.values():
+            plan.fail(f"not started, because {name_hosts(failed)} failed.")
+        return
+    for job in jobs:
+        _run_job(run, job)
+
+
+def _run_job(run: Run, job: _Job) -> None:
+    outputs = job.outputs
+    run.each(Share.catch_up, job.shares)
+    missing, able = outputs.missing, [share for share in job.shares if share.is_reachable]
+    # Dealt like cards, so that long prompts that lie together do not all go to one host.
+    for turn, share in enumerate(able):
+        share.keys = missing[turn :: len(able)]
+    run.each(Share.work, able)
+    figures = {share.plan.host.name: share.figures for share in job.shares if share.figures}
+    path = outputs.write(run.id, {"hosts": figures})
+    # Only now that the outputs are safe here may the hosts forget them.
+    run.each(Share.clear_away, able)
+    total, lacking = len(outputs.prompts), len(outputs.missing)
+    note = f"{outputs.service}: {total - lacking:,} of {total:,} outputs are in {path}"
+    run.notes.append(note + (f"\nRun again for the other {lacking:,}." if lacking else ""))
