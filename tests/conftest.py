@@ -2,6 +2,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.controller import MODEL, unavailable
+from tests.support.rendering import Renderer
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -16,3 +17,8 @@ def real_model():
         return huggingface_hub.snapshot_download(MODEL, allow_patterns=["*.json", "*.safetensors"])
     except Exception as error:
         unavailable(f"cannot download {MODEL}: {error}")
+
+
+@pytest.fixture
+def render(tmp_path):
+    return Renderer(tmp_path)

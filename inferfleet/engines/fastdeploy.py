@@ -219,6 +219,11 @@ def _doubts(
     if length > (count(env, "HPU_WARMUP_MODEL_LEN", under="env") or length):
         advice = f"the workload's {length} tokens would compile graphs while serving. Raise it."
         yield ("env", "HPU_WARMUP_MODEL_LEN"), advice
+    if "FD_LOG_DIR" in service.env:
+        yield (
+            ("env", "FD_LOG_DIR"),
+            "its logs are collected and searched only in their usual place.",
+        )
     if service.api_key and service.open_internal_ports:
         yield ("open_internal_ports",), "/config-info on the metrics port gives away the key."
 

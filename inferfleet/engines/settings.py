@@ -124,4 +124,4 @@ def by_version(table: Mapping[str, T], version: Version) -> T:
 
 def python_version_query(python: str, names: Sequence[str], site_of: str) -> tuple[str, ...]:
     """Reads the metadata of the first of `names` that is installed, and imports none of it."""
-    return (python, "-c", _PRINT_VERSION, site_of, *names)
+    return (python, "-B", "-c", _PRINT_VERSION, site_of, *names)

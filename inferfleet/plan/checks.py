@@ -150,7 +150,7 @@ def check_ports(blueprint: Blueprint, host: Survey) -> Iterator[Doubt]:
     if host.firewall:
         cause = "the host's nftables cannot tell a service's sockets from others"
     else:
-        cause = "closing them takes root, systemd and the nftables package"
+        cause = "closing them takes root, systemd and a working nft (package nftables)"
     if blueprint.closed_ports == "required" and not host.firewall:
         message = f"{blueprint.service.engine} opens internal ports to the network, and {cause}. "
         raise SettingError(f"{message}{_OPT_IN}", "engine")

@@ -2,9 +2,10 @@ import subprocess
 import sys
 
 import pytest
+import yaml
 
-from tests.support import lab
-from tests.support.controller import Controller, unavailable
+from tests.support import accelerated, lab
+from tests.support.controller import PROJECT, Controller, unavailable
 
 
 @pytest.fixture(scope="session")
@@ -36,3 +37,26 @@ def fleet_of(hosts, tmp_path):
         (tmp_path / "known_hosts").unlink(missing_ok=True)
         controller.write()
         controller.pyinfra("remove", "-y")
+
+
+@pytest.fixture
+def recipe(fleet_of):
+    """Dresses hosts for a fleet file in inventories/. Returns a controller and one service."""
+    dressed = []
+
+    def make(name, chosen, service=None, user="ops", **dress):
+        fleet = yaml.safe_load((PROJECT / "inventories" / f"{name}.yaml").read_text())
+        settings = fleet["services"][service or next(iter(fleet["services"]))]
+        accelerator = fleet["groups"][settings["group"]]["accelerator"]
+        for host in chosen:
+            dressed.append(host)
+            accelerated.dress(host, accelerator["kind"], **dress)
+        controller = fleet_of(chosen, user)
+        controller.group["accelerator"] = accelerator
+        # One round of requests shows as much as four.
+        workload = settings["workload"] | {"requests": settings["workload"]["concurrency"]}
+        return controller, settings | {"group": "pool", "workload": workload}
+
+    yield make
+    for host in dressed:
+        accelerated.undress(host)

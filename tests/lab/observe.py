@@ -6,12 +6,22 @@ UNIT = "inferfleet-llm@0.service"
 SERVICE = "/opt/inferfleet/services/llm"
 
 
-def starts(host):
-    return json_lines(host.path(f"{SERVICE}/work/0/starts.log"))
+def starts(host, replica=0, service="llm"):
+    return json_lines(host.path(f"/opt/inferfleet/services/{service}/work/{replica}/starts.log"))
 
 
 def requests(host):
     return json_lines(host.path(f"{SERVICE}/work/0/requests.log"))
+
+
+def flag(start, name):
+    return start["argv"][start["argv"].index(name) + 1]
+
+
+def reachable(visitor, host, ports):
+    """Those of `host`'s ports to which `visitor` can connect."""
+    tries = (f"timeout 2 bash -c '</dev/tcp/{host.address}/{p}' && echo {p}" for p in ports)
+    return [int(port) for port in visitor.run("; ".join(tries), check=False).split()]
 
 
 def link(host, name):

@@ -32,7 +32,7 @@ def free_port():
 
 
 def json_lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    return [json.loads(line) for line in path.read_bytes().splitlines()] if path.exists() else []
 
 
 @dataclass

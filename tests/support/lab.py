@@ -122,6 +122,8 @@ class LabHost:
         boot = (
             f"exec systemd-nspawn --boot --directory={self.disk}/root --machine={self.name} "
             "--register=no --keep-unit --console=passive --resolv-conf=off "
+            # For nftables, in the host's own network namespace.
+            "--capability=CAP_NET_ADMIN "
             f"--network-namespace-path=/run/netns/{self.name}"
         )
         status = REBOOT_STATUS

@@ -11,6 +11,7 @@ PURE = ["errors", "fleet", "accelerators", "engines", "plan", "probe", "resource
 MAY_IMPORT = {
     "probe": ["probe"],
     "agent": ["probe", "agent"],
+    "runners": [],
     "fleet": PURE[:2],
     "accelerators": PURE[:3],
     "engines": PURE[:4],

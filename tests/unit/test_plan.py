@@ -189,3 +189,21 @@ def test_a_model_on_the_host_is_known_by_its_sizes_and_times():
         on_host(None)
     with pytest.raises(SettingError, match="converted on this machine"):
         on_host(dict.fromkeys(["config.json", "tokenizer.json", "model.safetensors"], (1, 1)))
+
+
+def test_an_upgrade_of_inferfleet_restarts_nothing_and_voids_no_proof():
+    """These are the ids that hosts already have."""
+    own = blueprint(engine="command", command=["run", "{port}"], replicas=2, api_key={"env": "K"})
+    checked = blueprint(checks=[{"prompt": "a", "contains": "b"}])
+
+    assert [one.release(Layout()).id for one in (blueprint(), own)] == ["599afaf15d", "2bd0d1d5fe"]
+    assert Deployment(checked, {}, host()).proof_key == "1eb5287ce8"
+
+
+def test_a_release_has_one_id_on_any_cards_but_its_cache_follows_the_driver():
+    here = replace(blueprint(engine="fastdeploy"), hardware=Hardware("gaudi"), cards=((0, 1),))
+    there = replace(here, hardware=Hardware("gaudi", driver="1.23.0"), cards=((6, 7),))
+    tuned = replace(here, service=service(engine="fastdeploy", args={"max-num-seqs": 8}))
+
+    assert here.release(Layout()).id == there.release(Layout()).id != tuned.release(Layout()).id
+    assert tuned.cache == here.cache != there.cache

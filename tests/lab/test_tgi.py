@@ -1,0 +1,75 @@
+"""TGI's recipes on hosts with stand-ins for the cards and the engine."""
+
+import json
+
+import pytest
+
+from tests.lab import observe
+
+pytestmark = pytest.mark.lab
+
+
+def write_measurements(folder, ranks):
+    (folder / "hqt").mkdir(exist_ok=True)
+    config = {"mode": "QUANTIZE", "observer": "maxabs", "dump_stats_path": "./hqt/measure"}
+    (folder / "hqt/quant.json").write_text(json.dumps(config))
+    for rank in ranks:
+        (folder / f"hqt/measure_hooks_maxabs_{rank}_8.npz").write_bytes(b"rank %d" % rank)
+
+
+def test_the_mlperf_recipe_serves_token_ids_and_then_fp8(hosts, recipe):
+    host, visitor = hosts[:2]
+    controller, service = recipe("llama-70b-tgi-mlperf", [host], driver="1.14.0-9e8ecf8")
+    controller.write_services(llm=service)
+
+    served = controller.serve()
+
+    assert "services.llm" not in served.output
+    ports = observe.starts(host)[0]["internal_ports"]
+    assert 29500 in ports
+    assert observe.reachable(host, host, ports) == ports
+    assert observe.reachable(visitor, host, ports) == []
+    summary = controller.summary(host.address)
+    assert summary["total_input_tokens"] == summary["total_output_tokens"] == 128 * 1024
+    assert summary["warnings"] == []
+    assert '"id": 3681' in controller.shell(served.curl_line)
+
+    env = service["env"] | {"QUANT_CONFIG": "hqt/quant.json"}
+    fp8 = {"quantization": "fp8", "files": ["hqt"], "env": env}
+    workload = {"scenario": "server", "concurrency": 8, "output_tokens": 64}
+    controller.write_services(llm=service | fp8 | {"workload": workload})
+    write_measurements(controller.folder, ranks=[0, 1, 2, 3, 4, 6, 7])
+    refused = controller.serve(status=1).output
+    assert "hqt/measure_hooks_maxabs_5_8.npz is not among" in refused
+    assert len(observe.starts(host)) == 1
+
+    write_measurements(controller.folder, ranks=[5])
+    controller.serve()
+    scales = f"{observe.SERVICE}/work/0/hqt/measure_hooks_maxabs_MAXABS_HW_5_8.npz"
+    assert host.run(f"cat {scales}") == "rank 5"
+    assert observe.starts(host)[1]["env"]["PREFILL_BATCH_BUCKET_SIZE"] == "4"
+    assert "start and prove" not in controller.serve().output
+
+
+@pytest.mark.parametrize(
+    ("name", "tgi", "replicas", "warning"),
+    [
+        ("llama-70b-tgi-gaudi", "3.3.5-dev0", 1, "made for driver 1.21, and may fail on 1.22.0"),
+        ("llama-70b-tgi-nvidia", "3.3.6-dev0", 2, ""),
+    ],
+)
+def test_tgi_3_serves_text_with_its_rendezvous_closed(hosts, recipe, name, tgi, replicas, warning):
+    host, visitor = hosts[:2]
+    controller, service = recipe(name, [host], tgi=tgi)
+    controller.write_services(llm=service)
+
+    served = controller.serve()
+
+    assert warning in served.output
+    ports = [p for i in range(replicas) for p in observe.starts(host, i)[0]["internal_ports"]]
+    assert len(set(ports)) == 2 * replicas
+    assert observe.reachable(host, host, ports) == ports
+    assert observe.reachable(visitor, host, ports) == []
+    summary = controller.summary(host.address)
+    assert (summary["failed"], summary["warnings"]) == (0, [])
+    assert summary["answers"][0]["answers"][0].startswith(" Paris")

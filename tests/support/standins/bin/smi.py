@@ -1,0 +1,23 @@
+#!/usr/bin/python3 -B
+"""hl-smi or nvidia-smi, by the name that it is called under: their CSV queries alone."""
+
+import sys
+
+sys.path.append("/opt/engines/lib/python3.11/site-packages")
+from standin import HOST, is_busy
+
+on_gaudi = sys.argv[0].endswith("hl-smi")
+fields = (sys.argv[2] if on_gaudi else sys.argv[1].partition("=")[2]).split(",")
+total, idle = (98304, 768) if on_gaudi else (81559, 0)
+print(", ".join(f"{field} [MiB]" if "memory" in field else field for field in fields))
+# hl-smi's rows come in no order.
+for card in sorted(range(HOST["cards"]), reverse=on_gaudi):
+    row = {
+        "module_id" if on_gaudi else "index": card,
+        "name": "HL-225" if on_gaudi else "NVIDIA H100 80GB HBM3",
+        "driver_version": HOST["driver"],
+        "memory.total": f"{total} MiB",
+        "memory.used": f"{total if is_busy(card) else idle} MiB",
+        "compute_cap": "9.0",
+    }
+    print(", ".join(str(row[field]) for field in fields))

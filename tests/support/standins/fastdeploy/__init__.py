@@ -1,0 +1,1 @@
+"""FastDeploy with no model, and with the quirks that its source shows."""

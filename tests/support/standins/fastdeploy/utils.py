@@ -1,0 +1,9 @@
+from argparse import ArgumentParser
+
+
+class FlexibleArgumentParser(ArgumentParser):
+    pass
+
+
+class EngineError(Exception):
+    pass

@@ -1,0 +1,137 @@
+import json
+
+import pytest
+
+from inferfleet.errors import Failure
+from tests.support.rendering import CPU, GAUDI, NVIDIA, flags_of
+
+GRAPHS = "graph-optimization-config"
+MTP = {"speculative-config": {"method": "mtp"}}
+
+
+@pytest.mark.parametrize(
+    ("workload", "args", "blocks", "warmed", "reserve"),
+    [
+        ((2048, 1024, 128), {}, 3072, 3072, 8),
+        ((1000, 200, 10), {}, 100, 1280, 2),
+        ((1000, 200, 10), {"block-size": 64, "max-num-seqs": 20}, 380, 1216, 4),
+        # One request of the longest length must fit: (256 + 1) / 0.991.
+        ((100, 100, 1), {"max-model-len": 32768}, 260, 256, 1),
+    ],
+)
+def test_on_gaudi_the_cache_and_the_warm_up_follow_the_workload(
+    render, workload, args, blocks, warmed, reserve
+):
+    lengths = dict(zip(("input_tokens", "output_tokens", "concurrency"), workload, strict=True))
+    rendered = render("fastdeploy", GAUDI, workload=lengths, args=args)
+
+    assert rendered.flags["--num-gpu-blocks-override"] == str(blocks)
+    assert rendered.env["HPU_WARMUP_MODEL_LEN"] == str(warmed)
+    assert rendered.env["FD_ENC_DEC_BLOCK_NUM"] == str(reserve)
+
+
+def test_the_kernel_path_starts_in_the_runtime(render):
+    path = render("fastdeploy", GAUDI, runtime={"path": "/opt/fd"}).env["GC_KERNEL_PATH"]
+
+    assert path.startswith("/opt/fd/lib/python3.10/site-packages/paddle_custom_device/")
+
+
+def test_ports_that_the_user_gives_step_on_for_each_replica(render):
+    args = {"metrics-port": 9001, "engine-worker-queue-port": 9002, "cache-queue-port": 9003}
+
+    second = flags_of(render("fastdeploy", GAUDI, replicas=2, args=args).launches[1].argv)
+
+    assert [second[f"--{flag}"] for flag in ("port", *args)] == ["8001", "9004", "9005", "9006"]
+
+
+@pytest.mark.parametrize(
+    ("port", "message"),
+    [(12000, "port 20000 is wanted by"), (8256, "System V message queue 33 is wanted by")],
+)
+def test_two_services_whose_internals_would_meet_are_refused(render, port, message):
+    service = {"group": "pool", "engine": "fastdeploy", "model": "/m"}
+
+    with pytest.raises(Failure, match=message):
+        render.services(GAUDI, one=service, two=service | {"port": port})
+
+
+@pytest.mark.parametrize("version", ["2.3.0", "2.4.0", "2.5.0", "2.6.0"])
+def test_mtp_has_graphs_on_the_target_alone_in_one_pool(render, version):
+    flags = render("fastdeploy", NVIDIA, version, args=MTP).flags
+
+    assert json.loads(flags["--speculative-config"]) == {"method": "mtp", "model": "/models/m/mtp"}
+    assert json.loads(flags[f"--{GRAPHS}"]) == {
+        "use_cudagraph": True,
+        "draft_model_use_cudagraph": False,
+        "use_unique_memory_pool": True,
+    }
+
+
+def test_the_users_keys_go_over_those_for_mtp_even_as_pasted_json(render):
+    args = {
+        "speculative_config": '{"method": "mtp", "model": "/drafts/d"}',
+        GRAPHS: {"draft_model_use_cudagraph": True, "use_unique_memory_pool": None},
+    }
+
+    flags = render("fastdeploy", NVIDIA, args=args).flags
+
+    assert json.loads(flags["--speculative-config"])["model"] == "/drafts/d"
+    assert flags[f"--{GRAPHS}"] == '{"use_cudagraph":true,"draft_model_use_cudagraph":true}'
+    assert f"--{GRAPHS}" not in render("fastdeploy", NVIDIA).flags
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        (
+            {"args": {GRAPHS: {"use_cuda_graph": True}}},
+            f"args.{GRAPHS}.use_cuda_graph: FastDeploy 2.4.0 does not have this. "
+            'Did you mean "use_cudagraph"?',
+        ),
+        (
+            {"args": {"speculative-config": {"method": "mtp", "num_spec_tokens": 1}}},
+            'Did you mean "num_speculative_tokens"?',
+        ),
+        ({"args": {"speculative-config": {"verify_strategy": "x"}}}, "it came in 2.6"),
+        ({"args": {"speculative-config": {"method": "suffix"}}}, "Choose from: mtp, ngram_match"),
+        ({"args": {"speculative-config": "{method: mtp}"}}, "this is not JSON"),
+        ({"args": {GRAPHS: {"use_cudagraph": "off"}}}, "write true or false"),
+        ({"args": {"use-cudagraph": True}}, "gone since 2.3"),
+        ({"args": {"metrics-port": None}}, "write a port"),
+        ({"args": {"num-gpu-blocks-override": 10}}, "the longest request needs 58 blocks"),
+        ({"workload": {"concurrency": 257}}, "workload.concurrency: FastDeploy 2.4.0 runs at most"),
+        (
+            {"args": {"max-model-len": 192}},
+            "workload: a request has 192 tokens, but max-model-len is 192",
+        ),
+        (
+            {
+                "workload": {"concurrency": 3},
+                "args": {"speculative-config": {"method": "mtp", "num_speculative_tokens": 2}},
+            },
+            "needs an even number of tokens",
+        ),
+        ({"version": "2.3.0", "api_key": {"env": "KEY"}}, "api_key: FastDeploy 2.3.0 has no keys"),
+        ({"task": "embed", "batch": {"prompts": 1}}, "no offline API for task embed. Use vllm"),
+    ],
+)
+def test_what_it_would_drop_or_die_of_is_refused(render, settings, message):
+    assert message in render.refusal("fastdeploy", NVIDIA, **settings)
+
+
+def test_it_needs_cards_and_speculates_only_on_nvidia(render):
+    assert "needs gaudi or nvidia cards" in render.refusal("fastdeploy", CPU)
+    assert "cannot speculate on Gaudi" in render.refusal("fastdeploy", GAUDI, args=MTP)
+
+
+def test_a_faked_acceptance_rate_is_flagged_beside_the_figures(render):
+    args = {"speculative-config": {"method": "mtp", "benchmark_mode": True}}
+
+    rendered = render("fastdeploy", NVIDIA, args=args)
+
+    assert "fakes the acceptance rate" in rendered.warnings
+    assert rendered.launches[0].caveats == ("the acceptance rate is faked",)
+
+
+def test_its_one_flag_with_an_underscore_keeps_it(render):
+    assert "--lm_head-fp32" in render("fastdeploy", NVIDIA, args={"lm_head-fp32": True}).flags

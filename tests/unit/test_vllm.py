@@ -1,0 +1,125 @@
+import pytest
+
+from inferfleet.errors import Failure
+from tests.support.rendering import CPU, GAUDI, NVIDIA
+
+
+def test_it_spans_every_card_and_leaves_the_memory_to_a_release_that_sizes_it(render):
+    assert render("vllm", NVIDIA, "0.35.0", model="owner/name").launches[0].argv == (
+        *("vllm", "serve", "/opt/inferfleet/models/name-ID", "--host", "127.0.0.1"),
+        *("--port", "8000", "--served-model-name", "owner/name", "--tensor-parallel-size", "8"),
+        *("--max-num-seqs", "256", "--kv-cache-dtype", "auto", "--shutdown-timeout", "60"),
+    )
+    assert render("vllm", NVIDIA, "0.33.0").flags["--gpu-memory-utilization"] == "0.92"
+
+
+@pytest.mark.parametrize(
+    ("version", "flag", "value"),
+    [
+        ("0.6.4", "--task", "embedding"),
+        ("0.10.0", "--task", "embed"),
+        ("0.10.1", "--runner", "pooling"),
+        ("0.35.0", "--runner", "pooling"),
+    ],
+)
+def test_embedding_is_asked_for_in_each_releases_way(render, version, flag, value):
+    flags = render("vllm", NVIDIA, version, task="embed", args={"max-model-len": 512}).flags
+
+    assert flags[flag] == value
+    assert (flags["--tensor-parallel-size"], flags["--max-model-len"]) == ("8", "512")
+
+
+@pytest.mark.parametrize(
+    ("version", "args", "words"),
+    [
+        ("0.6.6", {"enable-chunked-prefill": False}, "--enable-chunked-prefill false"),
+        ("0.30.0", {"enable-chunked-prefill": False}, "--no-enable-chunked-prefill"),
+        ("0.30.0", {"no_enable_prefix_caching": True}, "--no-enable-prefix-caching"),
+        ("0.30.0", {"disable-log-requests": True}, "--no-enable-log-requests"),
+        ("0.30.0", {"disable-log-requests": False}, "--enable-log-requests"),
+        ("0.6.6", {"enable-log-requests": False}, "--disable-log-requests"),
+        ("0.30.0", {"cuda-graph-sizes": [1, 2]}, "--cudagraph-capture-sizes 1 2"),
+        ("0.30.0", {"allowed-origins": ["a", "b"]}, '--allowed-origins ["a","b"]'),
+        ("0.30.0", {"middleware": ["a", "b"]}, "--middleware a --middleware b"),
+        ("0.30.0", {"speculative-config": {"method": "mtp"}}, '{"method":"mtp"}'),
+    ],
+)
+def test_a_flag_is_spelt_for_the_release(render, version, args, words):
+    assert " ".join(render("vllm", CPU, version, args=args).launches[0].argv).endswith(words)
+
+
+@pytest.mark.parametrize(
+    ("version", "args", "message"),
+    [
+        ("0.30.0", {"swap-space": 4}, "args.swap-space: gone since vLLM 0.18.0. Remove it"),
+        ("0.99.0", {"swap-space": 4}, "gone since vLLM 0.18.0"),
+        ("0.9.2", {"speculative-model": "x"}, "Write speculative-config: {model: ...}"),
+        ("0.6.6", {"runner": "pooling"}, "it came in 0.10.1"),
+        ("0.30.0", {"max_model_lenn": 9}, 'Did you mean "max-model-len"?'),
+        ("0.30.0", {"max-model-l": 9}, 'Did you mean "max-model-len"?'),
+        ("0.30.0", {"-tp": 2}, "set the service's tensor_parallel"),
+        ("0.30.0", {"hf-token": "x"}, "Pass it under env, as a secret"),
+        ("0.30.0", {"enforce-eager": "yes"}, "this is a switch"),
+        ("0.30.0", {"dtype": True}, "takes a value"),
+        ("0.30.0", {"compilation-config.mode": 3}, "write compilation-config: {key: value}"),
+        ("0.30.0", {"gpu-memory-utilization": 92}, "expected a share"),
+        ("0.30.0", {"max-num-batched-tokens": 128}, "at least max-num-seqs, which is 256"),
+        ("0.30.0", {"enable-lora": True, "no-enable-lora": True}, "given twice"),
+        ("0.5.0", {}, "runtime.version: vLLM 0.5.0 is not supported"),
+        ("latest", {}, "runtime.version: vLLM latest is not supported"),
+    ],
+)
+def test_a_flag_that_would_fail_later_is_refused(render, version, args, message):
+    assert message in render.refusal("vllm", NVIDIA, version, args=args)
+
+
+def test_a_refusal_names_the_line_of_the_flag_as_it_was_spelt(render):
+    text = "groups: {g: {hosts: a}}\nservices:\n  llm:\n    group: g\n    engine: vllm\n"
+    text += "    model: /m\n    args:\n      seed: 1\n      swap_space: 4\n"
+
+    with pytest.raises(Failure, match=r"fleet\.yaml:9: services\.llm\.args\.swap_space: gone"):
+        render.fleet(text)
+
+
+@pytest.mark.parametrize("version", ["0.99.0", "0.9.0+gaudi", "0.30.1.dev5"])
+def test_a_build_that_was_not_read_gets_unknown_flags_with_a_warning(render, version):
+    rendered = render("vllm", CPU, version, args={"brand-new": 1})
+
+    assert rendered.flags["--brand-new"] == "1"
+    assert "args.brand-new: not known in vLLM" in rendered.warnings
+
+
+def test_on_gaudi_the_warm_up_follows_the_workload_and_its_cache_is_kept(render):
+    workload = {"input_tokens": 2048, "output_tokens": 512, "concurrency": 64}
+    rendered = render("vllm", GAUDI, replicas=2, workload=workload)
+
+    assert (rendered.flags["--max-model-len"], rendered.flags["--max-num-seqs"]) == ("3072", "64")
+    assert "--gpu-memory-utilization" not in rendered.flags
+    assert rendered.launches[1].env["HABANA_VISIBLE_MODULES"] == "4,5,6,7"
+    assert rendered.env["PT_HPU_RECIPE_CACHE_CONFIG"].endswith("/,False,20480")
+
+
+def test_measured_fp8_on_gaudi_is_called_inc(render):
+    flags = render("vllm", GAUDI, quantization="fp8", env={"QUANT_CONFIG": "/q.json"}).flags
+
+    assert (flags["--quantization"], flags["--kv-cache-dtype"]) == ("inc", "fp8_inc")
+
+
+def test_on_the_cpu_its_cache_is_bounded_unless_the_user_bounds_it(render):
+    assert render("vllm", CPU).env["VLLM_CPU_KVCACHE_SPACE"] == "4"
+    bounded = render("vllm", CPU, args={"kv-cache-memory-bytes": "1G"})
+    assert "VLLM_CPU_KVCACHE_SPACE" not in bounded.env
+
+
+def test_a_pipeline_takes_more_cards_than_its_tensor_parallelism(render):
+    rendered = render("vllm", NVIDIA, replicas=2, args={"pp": 2})
+
+    assert rendered.flags["--tensor-parallel-size"] == "2"
+    assert rendered.launches[1].env["CUDA_VISIBLE_DEVICES"] == "4,5,6,7"
+
+
+def test_a_public_bind_names_the_routes_that_a_key_leaves_open(render, monkeypatch):
+    monkeypatch.setenv("KEY", "sesame")
+
+    assert "/invocations" in render("vllm", CPU, bind="::", api_key={"env": "KEY"}).warnings
+    assert render("vllm", CPU).warnings == ""

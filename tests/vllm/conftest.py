@@ -1,0 +1,3 @@
+from tests.local.conftest import local
+
+__all__ = ["local"]

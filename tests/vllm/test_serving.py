@@ -1,0 +1,84 @@
+"""Real vLLM and real models on this machine's CPU, through the real playbooks."""
+
+import json
+import subprocess
+
+import pytest
+import yaml
+
+from tests.support import vllm_build
+from tests.support.controller import PROJECT, json_lines
+
+EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
+
+
+@pytest.fixture
+def service(local):
+    """That of inventories/vllm-cpu.yaml."""
+    fleet = yaml.safe_load((PROJECT / "inventories/vllm-cpu.yaml").read_text())
+    runtime = {"path": str(vllm_build.environment(vllm_build.SERVING))}
+    ours = {"group": "pool", "runtime": runtime, "port": local.port}
+    return fleet["services"]["smol"] | ours | {"rollout": {"ready_timeout": 400}}
+
+
+def listening_addresses(local):
+    lines = subprocess.check_output(["ss", "-Hltnp"], text=True).splitlines()
+    ours = [line for line in lines if any(f"pid={pid}," in line for pid in local.processes())]
+    return {line.split()[3].rpartition(":")[0] for line in ours}
+
+
+def test_generation_is_served_and_then_run_offline(local, service):
+    local.env["KEY"] = "open-sesame"
+    questions = [f"What is the capital of {country}?" for country in ("France", "Japan", "Italy")]
+    (local.folder / "prompts.txt").write_text("\n".join([*questions, "word " * 2000]))
+    batch = {"input": "prompts.txt", "chat": True, "stop_service": True}
+    local.write_services(llm=service | {"api_key": {"env": "KEY"}, "batch": batch})
+
+    served = local.serve()
+
+    summary = local.summary("@local")
+    assert (summary["total_input_tokens"], summary["total_output_tokens"]) == (16 * 32, 16 * 16)
+    assert "Paris" in local.shell(served.curl_line)
+    assert listening_addresses(local) == {"127.0.0.1"}
+    assert (
+        local.record()["hosts"]["@local"]["services"]["llm"]["runtime"]["installed"]["version"]
+        == "0.30.0"
+    )
+
+    ran = local.pyinfra("batch", "-y", status=1)
+
+    *answers, too_long = json_lines(local.runs()[-1] / "llm.outputs.jsonl")
+    for answer, city in zip(answers, ("Paris", "Tokyo", "Rome"), strict=True):
+        assert city in answer["text"]
+    assert "1024" in too_long["error"]
+    assert "llm is back" in ran.output
+    assert "Paris" in local.shell(served.curl_line)
+    assert "start and prove" not in local.serve().output
+
+
+def test_embeddings_are_the_same_served_and_offline(local, service):
+    texts = ["A cat sleeps.", "A kitten naps.", "Interest rates rose."]
+    (local.folder / "texts.jsonl").write_text("\n".join(json.dumps({"text": t}) for t in texts))
+    service["args"].pop("max-model-len")
+    check = dict(zip(("prompt", "near", "far"), texts, strict=True))
+    embedding = {"model": EMBEDDER, "task": "embed", "checks": check}
+    local.write_services(llm=service | embedding | {"batch": {"input": "texts.jsonl"}})
+
+    local.pyinfra("batch", "-y")
+    offline = json_lines(local.runs()[-1] / "llm.outputs.jsonl")
+    served = local.serve()
+
+    online = json.loads(local.shell(served.curl_line))["data"][0]["embedding"]
+    assert [row["prompt"] for row in offline] == texts
+    assert len(online) == 384
+    assert online == pytest.approx(offline[0]["embedding"], abs=1e-4)
+    assert online != pytest.approx(offline[1]["embedding"], abs=1e-4)
+    summary = local.summary("@local")
+    assert (summary["completed"], summary["total_input_tokens"]) == (16, 16 * 34)
+    assert not {"output_throughput", "median_ttft_ms"} & set(summary)
+
+
+def test_a_cache_that_cannot_hold_a_request_is_explained(local, service):
+    local.write_services(llm=service | {"args": service["args"] | {"kv-cache-memory-bytes": "8M"}})
+
+    assert "Likely cause: the KV cache cannot hold one full request" in local.serve(status=1).output
