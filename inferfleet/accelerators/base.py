@@ -40,6 +40,8 @@ class AcceleratorKind:
     group_sizes: tuple[int, ...] = ()
     # The variables that show a process these cards alone.
     select: Callable[[Cards], dict[str, str]] = lambda cards: {}
+    # Every variable by which an engine would pick other cards.
+    card_variables: tuple[str, ...] = ()
     # A glob of the vendor's shell files that a login would read, and a service would not.
     profiles: str | None = None
 

@@ -42,5 +42,6 @@ KIND = AcceleratorKind(
     choose=choose,
     group_sizes=(1, 2, 4, 8),
     select=lambda cards: {"HABANA_VISIBLE_MODULES": listed(cards)},
+    card_variables=("HABANA_VISIBLE_MODULES", "HLS_MODULE_ID", "HPU_VISIBLE_DEVICES"),
     profiles="/etc/profile.d/habanalabs*.sh",
 )

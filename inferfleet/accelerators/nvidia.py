@@ -65,4 +65,5 @@ KIND = AcceleratorKind(
     query=("nvidia-smi", f"--query-gpu={_FIELDS}", "--format=csv"),
     choose=choose,
     select=select,
+    card_variables=("CUDA_VISIBLE_DEVICES",),
 )

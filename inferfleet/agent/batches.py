@@ -53,7 +53,7 @@ def read_outputs(layout: Layout, name: str, offsets: dict[str, int]) -> dict[str
 
 def run(batch: ServiceFolder, job: dict[str, Any], report: Callable[..., None]) -> dict[str, Any]:
     """In the detached job, so that services come back even if the controller has gone."""
-    outcome: dict[str, Any] = {"figures": [], "errors": [], "resumed": []}
+    outcome: dict[str, Any] = {"figures": [], "error": None, "resumed": [], "not_back": []}
     try:
         for service in _in_the_way(batch):
             if not job["may_stop"]:
@@ -63,7 +63,7 @@ def run(batch: ServiceFolder, job: dict[str, Any], report: Callable[..., None]) 
         start(batch)
         outcome["figures"] = _watch(batch, job, report)
     except Failure as failure:
-        outcome["errors"].append(str(failure))
+        outcome["error"] = str(failure)
     finally:
         supervisor(batch.layout).stop(batch)
         resumed = pauses.resume(batch.layout, batch.name)
@@ -72,7 +72,7 @@ def run(batch: ServiceFolder, job: dict[str, Any], report: Callable[..., None]) 
             _warm_again(service, job["timeout"], report)
             outcome["resumed"].append(service.name)
         except Failure as failure:
-            outcome["errors"].append(f"{service.name} did not come back: {failure}")
+            outcome["not_back"].append(f"{service.name} did not come back: {failure}")
     return outcome
 
 

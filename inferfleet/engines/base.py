@@ -31,6 +31,8 @@ class Placement:
     # Its working folder, and one for compiled graphs that outlasts releases.
     work: str = "."
     cache: str = "cache"
+    # The longest request that the model takes, where that is known.
+    context: int | None = None
 
 
 @dataclass(frozen=True)

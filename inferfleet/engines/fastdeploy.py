@@ -1,11 +1,9 @@
 """PaddlePaddle's FastDeploy, on Gaudi and NVIDIA."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from inferfleet.accelerators.base import listed
-from inferfleet.engines import cuda, habana
+from inferfleet.engines import cuda, fastdeploy_gaudi, habana
 from inferfleet.engines.base import Engine, Launch, Needs, Offline, Placement
 from inferfleet.engines.fastdeploy_speculation import (
     SPECULATION,
@@ -22,6 +20,7 @@ from inferfleet.engines.settings import (
     own_keys,
     plain_env,
     python_version_query,
+    quantization,
     request_room,
     served_name,
     share,
@@ -31,9 +30,6 @@ from inferfleet.errors import Doubt, SettingError
 from inferfleet.fleet import Service, Workload
 
 DEFAULT_VERSION = "2.4.0"
-GAUDI_SOFTWARE = "1.22"
-# Where the vendor's Gaudi image has its packages.
-USUAL_SITE = "/usr/local/lib/python3.10/dist-packages"
 # What the engine is sized for, where the fleet file does not say.
 USUAL_WORKLOAD = Workload(input_tokens=2048, output_tokens=1024, concurrency=128)
 
@@ -52,10 +48,9 @@ FLAGS = FlagHistory(
     synonyms=(("--tensor-parallel-size", "-tp", "--tp"),),
 )
 _PORT_FLAGS = ("--metrics-port", "--engine-worker-queue-port", "--cache-queue-port")
-# Prefix caching would multiply the shapes to warm up.
-_GAUDI_FLAGS = {"--block-size": 128, "--kv-cache-ratio": "0.991", "--enable-prefix-caching": False}
 # The completions route drops these fields in silence.
 _CHAT_FIELDS = {"reasoning_max_tokens", "chat_template_kwargs"}
+_USUAL_BATCHED_TOKENS = 8192
 _CAPABILITIES = ("8.0", "8.6", "8.9", "9.0")
 
 
@@ -69,16 +64,22 @@ def launch(service: Service, placement: Placement) -> Launch:
     flags = _defaults(service, placement, workload)
     variables = {"DO_NOT_TRACK": "1", "FD_LOG_DIR": f"{placement.work}/log"}
     if on_gaudi:
-        flags |= _GAUDI_FLAGS
-        variables |= _gaudi_variables(service, placement, workload, flags | given)
+        flags |= fastdeploy_gaudi.FLAGS
+        variables |= fastdeploy_gaudi.variables(service, placement, workload, flags | given)
     else:
         variables |= card_variables(placement)
     env = plain_env(variables, service)
     if on_gaudi:
-        flags["--num-gpu-blocks-override"] = _kv_blocks(workload, flags | given, env)
+        flags["--num-gpu-blocks-override"] = fastdeploy_gaudi.kv_blocks(
+            workload, flags | given, env
+        )
+    if (most := _most_batched_tokens(flags | given)) < _USUAL_BATCHED_TOKENS:
+        flags["--max-num-batched-tokens"] = most
     flags |= given | ports
     flags |= speculation_flags(flags, known, placement)
-    _check(service, known, flags, env)
+    _check(service, known, flags, on_gaudi)
+    if on_gaudi:
+        fastdeploy_gaudi.check_blocks(known, flags, env)
     return Launch(
         argv=("python", "-m", "fastdeploy.entrypoints.openai.api_server", *known.words(flags)),
         env=env,
@@ -93,6 +94,7 @@ def launch(service: Service, placement: Placement) -> Launch:
 
 
 def _defaults(service: Service, placement: Placement, workload: Workload) -> dict[str, Any]:
+    connections = 2 * service.workload.concurrency
     return {
         "--model": placement.model,
         "--served-model-name": served_name(service),
@@ -101,65 +103,22 @@ def _defaults(service: Service, placement: Placement, workload: Workload) -> dic
         **dict.fromkeys(_PORT_FLAGS),
         "--tensor-parallel-size": len(placement.cards),
         "--runner": service.task == "embed" and "pooling",
-        "--quantization": service.quantization,
-        "--max-model-len": request_room(workload),
+        "--quantization": quantization(service),
+        "--max-model-len": request_room(workload, placement.context),
         "--max-num-seqs": workload.concurrency,
         # Its own limit is 512, beyond which a request gets 429 and no place in a queue.
-        "--max-concurrency": service.workload.concurrency > 256 and 2048,
+        "--max-concurrency": connections > 512 and max(2048, connections),
     }
 
 
-def _gaudi_variables(
-    service: Service, placement: Placement, workload: Workload, flags: Mapping[str, Any]
-) -> dict[str, str]:
-    block = count(flags, "--block-size") or 64
-    path, installed = service.runtime.path, placement.installed
-    if installed and not installed.site:
-        raise SettingError("it lacks Paddle's Gaudi plug-in. Install paddle_intel_hpu.", "runtime")
-    site = installed.site if installed else path and f"{path}/lib/python3.10/site-packages"
-    kernels = f"{site or USUAL_SITE}/paddle_custom_device/intel_hpu/libcustom_tpc_perf_lib.so"
-    return habana.log_variables(placement) | {
-        "GC_KERNEL_PATH": f"{kernels}:/usr/lib/habanalabs/libtpc_kernels.so",
-        "PADDLE_DISTRI_BACKEND": "xccl",
-        "PADDLE_XCCL_BACKEND": "intel_hpu",
-        # Paddle's launcher renumbers the chosen cards by their place in this list.
-        "INTEL_HPU_VISIBLE_DEVICES": listed(range(8)),
-        "HPU_VISIBLE_DEVICES": listed(placement.cards),
-        "FD_ATTENTION_BACKEND": "HPU_ATTN",
-        "ENABLE_V1_KVCACHE_SCHEDULER": "1",
-        "FD_ENC_DEC_BLOCK_NUM": str(math.ceil(workload.output_tokens / block)),
-        "HPU_WARMUP_BUCKET": "1",
-        "HPU_WARMUP_MODEL_LEN": str(block * _blocks_per_request(workload, block)),
-        "HPU_PERF_BREAKDOWN_SYNC_MODE": "1",
-        # Some hosts set this to a word, which FastDeploy cannot parse.
-        "HABANA_PROFILE": "0",
-        "FLAGS_intel_hpu_recipe_cache_num": "20480",
-        # With true it empties the folder at each start.
-        "FLAGS_intel_hpu_recipe_cache_config": f"{placement.cache},false,20480",
-    }
+def _most_batched_tokens(flags: Mapping[str, Any]) -> int:
+    """It asserts this too, even of its own default."""
+    return (count(flags, "--max-model-len") or 2048) * (count(flags, "--max-num-seqs") or 8)
 
 
-def _blocks_per_request(workload: Workload, block: int) -> int:
-    return math.ceil((workload.input_tokens + workload.output_tokens) / block)
-
-
-def _kv_blocks(workload: Workload, flags: Mapping[str, Any], env: Mapping[str, str]) -> int:
-    sequences = count(flags, "--max-num-seqs") or workload.concurrency
-    per_request = _blocks_per_request(workload, count(flags, "--block-size") or 64)
-    # The older scheduler, which 2.4 forces on Gaudi, may use only this share of them.
-    least = math.ceil(_least_blocks(flags, env) / (share(flags, "--kv-cache-ratio") or 0.75))
-    return max(per_request * sequences, least)
-
-
-def _least_blocks(flags: Mapping[str, Any], env: Mapping[str, str]) -> int:
-    """It asserts at start that the longest request fits, with the reserve for its output."""
-    longest, block = count(flags, "--max-model-len") or 2048, count(flags, "--block-size") or 64
-    return longest // block + (count(env, "FD_ENC_DEC_BLOCK_NUM", under="env") or 2)
-
-
-def _check(
-    service: Service, known: FlagSet, flags: Mapping[str, Any], env: Mapping[str, str]
-) -> None:
+def _check(service: Service, known: FlagSet, flags: Mapping[str, Any], on_gaudi: bool) -> None:
+    if on_gaudi and service.task == "embed":
+        raise SettingError("FastDeploy cannot embed on Gaudi. Use vllm.", "task")
     if service.api_key and "--api-key" not in known:
         raise SettingError(f"{known.title} has no keys. Remove it, or use 2.4.", "api_key")
     most = 512 if known.version >= (2, 6) else 256
@@ -169,10 +128,10 @@ def _check(
             f"{known.title} runs at most {most} sequences. Set max-num-seqs in args to that.",
             *(("args", "--max-num-seqs") if given else ("workload", "concurrency")),
         )
-    blocks, least = count(flags, "--num-gpu-blocks-override"), _least_blocks(flags, env)
-    if blocks and blocks < least:
-        message = f"the longest request needs {least} blocks. Raise this, or lower max-model-len."
-        raise SettingError(message, "args", "--num-gpu-blocks-override")
+    batched, sequences = count(flags, "--max-num-batched-tokens"), count(flags, "--max-num-seqs")
+    if batched and not (sequences or 8) <= batched <= _most_batched_tokens(flags):
+        message = f"write a number from {sequences or 8} to {_most_batched_tokens(flags)}."
+        raise SettingError(message, "args", "--max-num-batched-tokens")
 
 
 def _dialect(service: Service, on_gaudi: bool) -> dict[str, Any]:
@@ -191,7 +150,7 @@ def _dialect(service: Service, on_gaudi: bool) -> dict[str, Any]:
 def _needs(placement: Placement, flags: Mapping[str, Any]) -> Needs:
     on_gaudi = placement.hardware.kind == "gaudi"
     blocks, block = count(flags, "--num-gpu-blocks-override"), count(flags, "--block-size") or 64
-    quantization = str(flags.get("--quantization") or "")
+    method = str(flags.get("--quantization") or "")
     draft = str((flags.get(SPECULATION) or {}).get("model"))
     inside = draft.removeprefix(f"{placement.model}/")
     return Needs(
@@ -200,10 +159,10 @@ def _needs(placement: Placement, flags: Mapping[str, Any]) -> Needs:
         spare_tokens=1,
         kv_tokens=blocks and blocks * block,
         memory_share=1 if blocks else share(flags, "--gpu-memory-utilization") or 0.9,
-        weight_bits=next((bits for bits in (2, 4, 8) if str(bits) in quantization), None),
+        weight_bits=next((bits for bits in (2, 4, 8) if str(bits) in method), None),
         model_folder=(inside, SPECULATION) if inside != draft else None,
         driver_floor=None if on_gaudi else "535",
-        drivers=(GAUDI_SOFTWARE,) if on_gaudi else (),
+        drivers=(fastdeploy_gaudi.SOFTWARE,) if on_gaudi else (),
     )
 
 

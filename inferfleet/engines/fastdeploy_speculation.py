@@ -59,10 +59,10 @@ def _check(speculation: Mapping[str, Any], flags: Mapping[str, Any], known: Flag
         raise SettingError(message, "args", SPECULATION, "method")
     steps = {key: speculation.get(key, 1) for key in ("num_speculative_tokens", "num_model_steps")}
     for key, value in steps.items():
-        if type(value) is not int or not 1 <= value <= 5:
+        if method != "naive" and (type(value) is not int or not 1 <= value <= 5):
             raise SettingError("write a number from 1 to 5.", "args", SPECULATION, key)
-    per_step = (count(flags, "--max-num-seqs") or 8) * (max(steps.values()) + 1)
-    if method == "mtp" and known.version < (2, 6) and per_step % 2:
+    odd_batch = (count(flags, "--max-num-seqs") or 8) % 2
+    if method == "mtp" and known.version < (2, 6) and odd_batch and max(steps.values()) % 2 == 0:
         raise SettingError(
             f"{known.title} needs an even number of tokens in each step. "
             "Make the concurrency even, or this odd.",

@@ -152,6 +152,8 @@ class FlagSet:
             raise SettingError(f"{message}, or name an older runtime.version.", *keys)
         if not self.was_read:
             return
+        if not name.startswith("--"):
+            raise SettingError("this short name is not known here. Write the flag's long name.")
         if spans:
             message = f"{self.title} does not have this; it came in {spans[-1].first}. Remove it."
             raise SettingError(message, *keys)
@@ -163,12 +165,12 @@ class FlagSet:
         choices = [last.lstrip("-") for above, _, last in relatives if above == parent]
         if nearest := difflib.get_close_matches(own.lstrip("-").lower(), choices, n=1):
             return f'Did you mean "{nearest[0]}"?'
-        return f"Choose from: {', '.join(choices)}." if parent else "Use a flag's long name."
+        return f"Choose from: {', '.join(choices)}." if parent else "Check its spelling."
 
     def _checked(self, flag: str, value: Any) -> Any:
         kind = self._kind(flag)
         if kind in _ON_OR_OFF and not isinstance(value, bool):
-            raise SettingError("this is a switch. Write true or false, without quotes.")
+            raise SettingError("this is a switch. Write a bare true or false.")
         if kind and kind not in _ON_OR_OFF and value is True:
             raise SettingError("this flag takes a value. Write the value in place of true.")
         if kind != "json" or value is False:
@@ -178,7 +180,7 @@ class FlagSet:
             if f"{flag}.{key}" not in self:
                 self._refuse_unknown(f"{flag}.{key}", key)
             if self._kind(f"{flag}.{key}") == "truth" and not isinstance(item, bool | None):
-                raise SettingError("write true or false, without quotes.", key)
+                raise SettingError("write a bare true or false.", key)
         return mapping
 
     def _words(self, flag: str, value: Any) -> list[str]:

@@ -71,6 +71,11 @@ def served_name(service: Service) -> str | None:
     return service.served_name or {"hub": model.location, "controller": model.name}.get(model.where)
 
 
+def quantization(service: Service) -> str | None:
+    """bf16 is a data type, and stands for none."""
+    return None if service.quantization == "bf16" else service.quantization
+
+
 def count(settings: Mapping[str, Any], name: str, under: str = "args") -> int | None:
     """The value of a flag or a variable that other values are worked out from."""
     value = settings.get(name)
@@ -95,10 +100,11 @@ def sized_for(workload: Workload, usual: Workload) -> Workload:
     return usual.model_copy(update=workload.model_dump(exclude_unset=True))
 
 
-def request_room(workload: Workload) -> int:
+def request_room(workload: Workload, at_most: int | None = None) -> int:
     """Tokens for one request, with a quarter more because synthetic prompts vary by tokenizer."""
     needed = 1.25 * workload.input_tokens + workload.output_tokens
-    return max(MIN_REQUEST_ROOM, 256 * math.ceil(needed / 256))
+    room = max(MIN_REQUEST_ROOM, 256 * math.ceil(needed / 256))
+    return min(room, at_most or room)
 
 
 def internal_ports(

@@ -14,11 +14,13 @@ from inferfleet.engines.settings import (
     internal_ports,
     own_keys,
     plain_env,
+    quantization,
     share,
     sized_for,
 )
-from inferfleet.errors import Doubt, SettingError, suggest
+from inferfleet.errors import Doubt, KeyPath, SettingError, suggest
 from inferfleet.fleet import Service, Workload
+from inferfleet.fleet.versions import parse_version
 
 DEFAULT_VERSION = "3.3.7"
 # Beyond its limit a request gets 429 and no place in a queue, and its own limit is 128.
@@ -49,6 +51,8 @@ def launch(service: Service, placement: Placement) -> Launch:
     known = FLAGS.at(service, placement, DEFAULT_VERSION)
     given, on_gaudi = known.read(service), placement.hardware.kind == "gaudi"
     _check_service(service, known, on_gaudi)
+    if given.get("--usage-stats") is False:
+        given["--usage-stats"] = "off"
     input_flag = next(flag for flag in FLAGS.synonyms[0] if flag in known)
     workload = sized_for(service.workload, USUAL_WORKLOAD)
     flags, variables = _defaults(service, placement, known), card_variables(placement)
@@ -65,7 +69,9 @@ def launch(service: Service, placement: Placement) -> Launch:
     flags |= given | {flag: port for flag, port in ports.items() if flag in known}
     env = plain_env(variables, service)
     longest_input = count(flags, input_flag)
-    _check_lengths(service, known, flags, input_flag, on_gaudi)
+    _check_lengths(flags, input_flag, on_gaudi)
+    _check_requests(service, known, longest_input, count(flags, "--max-total-tokens"))
+    _check_variables(service, flags, input_flag)
     if on_gaudi:
         tgi_gaudi.check(service, known, env, longest_input)
     return Launch(
@@ -91,7 +97,7 @@ def _defaults(service: Service, placement: Placement, known: FlagSet) -> dict[st
         "--num-shard": shards,
         "--shard-uds-path": f"/tmp/text-generation-server-{placement.port}",
         "--max-concurrent-requests": max(CONCURRENT_REQUESTS, service.workload.concurrency),
-        "--quantize": None if measured or service.quantization == "bf16" else service.quantization,
+        "--quantize": None if measured else quantization(service),
         "--dtype": "bfloat16" if on_gaudi or service.quantization == "bf16" else None,
         "--usage-stats": "off" if "--usage-stats" in known else None,
     }
@@ -113,6 +119,11 @@ def _ports(
 
 
 def _check_service(service: Service, known: FlagSet, on_gaudi: bool) -> None:
+    if len(parse_version(known.release)) < 3:
+        message = (
+            f"TGI's settings change with its last number. Write all three, as in {DEFAULT_VERSION}."
+        )
+        raise SettingError(message, "runtime", "version")
     if on_gaudi and (2, 1) <= known.version < (3, 1, 1):
         message = f"{known.title} is not supported on Gaudi. Name 1.2, 2.0, or 3.1.1 or newer."
         raise SettingError(message, "runtime", "version")
@@ -142,9 +153,7 @@ def _check_service(service: Service, known: FlagSet, on_gaudi: bool) -> None:
             raise SettingError(message, "checks", index, "prompt")
 
 
-def _check_lengths(
-    service: Service, known: FlagSet, flags: Mapping[str, Any], input_flag: str, on_gaudi: bool
-) -> None:
+def _check_lengths(flags: Mapping[str, Any], input_flag: str, on_gaudi: bool) -> None:
     rules = [
         (input_flag, "--max-total-tokens", 1),
         ("--max-total-tokens", "--max-batch-total-tokens", 0),
@@ -156,18 +165,35 @@ def _check_lengths(
         if low and high and high < low + gap:
             message = f"{larger} is {high}, but {smaller} is {low}. Make it {low + gap} or more."
             raise SettingError(message, "args", larger)
-    longest, total = count(flags, input_flag), count(flags, "--max-total-tokens")
+
+
+def _check_requests(
+    service: Service, known: FlagSet, longest: int | None, total: int | None
+) -> None:
+    """Our own requests must be within the limits, or the proof would fail after a long start."""
     if longest and longest < service.workload.input_tokens:
-        message = f"TGI is set to take {longest} at most. Lower this, or raise {input_flag}."
+        message = f"TGI is set to take {longest} at most. Lower this, or raise max-input-tokens."
         raise SettingError(message, "workload", "input_tokens")
-    if known.version < (3,) and longest and total:
+    requests: dict[KeyPath, tuple[int, int]] = {
+        ("checks", index, "max_tokens"): (len(check.prompt.split()) + 1, check.max_tokens)
+        for index, check in enumerate(service.checks)
+    }
+    requests["workload", "output_tokens"] = (1, service.workload.output_tokens)
+    for keys, (prompt, reply) in requests.items():
         # The fork counts every prompt as if it were the longest.
-        message = f"TGI is set to give {total - longest} at most. Lower this."
-        if service.workload.output_tokens > total - longest:
-            raise SettingError(message, "workload", "output_tokens")
-        for index, check in enumerate(service.checks):
-            if check.max_tokens > total - longest:
-                raise SettingError(message, "checks", index, "max_tokens")
+        counted = longest if longest and known.version < (3,) else prompt
+        if total and reply > total - counted:
+            raise SettingError(f"TGI is set to give {total - counted} at most. Lower this.", *keys)
+
+
+def _check_variables(service: Service, flags: Mapping[str, Any], input_flag: str) -> None:
+    """The launcher also reads each flag from a variable, which a flag overrides or clashes with."""
+    for name, value in service.env.items():
+        flag = "--" + name.lower().replace("_", "-")
+        ours = flags.get(input_flag if flag in FLAGS.synonyms[0] else flag)
+        if value and ours is not None and value != str(flags.get(flag)):
+            advice = FLAGS.reserved.get(flag, f"write {flag[2:]} under args instead.")
+            raise SettingError(advice, "env", name)
 
 
 def _takes_token_ids(env: Mapping[str, object]) -> bool:
@@ -194,7 +220,7 @@ def _needs(
 ) -> Needs:
     on_gaudi = placement.hardware.kind == "gaudi"
     cuda_release = "12.4" if known.version >= (3, 1, 1) else "12.1"
-    quantization = service.quantization or "bf16"
+    method = service.quantization or "bf16"
     small_cache = flags.get("--kv-cache-dtype") or env.get("QUANT_CONFIG")
     return Needs(
         shards=len(placement.cards),
@@ -205,7 +231,7 @@ def _needs(
         kv_tokens=count(flags, "--max-batch-total-tokens") if known.version < (3,) else None,
         kv_bytes=1 if small_cache else 2,
         memory_share=share(flags, "--cuda-memory-fraction") or 1,
-        weight_bits={"bf16": None, "fp8": 8, "eetq": 8, "bitsandbytes": 8}.get(quantization, 4),
+        weight_bits={"bf16": None, "fp8": 8, "eetq": 8, "bitsandbytes": 8}.get(method, 4),
         driver_floor=None if on_gaudi else cuda.driver_floor(cuda_release),
         drivers=(tgi_gaudi.software(known) if on_gaudi else cuda.PAIRED_DRIVERS[cuda_release],),
         quant_config=env.get("QUANT_CONFIG") if on_gaudi else None,

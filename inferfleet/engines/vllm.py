@@ -17,6 +17,7 @@ from inferfleet.engines.settings import (
     own_keys,
     plain_env,
     python_version_query,
+    quantization,
     request_room,
     served_name,
     share,
@@ -45,6 +46,9 @@ FLAGS = FlagHistory(
         ("--tensor-parallel-size", "-tp", "--tp"),
         ("--pipeline-parallel-size", "-pp", "--pp"),
         ("--data-parallel-size", "-dp", "--dp"),
+        ("--prefill-context-parallel-size", "-pcp", "--pcp"),
+        ("--enable-expert-parallel", "-ep"),
+        ("--quantization", "-q"),
         ("--cudagraph-capture-sizes", "--cuda-graph-sizes"),
         ("--pooler-config", "--override-pooler-config"),
     ),
@@ -67,24 +71,34 @@ _GAUDI_SOFTWARE = {
     "0.17.1": ("1.23", "1.24"),
     "0.19": ("1.24",),
 }
-_PARALLEL_FLAGS = ("--pipeline-parallel-size", "--data-parallel-size")
+_PARALLEL_FLAGS = (
+    "--pipeline-parallel-size",
+    "--data-parallel-size",
+    "--prefill-context-parallel-size",
+)
 _JSON_LISTS = ("--allowed-headers", "--allowed-methods", "--allowed-origins")
 
 
 def launch(service: Service, placement: Placement) -> Launch:
     known = FLAGS.at(service, placement, DEFAULT_VERSIONS[placement.hardware.kind])
-    given = known.read(service)
-    given |= {flag: as_word(given[flag]) for flag in _JSON_LISTS if given.get(flag)}
-    flags = _defaults(service, placement, known) | given
-    env = plain_env(_variables(placement, flags), service)
+    flags = _defaults(service, placement, known) | _user_flags(service, known)
+    env = plain_env(_variables(placement, known, flags), service)
     _check(service, known, flags)
     return Launch(
         argv=("vllm", "serve", placement.model, *known.words(flags)),
         env=env,
         dialect={"api": "embeddings"} if service.task == "embed" else {},
-        needs=_needs(placement, known, flags, env),
+        needs=_needs(service, placement, known, flags, env),
         doubts=tuple(known.doubts(flags)),
     )
+
+
+def _user_flags(service: Service, known: FlagSet) -> dict[str, Any]:
+    given = known.read(service)
+    limits = given.get("--limit-mm-per-prompt")
+    if isinstance(limits, dict) and known.version < (0, 8, 5):
+        given["--limit-mm-per-prompt"] = [f"{kind}={most}" for kind, most in limits.items()]
+    return given | {flag: as_word(given[flag]) for flag in _JSON_LISTS if given.get(flag)}
 
 
 def _defaults(service: Service, placement: Placement, known: FlagSet) -> dict[str, Any]:
@@ -93,7 +107,8 @@ def _defaults(service: Service, placement: Placement, known: FlagSet) -> dict[st
         "--host": service.bind,
         "--port": placement.port,
         "--served-model-name": served_name(service),
-        "--quantization": service.quantization,
+        "--quantization": quantization(service),
+        "--dtype": "bfloat16" if service.quantization == "bf16" else None,
     }
     if service.task == "embed":
         flags |= _embedding_flags(known) | {"--tensor-parallel-size": shards > 1 and shards}
@@ -106,7 +121,7 @@ def _defaults(service: Service, placement: Placement, known: FlagSet) -> dict[st
             "--kv-cache-dtype": "auto",
         }
     if kind == "gaudi" and service.task == "generate":
-        flags |= _gaudi_flags(service)
+        flags |= _gaudi_flags(service, placement)
     if "--shutdown-timeout" in known:
         # Otherwise SIGTERM aborts the requests in flight, and can hang on an open stream.
         flags["--shutdown-timeout"] = 60
@@ -119,10 +134,13 @@ def _embedding_flags(known: FlagSet) -> dict[str, Any]:
     return {"--task": "embedding" if known.version < (0, 7) else "embed"}
 
 
-def _gaudi_flags(service: Service) -> dict[str, Any]:
+def _gaudi_flags(service: Service, placement: Placement) -> dict[str, Any]:
     """Every shape up to these limits is compiled at start, so they follow the workload."""
     workload = service.workload
-    flags: dict[str, Any] = {"--block-size": 128, "--max-model-len": request_room(workload)}
+    flags: dict[str, Any] = {
+        "--block-size": 128,
+        "--max-model-len": request_room(workload, placement.context),
+    }
     if "concurrency" in workload.model_fields_set:
         flags["--max-num-seqs"] = workload.concurrency
     if service.quantization == "fp8" and service.env.get("QUANT_CONFIG"):
@@ -130,7 +148,7 @@ def _gaudi_flags(service: Service) -> dict[str, Any]:
     return flags
 
 
-def _variables(placement: Placement, flags: Mapping[str, Any]) -> dict[str, str]:
+def _variables(placement: Placement, known: FlagSet, flags: Mapping[str, Any]) -> dict[str, str]:
     kind = placement.hardware.kind
     env = card_variables(placement) | {
         "DO_NOT_TRACK": "1",
@@ -146,8 +164,10 @@ def _variables(placement: Placement, flags: Mapping[str, Any]) -> dict[str, str]
         env |= habana.bridge_variables(placement)
     if kind == "cpu":
         env["VLLM_TARGET_DEVICE"] = "cpu"
-        # Left alone it takes nine tenths of the host's memory. The variable overrides the flags.
-        if not flags.get("--kv-cache-memory-bytes") and not flags.get("--gpu-memory-utilization"):
+        # Left alone it takes most of the host's memory. The variable overrides the flags, which
+        # the CPU heeds from 0.20.
+        is_sized = flags.get("--kv-cache-memory-bytes") or flags.get("--gpu-memory-utilization")
+        if not is_sized or known.version < (0, 20):
             env["VLLM_CPU_KVCACHE_SPACE"] = str(CPU_CACHE_GIB)
     return env
 
@@ -170,14 +190,19 @@ def _length(flags: Mapping[str, Any], flag: str) -> int | None:
 
 
 def _needs(
-    placement: Placement, known: FlagSet, flags: Mapping[str, Any], env: Mapping[str, str]
+    service: Service,
+    placement: Placement,
+    known: FlagSet,
+    flags: Mapping[str, Any],
+    env: Mapping[str, str],
 ) -> Needs:
     kind = placement.hardware.kind
     # A wheel for another CUDA release says so in its version, as in 0.30.0+cu129.
     built_for = re.search(r"\+cu(\d\d)(\d)", known.release)
     cuda_release = ".".join(built_for.groups()) if built_for else by_version(_CUDA, known.version)
     paired = cuda.PAIRED_DRIVERS.get(cuda_release, cuda.driver_floor(cuda_release))
-    spreads = flags.get("--cpu-offload-gb") or any(map(flags.get, _PARALLEL_FLAGS))
+    spreads = flags.get("--cpu-offload-gb") or card_groups(service) > 1
+    memory_share = share(flags, "--gpu-memory-utilization") or 1
     stretching = ("--hf-overrides", "--rope-scaling")
     return Needs(
         shards=count(flags, "--tensor-parallel-size") or 1,
@@ -185,7 +210,7 @@ def _needs(
         holds_whole_context=True,
         stretches_context="VLLM_ALLOW_LONG_MAX_MODEL_LEN" in env or any(map(flags.get, stretching)),
         kv_bytes=1 if str(flags.get("--kv-cache-dtype")).startswith("fp8") else 2,
-        memory_share=None if spreads else share(flags, "--gpu-memory-utilization") or 1,
+        memory_share=None if spreads else memory_share,
         weight_bits={"fp8": 8, "inc": 8, "None": None}.get(str(flags.get("--quantization")), 4),
         driver_floor=cuda.driver_floor(cuda_release) if kind == "nvidia" else None,
         drivers=by_version(_GAUDI_SOFTWARE, known.version) if kind == "gaudi" else (paired,),
@@ -215,11 +240,11 @@ ENGINE = Engine(
         "/detokenize, /metrics, /health and /version"
     ),
     failures={
-        r"Free memory on device|less than desired CPU memory": (
+        r"is less than desired [CG]PU memory": (
             "something else is using the memory. Stop it, or lower gpu-memory-utilization."
         ),
-        r"estimated maximum model length is|larger than the maximum number of tokens that can be": (
-            "the KV cache cannot hold one full request. Lower max-model-len in args."
+        r"larger than the (available KV cache memory|maximum number of tokens that can be)": (
+            "the KV cache cannot hold one full request. Enlarge it, or lower max-model-len."
         ),
         r"No available memory for the cache blocks": (
             "the weights leave no room for a KV cache. Use more cards, or quantization."

@@ -2,8 +2,8 @@
 
 import json
 import random
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass, fields, replace
+from itertools import combinations
 from typing import Any
 
 from inferfleet.accelerators import Cards
@@ -122,7 +122,7 @@ def _flags(launch: Launch) -> tuple[str, ...]:
 def find_room(blueprint: BatchBlueprint, host: Survey) -> tuple[BatchBlueprint, list[str]]:
     """The batch on cards of this host, and the services that must pause for it."""
     name, seen = blueprint.name, host.service(blueprint.name)
-    if seen.current and not seen.manifest.get("batch"):
+    if seen.current and not seen.is_batch:
         raise SettingError(f'it needs the name "{name}", which a service has. Rename one.', "batch")
     own = name.removesuffix(BATCH_SUFFIX)
     if uses_cards(blueprint.service, blueprint.hardware.kind):
@@ -142,19 +142,17 @@ def find_room(blueprint: BatchBlueprint, host: Survey) -> tuple[BatchBlueprint, 
 
 
 def _cards(blueprint: BatchBlueprint, host: Survey) -> tuple[Cards, ...]:
-    """Free cards if there are enough, else its own service's too, else those of any service."""
+    """Those that stop the fewest services, and its own rather than another."""
     name, held = blueprint.name, host.held_cards
-    servers = [other for other in held if not host.service(other).manifest.get("batch")]
-    own = [other for other in servers if other + BATCH_SUFFIX == name]
-
-    def place_without(leaving: list[str]) -> tuple[Cards, ...]:
-        ours = sum((held.get(other, ()) for other in (name, *leaving)), ())
-        staying: Mapping[str, tuple[Cards, ...]] = {k: held[k] for k in held if k not in leaving}
-        return place({name: blueprint.service}, blueprint.hardware, {**staying, name: ours})[name]
-
-    for leaving in ([], own, servers):
+    servers = [other for other in held if not host.service(other).is_batch]
+    choices = [group for size in range(len(servers) + 1) for group in combinations(servers, size)]
+    choices.sort(key=lambda group: sum(other + BATCH_SUFFIX != name for other in group))
+    for leaving in choices:
+        freed = {card for other in leaving for cards in held[other] for card in cards}
+        hardware = replace(blueprint.hardware, busy=tuple(set(blueprint.hardware.busy) - freed))
+        staying = {other: cards for other, cards in held.items() if other not in leaving}
         try:
-            return place_without(leaving)
+            return place({name: blueprint.service}, hardware, staying)[name]
         except SettingError as error:
             reason = str(error)
     raise SettingError(reason, "batch")

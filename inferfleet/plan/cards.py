@@ -85,7 +85,9 @@ def _too_many(name: str, service: Service, hardware: Hardware, wanted: int, left
         message += f"Set tensor_parallel to {one_of(choices)}"
         message += ", or lower replicas." if service.replicas > 1 else "."
         return SettingError(message, name, "tensor_parallel")
-    advice = "Lower replicas." if left and service.replicas > 1 else "Give the others fewer."
+    if ENGINES[service.engine].card_groups(service) > left > 0:
+        return SettingError(f"{message}Lower the parallel sizes here.", name, "args")
+    advice = "Lower replicas." if left else "Give the others fewer."
     return SettingError(message + advice, name, "replicas")
 
 

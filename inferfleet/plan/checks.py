@@ -3,7 +3,7 @@
 import ipaddress
 from collections.abc import Iterable, Iterator
 
-from inferfleet.accelerators import Hardware
+from inferfleet.accelerators import ACCELERATORS, Hardware
 from inferfleet.engines import ENGINES
 from inferfleet.errors import Doubt, SettingError, check_choice, one_of
 from inferfleet.fleet import FleetFile, Service
@@ -48,6 +48,10 @@ def _check_service(service: Service, hardware: Hardware) -> None:
     if (service.tensor_parallel or 1) > 1 and not uses_cards(service, kind):
         what = kind if kind == "cpu" else service.engine
         raise SettingError(f"{what} has no cards to span. Remove it.", "tensor_parallel")
+    for name in ACCELERATORS[kind].card_variables if uses_cards(service, kind) else ():
+        if name in service.env:
+            message = "each replica is given its cards. Remove this, and set tensor_parallel."
+            raise SettingError(message, "env", name)
     if service.task not in engine.tasks:
         able = [name for name, other in ENGINES.items() if service.task in other.tasks]
         raise SettingError(f"{service.engine} cannot do this. Use {one_of(able)}.", "task")

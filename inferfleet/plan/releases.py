@@ -81,6 +81,7 @@ class Blueprint:
             installed=self.environment.installed,
             work=str(layout.service(self.name).work(replica)),
             cache=str(layout.stored(CACHES, self.cache)),
+            context=self.model.shape.context if self.model.shape else None,
         )
 
     def release(self, layout: Layout) -> Release:

@@ -35,6 +35,10 @@ class SeenService(BaseModel):
     paused_by: str | None = None
 
     @property
+    def is_batch(self) -> bool:
+        return bool(self.manifest.get("batch"))
+
+    @property
     def cards(self) -> tuple[tuple[int, ...], ...]:
         """What each replica holds, or will take again when its supervisor restarts it."""
         return () if self.stopped else tuple(map(tuple, self.manifest.get("cards", [])))
@@ -63,7 +67,7 @@ class SeenService(BaseModel):
 
     def holds(self, bind: str, port: int) -> bool:
         """Whether one of its engines would be in the way of a server on that address."""
-        if self.manifest.get("batch"):
+        if self.is_batch:
             return False
         replicas = zip(self.manifest.get("ports", []), self.replicas, strict=False)
         addresses = {bind, self.manifest.get("bind")}
@@ -74,7 +78,7 @@ class SeenService(BaseModel):
     def state(self) -> str:
         if not self.current:
             return "not installed"
-        if self.manifest.get("batch"):
+        if self.is_batch:
             return "batch ended" if self.stopped else "batch running"
         if self.stopped:
             return "stopped"

@@ -44,12 +44,17 @@ class Dialect:
     def request(
         self, prompt: Prompt, max_tokens: int, chat: bool = False, **sampling: Any
     ) -> tuple[str, dict[str, Any]]:
-        """The route and the body of a request, which is greedy unless `sampling` has fields."""
+        """The route and the body of a request, which is greedy unless it is given a temperature."""
         chat = chat or self.chat
         if self.api == "embeddings":
             return EMBEDDINGS, {"model": self.model, "input": prompt, **self.extra}
-        fields = {**({} if sampling else self.greedy), **self.extra, **sampling}
+        fields = {**self.extra, **sampling}
+        if not fields.get("temperature"):
+            fields = {**self.greedy, **fields}
         if self.api == "tgi" and not chat:
+            fields = {
+                key: value for key, value in fields.items() if (key, value) != ("temperature", 0)
+            }
             cut = {"truncate": self.truncate} if self.truncate else {}
             parameters = {**cut, **fields, "max_new_tokens": max_tokens, "details": True}
             return TGI_STREAM, {"inputs": prompt, "parameters": parameters}

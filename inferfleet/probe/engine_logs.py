@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 
 from inferfleet.probe.layout import ServiceFolder
-from inferfleet.probe.logs import has_error, telling_lines
+from inferfleet.probe.logs import has_error, likely_cause, telling_lines
 from inferfleet.probe.supervisors import MAX_LOG_BYTES, engine_log, mask_secrets, tail
 
 MAX_FILES = 40
@@ -29,11 +28,9 @@ def own_logs(service: ServiceFolder, replica: int) -> dict[str, str]:
 def explain(service: ServiceFolder, replica: int, what: str, meanings: Mapping[str, str]) -> str:
     """`meanings` has the engine's known failures, the likeliest causes first."""
     output, others = engine_log(service, replica), own_logs(service, replica)
-    everything = "\n".join([output, *others.values()])
-    causes = (text for pattern, text in meanings.items() if re.search(pattern, everything))
     lines = [mask_secrets(service, what)]
-    if cause := next(causes, None):
-        lines.append(f"Likely cause: {cause}")
+    if cause := likely_cause("\n".join([output, *others.values()]), meanings):
+        lines += [f"Likely cause: {cause[0]}", f"  {cause[1]}"]
     lines += ["From its log:", *_excerpt(output)]
     if name := next((name for name, text in others.items() if has_error(text)), None):
         lines += [f"From {name}:", *_excerpt(others[name])]

@@ -38,7 +38,10 @@ class Outputs:
         """Take what earlier runs made to the same recipe, the newest first."""
         for path in sorted(RESULTS.glob(f"*/{self.service}.outputs.jsonl"), reverse=True):
             record = read_json(path.with_name(f"{self.service}.batch.json"))
-            if self.missing and self.recipes & set(record.get("recipes", self.recipes)):
+            recipes = set(record.get("recipes", self.recipes))
+            if self.missing and self.recipes & recipes:
+                # Copies of a model differ in their times, so each host may have had its own.
+                self.recipes |= recipes
                 was_empty = not self._places
                 with suppress(OSError):
                     self._index(path, 0)

@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import argparse
+import json
+import os
+import sys
+from pathlib import Path
 from typing import Any
 
 import vllm
@@ -15,15 +20,28 @@ def engine_arguments(flags: list[str]) -> dict[str, Any]:
     return {name: value for name, value in given.items() if value != usual[name]}
 
 
+def chat_arguments(flags: list[str], template_fields: dict[str, Any]) -> dict[str, Any]:
+    """The server's flags that shape a chat's prompt, as `LLM.chat` takes them."""
+    parser = argparse.ArgumentParser(allow_abbrev=False)
+    parser.add_argument("--chat-template")
+    parser.add_argument("--chat-template-content-format")
+    parser.add_argument("--default-chat-template-kwargs", type=json.loads, default={})
+    given = vars(parser.parse_known_args(flags)[0])
+    if os.path.isfile(template := given["chat_template"] or ""):
+        given["chat_template"] = Path(template).read_text(encoding="utf-8")
+    elif template and "{" not in template:
+        sys.exit(f"The chat template {template} is not a file in the working folder.")
+    given["chat_template_kwargs"] = {**given.pop("default_chat_template_kwargs"), **template_fields}
+    return {name: value for name, value in given.items() if value}
+
+
 class Engine:
     def __init__(self, flags: list[str], settings: dict[str, Any]) -> None:
         newer = getattr(getattr(vllm, "exceptions", None), "VLLMClientError", ValueError)
         self.refusals = (ValueError, newer)
         self.settings = settings
         request = dict(settings["request"])
-        self.template = {
-            key: request.pop(key) for key in ["chat_template_kwargs"] if key in request
-        }
+        self.template = chat_arguments(flags, request.pop("chat_template_kwargs", {}))
         # Before the model loads, so that a bad field fails at once.
         if settings["task"] == "embed":
             self.pooling = vllm.PoolingParams(**request)

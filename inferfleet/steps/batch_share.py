@@ -44,32 +44,36 @@ class Share:
         with self._failing_the_host():
             self.plan.agent.lock()
             if self.server.deployment.seen.current:
-                self._note(self._follow(None) or {"figures": [], "resumed": []})
-                self._fetch()
+                # Its error is not this run's, which does again whatever that left undone.
+                self._finish(self._follow(None), errors=[])
 
     def work(self) -> None:
         if not self.keys:
             return
-        server = self.server
-        errors: list[str] = []
-        server.standing.state, server.standing.release = (
-            "batch running",
-            server.deployment.release.id,
-        )
-        server.standing.manifest = server.deployment.blueprint.manifest()
+        server, standing = self.server, self.server.standing
+        standing.state, standing.release = "batch running", server.deployment.release.id
+        standing.manifest = server.deployment.blueprint.manifest()
         with self._failing_the_host():
             server.log(f"running {len(self.keys):,} prompts")
             self.plan.agent.call("install", **start_order(server))
             self._send_prompts()
             with self.plan.timed("batch"):
                 outcome = self._follow(self._job())
+            self._finish(outcome, errors=[outcome["error"]] if outcome["error"] else [])
+
+    def _finish(self, outcome: dict[str, Any] | None, errors: list[str]) -> None:
+        """Bring home the outputs, the figures and the logs of a job that has ended."""
+        self._fetch()
+        errors = errors or self._refused()
+        if outcome:
             self._note(outcome)
-            self._fetch()
-            errors = outcome["errors"] or self._refused()
-            server.standing.state = "failed" if errors else "done"
-            bring_home(server)
+            errors += outcome["not_back"]
         if errors:
             self.plan.fail(f"{self.outputs.service}: " + "\n".join(errors))
+        self.server.standing.state = (
+            "failed" if self.plan.host.name in self.plan.run.failures else "done"
+        )
+        bring_home(self.server)
 
     def clear_away(self) -> None:
         """The user's prompts and outputs do not stay on the host."""

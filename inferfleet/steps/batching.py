@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain
 
 from pyinfra.api import State
 from pyinfra.api.operation import OperationMeta
@@ -9,6 +10,7 @@ from pyinfra.api.operation import OperationMeta
 from inferfleet.errors import Failure
 from inferfleet.plan.batches import BatchBlueprint, find_room, prompts_of
 from inferfleet.plan.checks import check_runtime_path
+from inferfleet.probe.layout import BATCH_SUFFIX
 from inferfleet.results.outputs import Outputs
 from inferfleet.results.table import name_hosts
 from inferfleet.steps.batch_share import Share
@@ -23,6 +25,8 @@ class _Job:
 
     outputs: Outputs
     shares: list[Share] = field(default_factory=list)
+    # Hosts that still hold an earlier run's batch, of which nothing is needed any more.
+    leftovers: list[HostPlan] = field(default_factory=list)
 
 
 def check_batch(plan: HostPlan) -> None:
@@ -39,6 +43,7 @@ def run_batch(plan: HostPlan) -> OperationMeta:
     check_batch(plan)
     run, jobs = plan.run, _jobs(plan.run)
     announce(plan, [s.description for job in jobs for s in job.shares if s.plan is plan])
+    announce(plan, ["remove what an earlier batch left" for job in jobs if plan in job.leftovers])
     # As in a rollout, the first host to get here sets the whole fleet going.
     take_part = partial(run.once, "drive", partial(_drive, run, jobs, plan.host.state))
     return add_operation(plan, "Run the batch", lambda: [take_part] if jobs else [])
@@ -76,17 +81,18 @@ def _plan_job(run: Run, name: str, drafts: dict[str, list[BatchBlueprint]]) -> _
     outputs.adopt_earlier()
     if outputs.complete_file:
         run.notes.append(f"{name}: nothing is missing from {outputs.complete_file}")
-        return None
     if not outputs.missing:
-        return _Job(outputs)
+        plans = (run.plans[host] for host in blueprints)
+        leftovers = [plan for plan in plans if plan.seen.service(any_one.name).is_batch]
+        return (
+            _Job(outputs, leftovers=leftovers) if leftovers or not outputs.complete_file else None
+        )
 
     def share(plan: HostPlan, name: str) -> Share:
         blueprint, pausing = find_room(blueprints[plan.host.name], plan.seen)
         return Share(server_of(plan, name, blueprint), outputs, pausing)
 
-    return _Job(
-        outputs, [one for found in for_services(run, share, [name]).values() for one in found]
-    )
+    return _Job(outputs, list(chain.from_iterable(for_services(run, share, [name]).values())))
 
 
 def _drive(run: Run, jobs: list[_Job], state: State) -> None:
@@ -96,7 +102,17 @@ def _drive(run: Run, jobs: list[_Job], state: State) -> None:
             plan.fail(f"not started, because {name_hosts(failed)} failed.")
         return
     for job in jobs:
-        _run_job(run, job)
+        if not job.outputs.complete_file:
+            _run_job(run, job)
+        run.each(partial(_clear_leftover, job.outputs.service + BATCH_SUFFIX), job.leftovers)
+
+
+def _clear_leftover(name: str, plan: HostPlan) -> None:
+    try:
+        plan.agent.lock()
+        plan.agent.call("remove", name=name)
+    except Failure as failure:
+        plan.fail(f"cannot remove {name}: {failure}")
 
 
 def _run_job(run: Run, job: _Job) -> None:

@@ -1,6 +1,7 @@
 """Finds out which files each service's model is, and what shape it has."""
 
 from dataclasses import replace
+from itertools import product
 from pathlib import Path
 
 from inferfleet.artifacts.local import local_model, local_shape, model_folder
@@ -16,6 +17,7 @@ from inferfleet.plan.models import (
     select_files,
 )
 from inferfleet.plan.shapes import CONFIG, read_shape
+from inferfleet.probe.layout import BATCH_SUFFIX
 from inferfleet.probe.survey import small_text
 from inferfleet.steps.console import progress
 from inferfleet.steps.run import HostPlan, Run
@@ -59,8 +61,8 @@ def _model_that_hosts_have(run: Run, name: str) -> Model | None:
     """A rerun needs no hub, and a push to the model's repository restarts nothing."""
     service = run.file.fleet.services[name]
     asked = hub_request(service, ENGINES[service.engine])
-    for plan in run.plans.values():
-        model = plan.seen.service(name).manifest.get("model", {})
+    for plan, holder in product(run.plans.values(), (name, name + BATCH_SUFFIX)):
+        model = plan.seen.service(holder).manifest.get("model", {})
         if model.get("asked") == asked:
             return Model.from_manifest(model)
     return None

@@ -23,7 +23,8 @@ def stop(plan: HostPlan) -> OperationMeta:
     changes = [
         Change(f"stop {name}", partial(_end, plan, "stop", name, "stopped"))
         for name in _our_services(plan)
-        if not plan.seen.service(name).stopped
+        # A batch's job may be at work, or have a service paused, while its engine is not up.
+        if not plan.seen.service(name).stopped or plan.seen.service(name).is_batch
     ]
     return apply(plan, "Stop services", changes)
 

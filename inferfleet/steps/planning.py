@@ -34,7 +34,7 @@ def check(plan: HostPlan) -> None:
     servers(plan)
     for name, seen in plan.seen.services.items():
         has_left = name not in plan.services and seen.fleet == run.origin
-        if has_left and not seen.stopped and not seen.manifest.get("batch"):
+        if has_left and not seen.stopped and not seen.is_batch:
             logger.warning(
                 f"{plan.host.print_prefix}{name} has left the fleet file, but still runs"
             )

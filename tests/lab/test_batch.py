@@ -137,21 +137,54 @@ def test_a_service_is_stopped_only_if_allowed_and_comes_back_unattended(hosts, r
     assert "start and prove" not in controller.serve().output
 
 
-def test_stopping_a_batch_brings_back_another_fleets_service(hosts, recipe):
+def test_stopping_a_dead_batch_brings_back_another_fleets_service(hosts, recipe):
     host = hosts[0]
     controller, service = recipe("ernie-batch-gaudi", [host])
     controller.write_services(chat=service | {"workload": SMALL, "replicas": 2, "port": 8100})
     controller.serve()
     controller.env["FLEET"] = "offline.yaml"
     write(controller, service, ["a", "b"], stop_service=True)
+    interrupt_a_batch(controller, host)
+    # The job dies too, and its engine with it.
+    host.run("kill -9 $(cat /opt/inferfleet/services/llm.batch/job/pid); pkill -9 -u inferfleet")
+
+    controller.pyinfra("stop", "-y")
+
+    assert wait_until(lambda: host.run("curl -sf 127.0.0.1:8101/v1/models", check=False))
+    controller.pyinfra("remove", "-y")
+    controller.env["FLEET"] = "fleet.yaml"
+    assert host.run("ls /opt/inferfleet/services") == "chat"
+
+
+def interrupt_a_batch(controller, host):
     host.run("touch /etc/standin-slow")
+    asked(host)
     running = controller.start(controller.playbook_argv("batch", "-y"))
     wait_until(lambda: json_lines(host.path("/etc/standin-calls.log")))
     running.send_signal(signal.SIGINT)
     controller.finish(running, status=130)
 
-    controller.pyinfra("remove", "-y")
 
-    controller.env["FLEET"] = "fleet.yaml"
-    assert wait_until(lambda: host.run("curl -sf 127.0.0.1:8101/v1/models", check=False))
-    assert host.run("ls /opt/inferfleet/services") == "chat"
+def test_a_rerun_reports_a_service_that_did_not_come_back(hosts, recipe):
+    host = hosts[0]
+    controller, service = recipe("ernie-batch-gaudi", [host])
+    write(controller, service, ["a", "b"], stop_service=True)
+    controller.serve()
+    interrupt_a_batch(controller, host)
+    host.run("touch /etc/standin-broken; rm /etc/standin-slow")
+
+    assert "llm did not come back" in controller.pyinfra("batch", "-y", status=1).output
+    assert [row["text"] for row in outputs(controller)] == ["A", "B"]
+    assert (controller.results(host.address, "llm.batch") / "replica-1/logs/workerlog.0").exists()
+
+
+def test_a_host_that_was_left_out_is_cleared_when_it_returns(hosts, recipe):
+    controller, service = recipe("ernie-batch-gaudi", hosts[:2])
+    write(controller, service, ["a", "b", "c", "d"])
+    interrupt_a_batch(controller, hosts[1])
+
+    controller.pyinfra("batch", "-y", "--exclude", hosts[1].address)
+    assert [row["text"] for row in outputs(controller)] == ["A", "B", "C", "D"]
+
+    assert "nothing is missing" in controller.pyinfra("batch", "-y").stdout
+    assert hosts[1].run("ls /opt/inferfleet/services; pgrep -u inferfleet", check=False) == ""

@@ -122,6 +122,7 @@ def test_a_failed_start_is_explained_from_its_own_log_and_304_is_not_ready(hosts
     failed = controller.serve(status=1).output
     assert "the engine exited (exit status 0)" in failed
     assert "Likely cause: the weights leave no room for a KV cache" in failed
+    assert f"quantization.\n  {fault}" in failed
     assert f"From workerlog.0:\n  {fault}" in failed
     assert host.run("pgrep -u inferfleet", check=False) == ""
 
@@ -164,7 +165,8 @@ def test_what_cannot_work_on_a_host_is_refused_before_any_change(hosts, recipe):
 
 def test_a_new_service_takes_free_cards_and_restarts_no_other(hosts, recipe):
     host = hosts[0]
-    controller, service = recipe("ernie-21b-gaudi", [host])
+    controller, service = recipe("ernie-mtp-nvidia", [host])
+    service |= {"args": {}, "request": {}}
     chat = service | {"workload": SMALL, "replicas": 1, "tensor_parallel": 1}
     check = {"prompt": "a cat", "near": "a cast", "far": "zoom"}
     search = chat | {"task": "embed", "port": 8200, "tensor_parallel": 2, "checks": [check]}
@@ -174,13 +176,13 @@ def test_a_new_service_takes_free_cards_and_restarts_no_other(hosts, recipe):
         controller.serve()
         controller.write_services(search=search, llm=chat)
         served = controller.serve()
-        controller.write_services(search=search | {"replicas": 2}, llm=chat | {"replicas": 4})
+        controller.write_services(search=search, llm=chat | {"replicas": 6})
         crowded = controller.serve(status=1).output
     finally:
         host.run("systemctl stop stranger")
 
-    assert [start["env"]["HPU_VISIBLE_DEVICES"] for start in observe.starts(host)] == ["1"]
-    assert observe.starts(host, service="search")[0]["env"]["HPU_VISIBLE_DEVICES"] == "2,3"
+    assert [start["env"]["CUDA_VISIBLE_DEVICES"] for start in observe.starts(host)] == ["1"]
+    assert observe.starts(host, service="search")[0]["env"]["CUDA_VISIBLE_DEVICES"] == "2,3"
     assert controller.runs()[1].joinpath(host.address, "search/summary.json").exists()
     assert "measured  8 requests of 16 tokens in, 2 at a time" in served.stdout
     assert 'Service "search" runs on 2,3. Something else is using 0.' in crowded

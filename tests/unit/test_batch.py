@@ -1,13 +1,17 @@
 import json
+from dataclasses import replace
 
 import pytest
 
+from inferfleet.accelerators import Hardware
 from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import prompts as prompt_files
 from inferfleet.fleet.prompts import Prompt, read_prompts
+from inferfleet.plan.batches import BatchBlueprint, find_room
 from inferfleet.results.outputs import Outputs
 from tests.support.controller import json_lines
 from tests.support.rendering import CPU
+from tests.unit.test_plan import RUNNING, blueprint, host
 
 
 def read(tmp_path, name, content):
@@ -78,7 +82,7 @@ def test_a_batch_or_check_that_cannot_run_is_refused(render, engine, settings, m
 def test_outputs_outlive_cut_lines_and_count_only_for_their_recipe(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     prompts = [Prompt(1, "a", "first"), Prompt(2, "a"), Prompt(4, "b")]
-    outputs = Outputs("llm", prompts, ["now"])
+    outputs = Outputs("llm", prompts, ["now", "sibling"])
     one, two, three = outputs.missing
     rows = [(two, "now"), (one, "now"), (three, "before")]
     lines = [json.dumps({"key": key, "recipe": recipe, "text": key}) for key, recipe in rows]
@@ -89,7 +93,26 @@ def test_outputs_outlive_cut_lines_and_count_only_for_their_recipe(tmp_path, mon
     assert [(row["line"], row.get("id"), row.get("text")) for row in json_lines(path)] == [
         *((1, "first", one), (2, None, two), (4, None, None))
     ]
-    for recipe, missing in (("now", [three]), ("other", [one, two, three])):
+    for recipe, missing in (("now", [three]), ("sibling", [three]), ("other", [one, two, three])):
         later = Outputs("llm", prompts, [recipe])
         later.adopt_earlier()
         assert (later.missing, later.complete_file) == (missing, None)
+
+
+@pytest.mark.parametrize(("replicas", "pausing"), [(3, []), (4, ["llm"]), (5, ["a", "llm"])])
+def test_a_batch_stops_as_few_services_as_will_do_and_its_own_first(replicas, pausing):
+    running = {
+        name: {
+            "current": "1",
+            "manifest": {"cards": [[card]]},
+            "replicas": [RUNNING | {"last_exit": None}],
+        }
+        for card, name in enumerate(["a", "b", "c", "d", "llm"])
+    }
+    serving = replace(
+        blueprint(engine="vllm", replicas=replicas, batch={"prompts": 1, "stop_service": True}),
+        hardware=Hardware("nvidia", cards=8, ids=tuple(range(8)), busy=tuple(range(5))),
+        cards=tuple((card,) for card in range(replicas)),
+    )
+
+    assert find_room(BatchBlueprint.of(serving), host(**running))[1] == pausing

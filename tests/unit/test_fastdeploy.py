@@ -30,6 +30,21 @@ def test_on_gaudi_the_cache_and_the_warm_up_follow_the_workload(
     assert rendered.env["FD_ENC_DEC_BLOCK_NUM"] == str(reserve)
 
 
+def test_the_older_scheduler_needs_its_share_of_blocks_on_top(render):
+    args = {"max-model-len": 32768, "num-gpu-blocks-override": 264}
+
+    assert "needs 267 blocks" in render.refusal("fastdeploy", GAUDI, "2.4.0", args=args)
+    assert render("fastdeploy", GAUDI, "2.5.0", args=args).warnings == ""
+
+
+def test_its_own_defaults_are_moved_where_they_would_stop_the_workload(render):
+    few = render("fastdeploy", NVIDIA, workload={"concurrency": 2}).flags
+    many = render("fastdeploy", NVIDIA, workload={"concurrency": 4096}, args={"max-num-seqs": 256})
+
+    assert (few["--max-model-len"], few["--max-num-batched-tokens"]) == ("3584", "7168")
+    assert many.flags["--max-concurrency"] == "8192"
+
+
 def test_the_kernel_path_starts_in_the_runtime(render):
     path = render("fastdeploy", GAUDI, runtime={"path": "/opt/fd"}).env["GC_KERNEL_PATH"]
 
@@ -95,10 +110,11 @@ def test_the_users_keys_go_over_those_for_mtp_even_as_pasted_json(render):
         ({"args": {"speculative-config": {"verify_strategy": "x"}}}, "it came in 2.6"),
         ({"args": {"speculative-config": {"method": "suffix"}}}, "Choose from: mtp, ngram_match"),
         ({"args": {"speculative-config": "{method: mtp}"}}, "this is not JSON"),
-        ({"args": {GRAPHS: {"use_cudagraph": "off"}}}, "write true or false"),
+        ({"args": {GRAPHS: {"use_cudagraph": "off"}}}, "write a bare true or false"),
         ({"args": {"use-cudagraph": True}}, "gone since 2.3"),
         ({"args": {"metrics-port": None}}, "write a port"),
-        ({"args": {"num-gpu-blocks-override": 10}}, "the longest request needs 58 blocks"),
+        ({"args": {"max-num-batched-tokens": 4}}, "write a number from 128 to 458752"),
+        ({"env": {"CUDA_VISIBLE_DEVICES": "0"}}, "each replica is given its cards"),
         ({"workload": {"concurrency": 257}}, "workload.concurrency: FastDeploy 2.4.0 runs at most"),
         (
             {"args": {"max-model-len": 192}},
@@ -121,6 +137,7 @@ def test_what_it_would_drop_or_die_of_is_refused(render, settings, message):
 
 def test_it_needs_cards_and_speculates_only_on_nvidia(render):
     assert "needs gaudi or nvidia cards" in render.refusal("fastdeploy", CPU)
+    assert "cannot embed on Gaudi" in render.refusal("fastdeploy", GAUDI, task="embed")
     assert "cannot speculate on Gaudi" in render.refusal("fastdeploy", GAUDI, args=MTP)
 
 

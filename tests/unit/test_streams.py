@@ -4,8 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from inferfleet.probe.client import Dialect
+from inferfleet.probe.embeddings import Embedding
 from inferfleet.probe.http import HttpError, ResponseParser
-from inferfleet.probe.logs import mask, telling_lines
+from inferfleet.probe.logs import likely_cause, mask, telling_lines
 from inferfleet.probe.stream import Stream
 from tests.support.controller import PROJECT
 
@@ -124,9 +126,43 @@ def test_the_cause_of_a_failure_is_found_far_above_the_logs_end():
     assert lines == ["ValueError: no room", "...", *noise[-8:]]
 
 
+def test_what_a_healthy_engine_also_says_is_not_taken_for_the_cause():
+    log = ["(Worker pid=2) WARNING 09:47 no libcudart", "ERROR 09:47 Failed to import Triton"]
+    log += [f"(Worker pid={pid}) ERROR 09:48 [a.py:1] TypeError: bad kernel" for pid in (2, 3)]
+    log += [f"step {number}" for number in range(20)]
+    meanings = {"libcudart": "the wrong CUDA", "bad kernel": "a kernel"}
+
+    assert telling_lines("\n".join(log))[:2] == ["TypeError: bad kernel", "..."]
+    assert likely_cause("\n".join(log), meanings) == ("a kernel", log[2])
+
+
 def test_a_secret_is_masked_however_the_engine_quotes_it():
     secret = 'pa"ss\\wörd'
 
     masked = mask(f"{secret} {json.dumps(secret)} {[secret]}", [secret])
 
     assert masked == "*** \"***\" ['***']"
+
+
+@pytest.mark.parametrize(
+    ("quirks", "extra", "sent"),
+    [
+        ({}, {}, {"temperature": 0}),
+        ({"greedy": {"top_p": 0}}, {}, {"top_p": 0}),
+        ({"greedy": {"top_p": 0}}, {"temperature": 0.7}, {"temperature": 0.7}),
+        ({"greedy": {}, "api": "tgi"}, {"temperature": 0}, {}),
+    ],
+)
+def test_a_request_is_greedy_in_the_engines_way_unless_it_has_a_temperature(quirks, extra, sent):
+    _, body = Dialect("m", extra=extra, **quirks).request("a", 1)
+
+    fields = body.get("parameters", body)
+    assert {key: fields[key] for key in ("temperature", "top_p") if key in fields} == sent
+
+
+@pytest.mark.parametrize("vector", ["[]", "[0, 0]", "[NaN, 1]", "[null]", '"AAAA"'])
+def test_an_embedding_without_a_direction_is_a_failure(vector):
+    reply = Embedding()
+    reply.feed(f'{{"data": [{{"embedding": {vector}}}]}}'.encode(), 1)
+
+    assert reply.close(200, 1)

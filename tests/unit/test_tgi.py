@@ -50,6 +50,18 @@ def test_on_nvidia_it_sizes_itself_and_one_card_is_not_sharded(render):
     ("accelerator", "version", "settings", "message"),
     [
         (NVIDIA, "2.0.4", {}, "not supported on NVIDIA"),
+        (GAUDI, "3.3", {}, "Write all three"),
+        (GAUDI, "2.0.6", {"env": {"MAX_INPUT_LENGTH": 1024}}, "write max-input-length under args"),
+        (GAUDI, "2.0.6", {"env": {"MAX_TOTAL_TOKENS": 4096}}, "write max-total-tokens under args"),
+        (
+            NVIDIA,
+            None,
+            {
+                "workload": {"input_tokens": 32, "output_tokens": 16},
+                "checks": {"prompt": "a", "contains": "b"},
+            },
+            "checks[0].max_tokens: TGI is set to give 46 at most",
+        ),
         (GAUDI, "3.0.0", {}, "not supported on Gaudi"),
         (GAUDI, "1.2.1", {"replicas": 2}, "for DeepSpeed. Run one to a host."),
         (GAUDI, "1.2.1", {"quantization": "fp8"}, "FP8 needs measurements"),
@@ -69,6 +81,10 @@ def test_on_nvidia_it_sizes_itself_and_one_card_is_not_sharded(render):
 )
 def test_what_its_launcher_would_die_of_is_refused(render, accelerator, version, settings, message):
     assert message in render.refusal("tgi", accelerator, version, **settings)
+
+
+def test_false_does_not_turn_usage_reports_on(render):
+    assert render("tgi", NVIDIA, args={"usage-stats": False}).flags["--usage-stats"] == "off"
 
 
 def test_a_variable_of_the_fork_draws_a_warning_where_it_is_ignored(render):

@@ -1,5 +1,8 @@
+import re
+
 import pytest
 
+from inferfleet.engines import ENGINES
 from inferfleet.errors import Failure
 from tests.support.rendering import CPU, GAUDI, NVIDIA
 
@@ -40,6 +43,7 @@ def test_embedding_is_asked_for_in_each_releases_way(render, version, flag, valu
         ("0.6.6", {"enable-log-requests": False}, "--disable-log-requests"),
         ("0.30.0", {"cuda-graph-sizes": [1, 2]}, "--cudagraph-capture-sizes 1 2"),
         ("0.30.0", {"allowed-origins": ["a", "b"]}, '--allowed-origins ["a","b"]'),
+        ("0.8.4", {"limit-mm-per-prompt": {"image": 2, "video": 0}}, "image=2,video=0"),
         ("0.30.0", {"middleware": ["a", "b"]}, "--middleware a --middleware b"),
         ("0.30.0", {"speculative-config": {"method": "mtp"}}, '{"method":"mtp"}'),
     ],
@@ -62,7 +66,9 @@ def test_a_flag_is_spelt_for_the_release(render, version, args, words):
         ("0.30.0", {"enforce-eager": "yes"}, "this is a switch"),
         ("0.30.0", {"dtype": True}, "takes a value"),
         ("0.30.0", {"compilation-config.mode": 3}, "write compilation-config: {key: value}"),
-        ("0.30.0", {"gpu-memory-utilization": 92}, "expected a share"),
+        ("0.30.0", {"-sc": "{}"}, "Write the flag's long name"),
+        ("0.30.0", {"pp": 16}, "args: this takes 16 cards"),
+        ("0.30.0", {"gpu-memory-utilization": 92, "pp": 2}, "expected a share"),
         ("0.30.0", {"max-num-batched-tokens": 128}, "at least max-num-seqs, which is 256"),
         ("0.30.0", {"enable-lora": True, "no-enable-lora": True}, "given twice"),
         ("0.5.0", {}, "runtime.version: vLLM 0.5.0 is not supported"),
@@ -109,6 +115,23 @@ def test_on_the_cpu_its_cache_is_bounded_unless_the_user_bounds_it(render):
     assert render("vllm", CPU).env["VLLM_CPU_KVCACHE_SPACE"] == "4"
     bounded = render("vllm", CPU, args={"kv-cache-memory-bytes": "1G"})
     assert "VLLM_CPU_KVCACHE_SPACE" not in bounded.env
+    older = render("vllm", CPU, "0.19.0", args={"kv-cache-memory-bytes": "1G"})
+    assert older.env["VLLM_CPU_KVCACHE_SPACE"] == "4"
+
+
+def test_a_derived_length_stays_within_the_model_and_bf16_is_no_quantization(render):
+    model, workload = "/m/Llama-2-70b-hf", {"input_tokens": 3500, "output_tokens": 500}
+
+    flags = render("vllm", GAUDI, model=model, workload=workload, quantization="bf16").flags
+
+    assert (flags["--max-model-len"], flags["--dtype"]) == ("4096", "bfloat16")
+    assert "--quantization" not in flags
+
+
+def test_a_healthy_start_suggests_no_cause():
+    healthy = "Free memory on device (79/80 GiB) on startup. Desired GPU memory utilization is 0.9"
+
+    assert not any(re.search(pattern, healthy) for pattern in ENGINES["vllm"].failures)
 
 
 def test_a_pipeline_takes_more_cards_than_its_tensor_parallelism(render):

@@ -24,6 +24,7 @@ SWITCHES = (
 SETTINGS = [
     {},
     {"task": "embed"},
+    {"quantization": "bf16", "args": {"limit-mm-per-prompt": {"image": 2}}},
     {"served_name": "it's a name", "quantization": "fp8", "bind": "::", "replicas": 2},
     {"args": dict.fromkeys(SWITCHES, True)},
     {"args": dict.fromkeys(SWITCHES, False)},
@@ -69,8 +70,7 @@ def test_every_command_line_that_is_rendered_is_accepted(render, version):
     assert {
         line: one["error"] for line, one in zip(lines, outcomes, strict=True) if "error" in one
     } == {}
-    print(f"vLLM {version} accepts {len(lines)} command lines")
-    on, off = outcomes[4:6]
+    on, off = outcomes[5:7]
     for name in ("enable_chunked_prefill", "enable_prefix_caching", "enforce_eager"):
         assert (on["serve"][name], off["serve"][name], on["offline"][name]) == (True, False, True)
     assert not {"host", "port"} & set(on["offline"])

@@ -6,18 +6,19 @@ import subprocess
 import pytest
 import yaml
 
+from tests.lab import observe
 from tests.support import vllm_build
-from tests.support.controller import PROJECT, json_lines
+from tests.support.controller import PROJECT, free_port, json_lines
 
 EMBEDDER = "sentence-transformers/all-MiniLM-L6-v2"
 
 
 @pytest.fixture
-def service(local):
+def service():
     """That of inventories/vllm-cpu.yaml."""
     fleet = yaml.safe_load((PROJECT / "inventories/vllm-cpu.yaml").read_text())
     runtime = {"path": str(vllm_build.environment(vllm_build.SERVING))}
-    ours = {"group": "pool", "runtime": runtime, "port": local.port}
+    ours = {"group": "pool", "runtime": runtime, "port": free_port()}
     return fleet["services"]["smol"] | ours | {"rollout": {"ready_timeout": 400}}
 
 
@@ -56,6 +57,19 @@ def test_generation_is_served_and_then_run_offline(local, service):
     assert "start and prove" not in local.serve().output
 
 
+def test_a_batch_uses_the_chat_template_that_the_server_would(local, service):
+    (local.folder / "t.jinja").write_text("The capital of {{ messages[0].content }} {{ verb }}")
+    (local.folder / "prompts.txt").write_text("Japan")
+    args = {"chat-template": "t.jinja", "default-chat-template-kwargs": {"verb": "is"}}
+    batch = {"batch": {"input": "prompts.txt", "chat": True}, "files": ["t.jinja"]}
+    local.write_services(llm=service | batch | {"args": service["args"] | args})
+
+    local.pyinfra("batch", "-y")
+
+    (row,) = json_lines(local.runs()[-1] / "llm.outputs.jsonl")
+    assert (row["input_tokens"], row["text"].split()[0].strip(".,")) == (5, "Tokyo")
+
+
 def test_embeddings_are_the_same_served_and_offline(local, service):
     texts = ["A cat sleeps.", "A kitten naps.", "Interest rates rose."]
     (local.folder / "texts.jsonl").write_text("\n".join(json.dumps({"text": t}) for t in texts))
@@ -76,6 +90,33 @@ def test_embeddings_are_the_same_served_and_offline(local, service):
     summary = local.summary("@local")
     assert (summary["completed"], summary["total_input_tokens"]) == (16, 16 * 34)
     assert not {"output_throughput", "median_ttft_ms"} & set(summary)
+
+
+def test_under_systemd_only_its_api_is_open(hosts, fleet_of, service):
+    host, visitor = hosts[:2]
+    runtime = host.path("/opt/vllm")
+    # A copy that runs on the host's own Python.
+    subprocess.run(["cp", "-a", service["runtime"]["path"], runtime], check=True)
+    host.run(
+        "cd /opt/vllm; echo 'home = /usr/bin' >pyvenv.cfg; ln -sf /usr/bin/python3 bin/python; "
+        "ln -sf python bin/python3; sed -i '1s|.*|#!/opt/vllm/bin/python|' bin/vllm"
+    )
+    controller = fleet_of([host])
+    settings = {
+        "runtime": {"path": "/opt/vllm"},
+        "bind": "0.0.0.0",
+        # Without its loopback settings, so that there is something to close.
+        "env": service["env"] | {"VLLM_HOST_IP": host.address, "GLOO_SOCKET_IFNAME": "eth0"},
+    }
+    controller.write_services(llm=service | settings)
+
+    controller.serve()
+
+    sockets = (line.split() for line in host.run("cat /proc/net/tcp /proc/net/tcp6").splitlines())
+    listening = {int(row[1].split(":")[1], 16) for row in sockets if row[3] == "0A"} - {22}
+    assert len(observe.reachable(host, host, listening)) > 1
+    assert observe.reachable(visitor, host, listening) == [service["port"]]
+    assert controller.summary(host.address)["failed"] == 0
 
 
 def test_a_cache_that_cannot_hold_a_request_is_explained(local, service):

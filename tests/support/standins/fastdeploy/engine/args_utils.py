@@ -11,6 +11,7 @@ class EngineArgs:
     tensor_parallel_size: int = 1
     max_model_len: int = 2048
     max_num_seqs: int = 8
+    max_num_batched_tokens: int = 8192
     block_size: int = 64
     num_gpu_blocks_override: int = None
     kv_cache_ratio: float = 0.75

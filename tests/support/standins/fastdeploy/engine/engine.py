@@ -38,6 +38,10 @@ class LLMEngine:
         cards = os.environ.get("HPU_VISIBLE_DEVICES") or os.environ["CUDA_VISIBLE_DEVICES"]
         if len(cards.split(",")) != self.args.tensor_parallel_size:
             return "AssertionError: one worker for each device"
+        if self.args.max_num_batched_tokens > self.args.max_model_len * self.args.max_num_seqs:
+            return "AssertionError: max_num_batched_tokens"
+        if os.path.exists("/etc/standin-broken") and "api_server" in sys.argv[0]:
+            return "RuntimeError: a library was deleted"
         if not all(map(standin.take_card, cards.split(","))):
             return "RuntimeError: synStatus=20 [Device already acquired]"
         if "HPU_VISIBLE_DEVICES" in os.environ and not os.path.exists(kernels):

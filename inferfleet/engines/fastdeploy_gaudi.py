@@ -1,0 +1,75 @@
+"""FastDeploy on Gaudi: Paddle's plug-in, the shapes to warm up, and a KV cache of a fixed size."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from inferfleet.accelerators.base import listed
+from inferfleet.engines import habana
+from inferfleet.engines.base import Placement
+from inferfleet.engines.flags import FlagSet
+from inferfleet.engines.settings import count, share
+from inferfleet.errors import SettingError
+from inferfleet.fleet import Service, Workload
+
+SOFTWARE = "1.22"
+# Where the vendor's image has its packages.
+USUAL_SITE = "/usr/local/lib/python3.10/dist-packages"
+# Prefix caching would multiply the shapes to warm up.
+FLAGS = {"--block-size": 128, "--kv-cache-ratio": "0.991", "--enable-prefix-caching": False}
+
+
+def variables(
+    service: Service, placement: Placement, workload: Workload, flags: Mapping[str, Any]
+) -> dict[str, str]:
+    block = count(flags, "--block-size") or 64
+    path, installed = service.runtime.path, placement.installed
+    if installed and not installed.site:
+        raise SettingError("it lacks Paddle's Gaudi plug-in. Install paddle_intel_hpu.", "runtime")
+    site = installed.site if installed else path and f"{path}/lib/python3.10/site-packages"
+    kernels = f"{site or USUAL_SITE}/paddle_custom_device/intel_hpu/libcustom_tpc_perf_lib.so"
+    return habana.log_variables(placement) | {
+        "GC_KERNEL_PATH": f"{kernels}:/usr/lib/habanalabs/libtpc_kernels.so",
+        "PADDLE_DISTRI_BACKEND": "xccl",
+        "PADDLE_XCCL_BACKEND": "intel_hpu",
+        # Paddle's launcher renumbers the chosen cards by their place in this list.
+        "INTEL_HPU_VISIBLE_DEVICES": listed(range(8)),
+        "HPU_VISIBLE_DEVICES": listed(placement.cards),
+        "FD_ATTENTION_BACKEND": "HPU_ATTN",
+        "ENABLE_V1_KVCACHE_SCHEDULER": "1",
+        "FD_ENC_DEC_BLOCK_NUM": str(math.ceil(workload.output_tokens / block)),
+        "HPU_WARMUP_BUCKET": "1",
+        "HPU_WARMUP_MODEL_LEN": str(block * _blocks_per_request(workload, block)),
+        "HPU_PERF_BREAKDOWN_SYNC_MODE": "1",
+        # Some hosts set this to a word, which FastDeploy cannot parse.
+        "HABANA_PROFILE": "0",
+        "FLAGS_intel_hpu_recipe_cache_num": "20480",
+        # With true it empties the folder at each start.
+        "FLAGS_intel_hpu_recipe_cache_config": f"{placement.cache},false,20480",
+    }
+
+
+def _blocks_per_request(workload: Workload, block: int) -> int:
+    return math.ceil((workload.input_tokens + workload.output_tokens) / block)
+
+
+def kv_blocks(workload: Workload, flags: Mapping[str, Any], env: Mapping[str, str]) -> int:
+    sequences = count(flags, "--max-num-seqs") or workload.concurrency
+    per_request = _blocks_per_request(workload, count(flags, "--block-size") or 64)
+    return max(per_request * sequences, _least_blocks(flags, env, old_scheduler=True))
+
+
+def _least_blocks(flags: Mapping[str, Any], env: Mapping[str, str], old_scheduler: bool) -> int:
+    """It asserts at start that the longest request fits, with the reserve for its output."""
+    longest, block = count(flags, "--max-model-len") or 2048, count(flags, "--block-size") or 64
+    usable = longest // block + (count(env, "FD_ENC_DEC_BLOCK_NUM", under="env") or 2)
+    ratio = (share(flags, "--kv-cache-ratio") or 0.75) if old_scheduler else 1
+    return math.ceil(usable / ratio)
+
+
+def check_blocks(known: FlagSet, flags: Mapping[str, Any], env: Mapping[str, str]) -> None:
+    old = env.get("ENABLE_V1_KVCACHE_SCHEDULER") == "0" or known.version < (2, 5)
+    blocks, least = count(flags, "--num-gpu-blocks-override"), _least_blocks(flags, env, old)
+    if blocks and blocks < least:
+        message = f"the longest request needs {least} blocks. Raise this, or lower max-model-len."
+        raise SettingError(message, "args", "--num-gpu-blocks-override")
