@@ -10,7 +10,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest
 
 test-fast: .venv/installed-dev
-	$(BIN)/pytest -m "not lab and not engine"
+	$(BIN)/pytest -m "not lab and not engine" --numprocesses logical --dist worksteal
 
 test-vllm: .venv/installed-dev
 	$(BIN)/pytest tests/vllm

@@ -49,6 +49,8 @@ def _launch(service: ServiceFolder, replica: int) -> None:
     # As under systemd, the engine does not get whatever the operator's shell happens to export.
     env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
     env[REPLICA_VARIABLE] = str(folder)
+    # vLLM's workers rename themselves, which would otherwise overwrite that variable.
+    env["SPT_NOENV"] = "1"
     env["INFERFLEET_LAUNCH"] = str(service.current / f"launch-{replica}.sh")
     library = service.layout.stored("tools", service.state()["supervisord"])
     options = ["--configuration", str(service.current / "supervisord.conf")]

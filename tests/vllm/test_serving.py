@@ -1,7 +1,10 @@
 """Real vLLM and real models on this machine's CPU, through the real playbooks."""
 
 import json
+import os
+import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 import yaml
@@ -55,6 +58,13 @@ def test_generation_is_served_and_then_run_offline(local, service):
     assert "llm is back" in ran.output
     assert "Paris" in local.shell(served.curl_line)
     assert "start and prove" not in local.serve().output
+
+    # Workers that have renamed themselves are still found, even with their supervisor gone.
+    names = [Path(f"/proc/{pid}/comm").read_text() for pid in local.processes()]
+    assert any(name.startswith("VLLM::") for name in names)
+    os.kill(int((local.home / "supervisord/0/supervisord.pid").read_text()), signal.SIGKILL)
+    local.pyinfra("stop", "-y")
+    assert local.processes() == []
 
 
 def test_a_batch_uses_the_chat_template_that_the_server_would(local, service):
