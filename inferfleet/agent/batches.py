@@ -35,8 +35,8 @@ def put_prompts(layout: Layout, name: str, sizes: list[int], payload: Payload) -
         give_to_engine(layout, work / "prompts.jsonl")
 
 
-def read_outputs(layout: Layout, name: str, offsets: dict[str, int]) -> dict[str, Any]:
-    """The next whole lines after `offsets`, and the offsets after them. No lines at the end."""
+def read_outputs(layout: Layout, name: str, offsets: dict[str, int]) -> dict[str, Any] | None:
+    """The next whole lines after `offsets`, and the offsets after them; None at the end."""
     folder = layout.service(name).path / "work"
     for replica in finished_items(folder):
         path = folder / replica / "outputs.jsonl"
@@ -48,7 +48,7 @@ def read_outputs(layout: Layout, name: str, offsets: dict[str, int]) -> dict[str
         if page:
             after = {**offsets, replica: offsets.get(replica, 0) + len(page)}
             return {"lines": page.decode(errors="replace"), "offsets": after}
-    return {"lines": "", "offsets": offsets}
+    return None
 
 
 def run(batch: ServiceFolder, job: dict[str, Any], report: Callable[..., None]) -> dict[str, Any]:

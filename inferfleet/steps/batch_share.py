@@ -70,9 +70,8 @@ class Share:
             errors += outcome["not_back"]
         if errors:
             self.plan.fail(f"{self.outputs.service}: " + "\n".join(errors))
-        self.server.standing.state = (
-            "failed" if self.plan.host.name in self.plan.run.failures else "done"
-        )
+        has_failed = self.plan.host.name in self.plan.run.failures
+        self.server.standing.state = "failed" if has_failed else "done"
         bring_home(self.server)
 
     def clear_away(self) -> None:
@@ -87,9 +86,8 @@ class Share:
             yield
         except Failure as failure:
             self.is_reachable = False
-            self.server.standing.state = (
-                "unreachable" if isinstance(failure, LinkLost) else "failed"
-            )
+            is_lost = isinstance(failure, LinkLost)
+            self.server.standing.state = "unreachable" if is_lost else "failed"
             self.plan.fail(f"{self.outputs.service}: {failure}")
 
     def _job(self) -> dict[str, Any]:
@@ -121,9 +119,7 @@ class Share:
     def _fetch(self) -> None:
         plan, name = self.plan, self.server.name
         with plan.timed("collect"):
-            while (page := plan.agent.call("read_outputs", name=name, offsets=self._offsets))[
-                "lines"
-            ]:
+            while page := plan.agent.call("read_outputs", name=name, offsets=self._offsets):
                 self.outputs.add(plan.run.id, plan.host.name, page["lines"])
                 self._offsets = page["offsets"]
 

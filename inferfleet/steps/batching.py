@@ -84,9 +84,8 @@ def _plan_job(run: Run, name: str, drafts: dict[str, list[BatchBlueprint]]) -> _
     if not outputs.missing:
         plans = (run.plans[host] for host in blueprints)
         leftovers = [plan for plan in plans if plan.seen.service(any_one.name).is_batch]
-        return (
-            _Job(outputs, leftovers=leftovers) if leftovers or not outputs.complete_file else None
-        )
+        is_settled = outputs.complete_file and not leftovers
+        return None if is_settled else _Job(outputs, leftovers=leftovers)
 
     def share(plan: HostPlan, name: str) -> Share:
         blueprint, pausing = find_room(blueprints[plan.host.name], plan.seen)
