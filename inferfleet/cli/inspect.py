@@ -42,7 +42,7 @@ def render(fleet: str | None, as_json: bool, out: Path | None) -> None:
             {"host": host, "service": blueprint.name, "replica": replica}
             | {"argv": launch.argv, "env": launch.env}
             for host, blueprint in placed
-            for replica, launch in enumerate(blueprint.launches(Layout()))
+            for replica, launch in enumerate(blueprint.usual_launches)
         ]
         click.echo(json.dumps(launches, indent=2))
     elif not out:

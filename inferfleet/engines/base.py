@@ -63,7 +63,7 @@ class Needs:
     # The least driver that works, and those that the release was made for.
     driver_floor: str | None = None
     drivers: tuple[str, ...] = ()
-    # The variable that names an FP8 configuration, where one is read.
+    # The path of an FP8 configuration, where one is read.
     quant_config: str | None = None
 
 

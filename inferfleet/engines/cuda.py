@@ -25,3 +25,7 @@ FAILURES = {
 
 def driver_floor(cuda: str) -> str:
     return "525" if cuda.startswith("12") else "580"
+
+
+def paired_driver(cuda: str) -> str:
+    return PAIRED_DRIVERS.get(cuda, driver_floor(cuda))

@@ -13,6 +13,7 @@ from inferfleet.engines.fastdeploy_speculation import (
 )
 from inferfleet.engines.flags import FlagHistory, FlagSet
 from inferfleet.engines.settings import (
+    CONFIG_FLAG,
     SECRET_FLAG,
     card_variables,
     count,
@@ -41,7 +42,7 @@ FLAGS = FlagHistory(
         **own_keys(model="--model", port="--port", bind="--host", api_key="--api-key"),
         **own_keys(served_name="--served-model-name", tensor_parallel="--tensor-parallel-size"),
         **own_keys(task="--runner", replicas="--data-parallel-size"),
-        "--config": "its settings could not be checked. Write them under args.",
+        "--config": CONFIG_FLAG,
         "--scheduler-password": SECRET_FLAG,
         "--use-cudagraph": "gone since 2.3. Set use_cudagraph in graph-optimization-config.",
     },

@@ -4,7 +4,14 @@ import re
 from typing import Any
 
 from inferfleet.engines.base import Engine, Launch, Placement
-from inferfleet.engines.settings import as_word, flag_words, plain_env, request_room
+from inferfleet.engines.settings import (
+    as_word,
+    flag_words,
+    own_keys,
+    plain_env,
+    request_room,
+    served_name,
+)
 from inferfleet.errors import SettingError
 from inferfleet.fleet import Service
 
@@ -21,12 +28,9 @@ _LONG_NAMES = {
 }
 # Flags that other keys decide: the probe must know them, and a key must stay out of argv.
 _OWN_KEYS = {
-    "--alias": "served_name",
-    "--api-key": "api_key",
-    "--api-key-file": "api_key",
-    "--host": "bind",
-    "--model": "model",
-    "--port": "port",
+    **own_keys(model="--model", port="--port", bind="--host", served_name="--alias"),
+    **own_keys(api_key="--api-key"),
+    **own_keys(api_key="--api-key-file"),
 }
 _ON_OR_OFF = {"--fit", "--flash-attn", "--log-colors", "--reasoning"}
 _NEGATABLE = {
@@ -65,7 +69,7 @@ def launch(service: Service, placement: Placement) -> Launch:
     model, workload = service.model, service.workload
     flags = {
         "--model": placement.model,
-        "--alias": service.served_name or (model.location if model.where == "hub" else model.name),
+        "--alias": served_name(service) or model.name,
         "--host": service.bind,
         "--port": placement.port,
         # conda-forge's CPU build includes Vulkan, and would take any GPU that it finds.
@@ -85,7 +89,7 @@ def _user_flags(service: Service) -> dict[str, Any]:
         if long_name := _LONG_NAMES.get(flag.lstrip("-")):
             flag = f"--{long_name}"
         if flag in _OWN_KEYS:
-            raise SettingError(f"set the service's {_OWN_KEYS[flag]} in place of {flag}.", "args")
+            raise SettingError(_OWN_KEYS[flag], "args")
         if flag in flags:
             raise SettingError(f"{flag} is given twice, once by its short name.", "args")
         if flag in _ON_OR_OFF and isinstance(value, bool):

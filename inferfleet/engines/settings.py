@@ -19,6 +19,12 @@ MIN_REQUEST_ROOM = 2048
 # Internal ports lie from here to 31999, below those that the kernel hands out at random.
 FIRST_INTERNAL_PORT = 20000
 PORTS_PER_REPLICA = 3
+CONFIG_FLAG = "its settings could not be checked. Write them under args."
+REMOTE_CODE_FAILURE = {
+    r"trust_remote_code=True": (
+        "the model brings code of its own. If you trust it, set trust-remote-code in args."
+    ),
+}
 SECRET_FLAG = "any user of the host could read it there. Pass it under env, as a secret."
 
 _PRINT_VERSION = """

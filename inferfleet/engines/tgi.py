@@ -8,6 +8,7 @@ from inferfleet.engines import cuda, habana, tgi_gaudi
 from inferfleet.engines.base import Engine, Launch, Needs, Placement
 from inferfleet.engines.flags import FlagHistory, FlagSet
 from inferfleet.engines.settings import (
+    REMOTE_CODE_FAILURE,
     SECRET_FLAG,
     card_variables,
     count,
@@ -233,7 +234,7 @@ def _needs(
         memory_share=share(flags, "--cuda-memory-fraction") or 1,
         weight_bits={"bf16": None, "fp8": 8, "eetq": 8, "bitsandbytes": 8}.get(method, 4),
         driver_floor=None if on_gaudi else cuda.driver_floor(cuda_release),
-        drivers=(tgi_gaudi.software(known) if on_gaudi else cuda.PAIRED_DRIVERS[cuda_release],),
+        drivers=(tgi_gaudi.software(known) if on_gaudi else cuda.paired_driver(cuda_release),),
         quant_config=env.get("QUANT_CONFIG") if on_gaudi else None,
     )
 
@@ -268,8 +269,6 @@ ENGINE = Engine(
         r"Attention is not valid": "this build does not have the backend that ATTENTION names.",
         r"Download encountered an error": "it cannot read the model. Check its files.",
         r"failed to build prometheus recorder": "its Prometheus port, 9000 before 3.3, is taken.",
-        r"trust_remote_code=True": (
-            "the model brings code of its own. If you trust it, set trust-remote-code in args."
-        ),
+        **REMOTE_CODE_FAILURE,
     },
 )

@@ -9,6 +9,8 @@ from inferfleet.engines import cuda, habana
 from inferfleet.engines.base import Engine, Launch, Needs, Offline, Placement
 from inferfleet.engines.flags import FlagHistory, FlagSet
 from inferfleet.engines.settings import (
+    CONFIG_FLAG,
+    REMOTE_CODE_FAILURE,
     SECRET_FLAG,
     as_word,
     by_version,
@@ -39,7 +41,7 @@ FLAGS = FlagHistory(
         **own_keys(served_name="--served-model-name", tensor_parallel="--tensor-parallel-size"),
         **own_keys(task="--task"),
         **dict.fromkeys(("--grpc", "--headless", "--ssl-certfile", "--uds"), _NO_PLAIN_HTTP),
-        "--config": "its settings could not be checked. Write them under args.",
+        "--config": CONFIG_FLAG,
         "--hf-token": SECRET_FLAG,
     },
     synonyms=(
@@ -200,7 +202,7 @@ def _needs(
     # A wheel for another CUDA release says so in its version, as in 0.30.0+cu129.
     built_for = re.search(r"\+cu(\d\d)(\d)", known.release)
     cuda_release = ".".join(built_for.groups()) if built_for else by_version(_CUDA, known.version)
-    paired = cuda.PAIRED_DRIVERS.get(cuda_release, cuda.driver_floor(cuda_release))
+    paired = cuda.paired_driver(cuda_release)
     spreads = flags.get("--cpu-offload-gb") or card_groups(service) > 1
     memory_share = share(flags, "--gpu-memory-utilization") or 1
     stretching = ("--hf-overrides", "--rope-scaling")
@@ -252,9 +254,7 @@ ENGINE = Engine(
         r"User-specified max_model_len": "max-model-len is more than the model allows. Lower it.",
         r"must be divisible by tensor parallel size": "tensor_parallel does not divide its heads.",
         r"Insufficient space in /dev/shm": "/dev/shm is too small. Enlarge it.",
-        r"trust_remote_code=True": (
-            "the model brings code of its own. If you trust it, set trust-remote-code in args."
-        ),
+        **REMOTE_CODE_FAILURE,
         r"Failed to find C compiler|Python\.h: No such file": (
             "it compiles kernels at start. Install gcc and Python's headers."
         ),

@@ -15,7 +15,6 @@ from inferfleet.plan.releases import Blueprint
 from inferfleet.plan.runtimes import wanted_packages
 from inferfleet.plan.survey import Survey
 from inferfleet.probe.endpoint import in_use
-from inferfleet.probe.layout import Layout
 
 _OPT_IN = "If the network is trusted or firewalled, set open_internal_ports: true."
 
@@ -31,7 +30,7 @@ def check_fleet(file: FleetFile) -> list[str]:
     for name, service in services.items():
         with file.at("services", name):
             blueprints.append(preview(file, name, {}, None))
-            doubts = [*_doubts(service), *blueprints[-1].launches(Layout())[0].doubts]
+            doubts = [*_doubts(service), *blueprints[-1].usual_launches[0].doubts]
         warnings += file.warnings(name, doubts)
     for group in file.fleet.groups:
         with file.at("services"):
@@ -93,7 +92,7 @@ def check_sharing(blueprints: Iterable[Blueprint]) -> None:
     """No two replicas on a host may want one port. The error's keys begin at a service's name."""
     owners: dict[str, str] = {}
     for blueprint in blueprints:
-        for replica, launch in enumerate(blueprint.launches(Layout())):
+        for replica, launch in enumerate(blueprint.usual_launches):
             ports = {"its API": blueprint.service.ports[replica], **launch.internal_ports}
             wants = [(f"port {port}", f" for {use}") for use, port in ports.items()]
             for thing, use in [*wants, *((claim, "") for claim in launch.claims)]:
@@ -107,7 +106,7 @@ def check_sharing(blueprints: Iterable[Blueprint]) -> None:
 
 def check_blueprint(blueprint: Blueprint, is_preview: bool = False) -> list[Doubt]:
     """Hold a launch against its model, its files and the hardware, as far as these are known."""
-    service, launch = blueprint.service, blueprint.launches(Layout())[0]
+    service, launch = blueprint.service, blueprint.usual_launches[0]
     if not (needs := launch.needs):
         return []
     doubts = [*launch.doubts, *check_fit(service, needs, blueprint.hardware, blueprint.model)]
@@ -144,7 +143,7 @@ def check_runtime_path(service: Service, host: Survey) -> None:
 def check_ports(blueprint: Blueprint, host: Survey) -> Iterator[Doubt]:
     """Its internal ports must be free once it has stopped, and the host able to close them."""
     freed = host.service(blueprint.name).ports
-    for launch in blueprint.launches(Layout()):
+    for launch in blueprint.usual_launches:
         for use, port in launch.internal_ports.items():
             if port in host.listening and port not in freed:
                 message = f"{in_use(port)}, and it needs that for {use}. Free it, or change port."

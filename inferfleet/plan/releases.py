@@ -55,7 +55,7 @@ class Blueprint:
         """Whether other machines are kept from its internal ports: "required" or "if possible"."""
         if self.service.open_internal_ports or not self.engine.opens_ports:
             return None
-        return "required" if self.launches(Layout())[0].internal_ports else "if possible"
+        return "required" if self.usual_launches[0].internal_ports else "if possible"
 
     @cached_property
     def cache(self) -> str:
@@ -65,6 +65,11 @@ class Blueprint:
         software = [asdict(self.environment), hardware.driver, hardware.model]
         model = [self.model.id, service.quantization, service.args.get("--dtype"), digests]
         return f"{service.engine}-{content_id([software, model, [*map(len, self.cards[:1])]])}"
+
+    @cached_property
+    def usual_launches(self) -> list[Launch]:
+        """As on a systemd host, for all that does not depend on where it is installed."""
+        return self.launches(Layout())
 
     def launches(self, layout: Layout) -> list[Launch]:
         return [
@@ -125,7 +130,7 @@ class Blueprint:
         return sorted([*names, self.engine.key_variable] if self.service.api_key else names)
 
     def manifest(self) -> dict[str, Any]:
-        launches = self.launches(Layout())
+        launches = self.usual_launches
         first = launches[0]
         # Keys that say nothing are left out, so that a new one changes no release's id.
         optional = {

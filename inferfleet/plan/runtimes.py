@@ -78,5 +78,6 @@ def _installed(service: Service, engine: Engine, reply: Mapping[str, Any]) -> In
     if stated and not agree(stated, found if is_release else found.partition(".")[0]):
         message = f"the host has {service.engine} {found}. Write that here, or leave this key out."
         raise SettingError(message, "runtime", "version")
-    is_exact = is_release or (engine.reports_exact_version and agree(stated or found, found))
-    return Installed(found if is_exact else stated or found, rest.partition("\n")[0] or None)
+    if stated and not (engine.reports_exact_version and agree(stated, found)):
+        found = stated
+    return Installed(found, rest.partition("\n")[0] or None)

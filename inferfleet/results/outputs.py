@@ -34,18 +34,25 @@ class Outputs:
     def missing(self) -> list[str]:
         return [key for key in self.prompts if key not in self._places]
 
+    @property
+    def missing_count(self) -> int:
+        return len(self.prompts) - len(self._places)
+
+    def has(self, key: str) -> bool:
+        return key in self._places
+
     def adopt_earlier(self) -> None:
         """Take what earlier runs made to the same recipe, the newest first."""
         for path in sorted(RESULTS.glob(f"*/{self.service}.outputs.jsonl"), reverse=True):
             record = read_json(path.with_name(f"{self.service}.batch.json"))
             recipes = set(record.get("recipes", self.recipes))
-            if self.missing and self.recipes & recipes:
+            if self.missing_count and self.recipes & recipes:
                 # Copies of a model differ in their times, so each host may have had its own.
                 self.recipes |= recipes
                 was_empty = not self._places
                 with suppress(OSError):
                     self._index(path, 0)
-                if was_empty and not self.missing and record.get("input") == self.input_id:
+                if was_empty and not self.missing_count and record.get("input") == self.input_id:
                     self.complete_file = path
 
     def add(self, run: str, host: str, lines: str) -> None:
@@ -66,7 +73,7 @@ class Outputs:
         """A line for every prompt, so that line for line it matches the input."""
         path = RESULTS / run / f"{self.service}.outputs.jsonl"
         draft = path.with_suffix(".part")
-        counts = {"prompts": len(self.prompts), "missing": len(self.missing)}
+        counts = {"prompts": len(self.prompts), "missing": self.missing_count}
         record = {"format": RESULTS_FORMAT, "input": self.input_id, "recipes": sorted(self.recipes)}
         with writing():
             write_json(path.with_name(f"{self.service}.batch.json"), record | counts | figures)

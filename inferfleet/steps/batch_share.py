@@ -35,7 +35,7 @@ class Share:
 
     @property
     def description(self) -> str:
-        text = f"run its share of {len(self.outputs.missing):,} prompts for {self.outputs.service}"
+        text = f"run its share of {self.outputs.missing_count:,} prompts for {self.outputs.service}"
         return text + "".join(f", stopping {name} meanwhile" for name in self.pausing)
 
     def catch_up(self) -> None:
@@ -131,8 +131,7 @@ class Share:
             self.server.standing.proof = {"benchmark": self.figures, "key": None}
 
     def _refused(self) -> list[str]:
-        missing = set(self.outputs.missing)
-        if not (keys := [key for key in self.keys if key in missing]):
+        if not (keys := [key for key in self.keys if not self.outputs.has(key)]):
             return []
         line = self.outputs.prompts[keys[0]].line
         why = self.outputs.errors.get(keys[0], {}).get("error", "no output came back")

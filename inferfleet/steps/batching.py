@@ -81,7 +81,7 @@ def _plan_job(run: Run, name: str, drafts: dict[str, list[BatchBlueprint]]) -> _
     outputs.adopt_earlier()
     if outputs.complete_file:
         run.notes.append(f"{name}: nothing is missing from {outputs.complete_file}")
-    if not outputs.missing:
+    if not outputs.missing_count:
         plans = (run.plans[host] for host in blueprints)
         leftovers = [plan for plan in plans if plan.seen.service(any_one.name).is_batch]
         is_settled = outputs.complete_file and not leftovers
@@ -126,6 +126,6 @@ def _run_job(run: Run, job: _Job) -> None:
     path = outputs.write(run.id, {"hosts": figures})
     # Only now that the outputs are safe here may the hosts forget them.
     run.each(Share.clear_away, able)
-    total, lacking = len(outputs.prompts), len(outputs.missing)
+    total, lacking = len(outputs.prompts), outputs.missing_count
     note = f"{outputs.service}: {total - lacking:,} of {total:,} outputs are in {path}"
     run.notes.append(note + (f"\nRun again for the other {lacking:,}." if lacking else ""))
