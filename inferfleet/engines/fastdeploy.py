@@ -79,8 +79,7 @@ def launch(service: Service, placement: Placement) -> Launch:
     flags |= given | ports
     flags |= speculation_flags(flags, known, placement)
     _check(service, known, flags, on_gaudi)
-    if on_gaudi:
-        fastdeploy_gaudi.check_blocks(known, flags, env)
+    fastdeploy_gaudi.check_blocks(known, flags, env, on_gaudi)
     return Launch(
         argv=("python", "-m", "fastdeploy.entrypoints.openai.api_server", *known.words(flags)),
         env=env,

@@ -31,7 +31,7 @@ USUAL_WORKLOAD = Workload(input_tokens=1024, output_tokens=1024, concurrency=128
 
 FLAGS = FlagHistory(
     "TGI",
-    oldest="1.2",
+    oldest="1.2.0",
     newest="3.3",
     reserved={
         **own_keys(model="--model-id", port="--port", bind="--hostname", api_key="--api-key"),
@@ -126,10 +126,10 @@ def _check_service(service: Service, known: FlagSet, on_gaudi: bool) -> None:
         )
         raise SettingError(message, "runtime", "version")
     if on_gaudi and (2, 1) <= known.version < (3, 1, 1):
-        message = f"{known.title} is not supported on Gaudi. Name 1.2, 2.0, or 3.1.1 or newer."
+        message = f"{known.title} is not supported on Gaudi. Name 1.2.1, 2.0.x, or 3.1.1 or newer."
         raise SettingError(message, "runtime", "version")
     if not on_gaudi and known.version < (3,):
-        message = f"{known.title} is not supported on NVIDIA. Name 3.0 or newer."
+        message = f"{known.title} is not supported on NVIDIA. Name 3.0.0 or newer."
         raise SettingError(message, "runtime", "version")
     if service.served_name:
         raise SettingError("TGI answers to any name. Remove this key.", "served_name")

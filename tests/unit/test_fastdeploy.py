@@ -113,6 +113,7 @@ def test_the_users_keys_go_over_those_for_mtp_even_as_pasted_json(render):
         ({"args": {GRAPHS: {"use_cudagraph": "off"}}}, "write a bare true or false"),
         ({"args": {"use-cudagraph": True}}, "gone since 2.3"),
         ({"args": {"metrics-port": None}}, "write a port"),
+        ({"args": {"num-gpu-blocks-override": 10}}, "the longest request needs 58 blocks"),
         ({"args": {"max-num-batched-tokens": 4}}, "write a number from 128 to 458752"),
         ({"env": {"CUDA_VISIBLE_DEVICES": "0"}}, "each replica is given its cards"),
         ({"workload": {"concurrency": 257}}, "workload.concurrency: FastDeploy 2.4.0 runs at most"),
