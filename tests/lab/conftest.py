@@ -1,6 +1,3 @@
-import subprocess
-import sys
-
 import pytest
 import yaml
 
@@ -12,11 +9,8 @@ from tests.support.controller import PROJECT, Controller, unavailable
 def hosts():
     if obstacle := lab.obstacle():
         unavailable(obstacle)
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    argv = [sys.executable, "-P", lab.__file__]
-    with subprocess.Popen(argv, start_new_session=True, **pipes) as keeper:
-        assert keeper.stdout.readline() == b"up\n", "the lab did not start: see its error output"
-        yield lab.hosts()
+    with lab.running() as started:
+        yield started
 
 
 @pytest.fixture

@@ -1,7 +1,8 @@
 """Real hosts on this machine: Debian with systemd as PID 1, sshd and sudo, and no internet.
 
 Run as a program, this builds the lab, prints "up", and takes it down when its standard input
-closes. So the lab goes when the tests do, even if they are killed.
+closes. So the lab goes when the tests do, even if they are killed. Each of pytest's workers has a
+lab of its own.
 """
 
 import fcntl
@@ -14,17 +15,37 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 HOME = Path("/var/tmp/inferfleet-lab")
 KEY = HOME / "key"
-NAME = "iflab"
-NETWORK = "10.213.77"
+WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+NAME = f"iflab{WORKER}-"
+NETWORK = f"10.213.{77 + WORKER}"
+# This machine, as the hosts reach it.
+GATEWAY = f"{NETWORK}.1"
 HOSTS = 3
 # The hosts cannot download anything, so whatever a test runs on them is listed here.
-PACKAGES = "curl,dbus,nftables,openssh-server,procps,python3,sudo,systemd,systemd-sysv"
+PACKAGES = (
+    "curl,dbus,dnf,dnf-plugins-core,docker.io,nftables,openssh-server,podman,procps,python3,rpm,"
+    "runc,sudo,systemd,systemd-sysv"
+)
+SETTINGS = {
+    "etc/machine-id": "",
+    # So that sshd logs each command, for tests to count.
+    "etc/ssh/sshd_config.d/lab.conf": "LogLevel VERBOSE\n",
+    # A host's disk is an overlay already, and its network settings are read-only.
+    "etc/containers/storage.conf": (
+        '[storage]\ndriver="vfs"\nrunroot="/run/containers/storage"\n'
+        'graphroot="/var/lib/containers/storage"\n'
+    ),
+    "etc/docker/daemon.json": '{"bridge": "none", "iptables": false, "ip-forward": false}',
+    "etc/dnf/plugins/local.conf": "[main]\nenabled=0\n",
+    "etc/dnf/vars/releasever": "9",
+    "etc/apt/sources.list": "",
+}
 USERS = {"ops": "ALL=(ALL) NOPASSWD: ALL", "guest": None}
 TOOLS = ("ip", "mmdebstrap", "ssh", "ssh-keygen", "systemd-nspawn")
 REBOOT_STATUS = 133
@@ -120,10 +141,14 @@ class LabHost:
     def keep_running(self):
         join = "".join(f"echo $$ >{cgroup}/cgroup.procs; " for cgroup in self.cgroups)
         boot = (
+            # cgroup v2 alone, whatever this machine has: the hosts get no hold of its controllers.
+            "export SYSTEMD_NSPAWN_UNIFIED_HIERARCHY=1; "
             f"exec systemd-nspawn --boot --directory={self.disk}/root --machine={self.name} "
             "--register=no --keep-unit --console=passive --resolv-conf=off "
             # For nftables, in the host's own network namespace.
             "--capability=CAP_NET_ADMIN "
+            # For containers.
+            "--system-call-filter='@keyring bpf' "
             f"--network-namespace-path=/run/netns/{self.name}"
         )
         status = REBOOT_STATUS
@@ -162,13 +187,29 @@ class LabHost:
         wait_until(gone)
 
 
-def hosts():
-    return [LabHost(number) for number in range(1, HOSTS + 1)]
+def hosts(count=HOSTS):
+    return [LabHost(number) for number in range(1, count + 1)]
+
+
+@contextmanager
+def running(count=HOSTS):
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    argv = [sys.executable, "-P", __file__, str(count)]
+    with subprocess.Popen(argv, start_new_session=True, **pipes) as keeper:
+        assert keeper.stdout.readline() == b"up\n", "the lab did not start: see its error output"
+        yield hosts(count)
+
+
+@contextmanager
+def locked(name):
+    with (HOME / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def base_image():
     """Built once, and named by what goes into it."""
-    recipe = hashlib.sha256(repr((PACKAGES, USERS)).encode()).hexdigest()[:10]
+    recipe = hashlib.sha256(repr((PACKAGES, USERS, SETTINGS)).encode()).hexdigest()[:10]
     image, draft = HOME / f"image-{recipe}", HOME / "image.part"
     if not image.exists():
         run("rm", "-rf", "--one-file-system", draft)
@@ -177,31 +218,33 @@ def base_image():
             run("chroot", draft, "useradd", "--create-home", "-s", "/bin/bash", "-p", "*", user)
             if rights:
                 (draft / "etc/sudoers.d" / user).write_text(f"{user} {rights}\n")
-        # So that sshd logs each command, for tests to count.
-        (draft / "etc/ssh/sshd_config.d/lab.conf").write_text("LogLevel VERBOSE\n")
-        (draft / "etc/machine-id").write_text("")
+        for name, text in SETTINGS.items():
+            (draft / name).parent.mkdir(parents=True, exist_ok=True)
+            (draft / name).write_text(text)
+        run("chroot", draft, "systemctl", "disable", "docker", "docker.socket", "containerd")
         draft.rename(image)
     return image
 
 
-def up():
-    image = base_image()
-    if not KEY.exists():
-        run("ssh-keygen", "-t", "ed25519", "-N", "", "-f", KEY)
+def up(count):
+    with locked("image"):
+        image = base_image()
+        if not KEY.exists():
+            run("ssh-keygen", "-t", "ed25519", "-N", "", "-f", KEY)
     run("ip", "link", "add", NAME, "up", "type", "bridge")
-    run("ip", "address", "add", f"{NETWORK}.1/24", "dev", NAME)
-    for host in hosts():
+    run("ip", "address", "add", f"{GATEWAY}/24", "dev", NAME)
+    for host in hosts(count):
         host.create(image)
         threading.Thread(target=host.keep_running, daemon=True).start()
-    for host in hosts():
+    for host in hosts(count):
         wait_until(host.listens)
         # Until the boot ends, only root may log in.
         host.run("systemctl is-system-running --wait", check=False)
 
 
 def down():
-    for host in hosts():
-        host.destroy()
+    for disk in list((HOME / "hosts").glob(f"{NAME}*")):
+        LabHost(int(disk.name.removeprefix(NAME))).destroy()
     run("ip", "link", "delete", NAME, check=False)
 
 
@@ -209,11 +252,10 @@ def main():
     os.umask(0o022)
     HOME.mkdir(exist_ok=True)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    with (HOME / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with locked(NAME):
         try:
             down()
-            up()
+            up(int(sys.argv[1]))
             print("up", flush=True)
             sys.stdin.read()
         finally:
