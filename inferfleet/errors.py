@@ -1,11 +1,22 @@
 """Errors that are shown to the operator as a message, never as a traceback."""
 
 import difflib
+import re
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from inferfleet.probe.errors import Failure
 
-__all__ = ["Doubt", "Failure", "KeyPath", "SettingError", "check_choice", "one_of", "suggest"]
+__all__ = [
+    "Doubt",
+    "Failure",
+    "KeyPath",
+    "Problem",
+    "SettingError",
+    "check_choice",
+    "one_of",
+    "suggest",
+]
 
 KeyPath = tuple[str | int, ...]
 # A setting that may not do what the user hopes, and the warning about it.
@@ -18,6 +29,30 @@ class SettingError(ValueError):
     def __init__(self, message: str, *keys: str | int) -> None:
         super().__init__(message)
         self.keys: KeyPath = keys
+
+
+@dataclass(frozen=True)
+class Problem:
+    """Something that `check` finds on a host. An error stops `serve`; a warning does not."""
+
+    check: str
+    cause: str
+    fix: str
+    is_error: bool = True
+
+    @classmethod
+    def of(cls, check: str, message: str, is_error: bool = True) -> "Problem":
+        """From a message that ends with its fix, as ours do."""
+        parts = re.fullmatch(r"(?s)(.*(?:\. |\n))([A-Z].*)", message)
+        cause, fix = parts.groups() if parts else (message, "")
+        return cls(check, cause.removesuffix(" "), fix, is_error)
+
+    @property
+    def severity(self) -> str:
+        return "error" if self.is_error else "warning"
+
+    def __str__(self) -> str:
+        return (self.cause + ("" if self.cause.endswith("\n") else " ") + self.fix).strip()
 
 
 def suggest(name: str, valid: Iterable[str]) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from inferfleet.accelerators.vendor import Vendor
 from inferfleet.fleet import Accelerator
 
 # The cards of one replica, by the numbers that select them.
@@ -44,6 +45,7 @@ class AcceleratorKind:
     card_variables: tuple[str, ...] = ()
     # A glob of the vendor's shell files that a login would read, and a service would not.
     profiles: str | None = None
+    vendor: Vendor | None = None
 
     @property
     def has_cards(self) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from inferfleet.accelerators.base import AcceleratorKind, Cards, Hardware, listed
+from inferfleet.accelerators.gaudi_driver import VENDOR
 from inferfleet.accelerators.listing import MIB, Card, as_found, as_stated, mebibytes, read_rows
 from inferfleet.fleet import Accelerator
 
@@ -44,4 +45,5 @@ KIND = AcceleratorKind(
     select=lambda cards: {"HABANA_VISIBLE_MODULES": listed(cards)},
     card_variables=("HABANA_VISIBLE_MODULES", "HLS_MODULE_ID", "HPU_VISIBLE_DEVICES"),
     profiles="/etc/profile.d/habanalabs*.sh",
+    vendor=VENDOR,
 )

@@ -23,17 +23,23 @@ class Card:
     capability: str | None = None
 
 
-def read_rows(outcome: Mapping[str, Any], tool: str, key: str) -> list[dict[str, str]]:
-    """One for each card that has a number under `key`. Cells that hold no value are left out."""
-    lines = [[cell.strip() for cell in line.split(",")] for line in outcome["output"].splitlines()]
-    header = next((line for line in lines if key in line), [])
-    names = [name.partition(" [")[0] for name in header]
+def table(output: str, key: str) -> list[dict[str, str]]:
+    """The rows that have a number under `key`. Cells that hold no value are left out."""
+    cells = (line.split(",") for line in output.splitlines())
+    lines = [[cell.strip() for cell in line] for line in cells]
+    headers = ([cell.partition(" [")[0] for cell in line] for line in lines)
+    names = next((header for header in headers if key in header), [])
     rows = [
         {name: cell for name, cell in zip(names, line, strict=True) if cell.strip("[]") != "N/A"}
         for line in lines
         if len(line) == len(names)
     ]
-    if cards := [row for row in rows if row.get(key, "").isdecimal()]:
+    return [row for row in rows if row.get(key, "").isdecimal()]
+
+
+def read_rows(outcome: Mapping[str, Any], tool: str, key: str) -> list[dict[str, str]]:
+    """One for each card."""
+    if cards := table(outcome["output"], key):
         return cards
     said = " ".join(outcome["output"].split())[:300] or "nothing"
     raise SettingError(f"{tool} lists no card: {said}. Install or repair the host's driver.")
@@ -58,11 +64,8 @@ def as_found(accelerator: Accelerator, found: Sequence[Card]) -> Hardware:
     cards = sorted(found, key=lambda card: card.id)[: accelerator.count]
     first = cards[0]
     if accelerator.driver and first.driver and not agree(accelerator.driver, first.driver):
-        raise SettingError(
-            f"the host runs {first.driver}, and inferfleet does not install drivers. "
-            "Install this one, or change the key.",
-            "driver",
-        )
+        message = f"the host runs {first.driver}. Run inferfleet drivers, or change the key."
+        raise SettingError(message, "driver")
     return Hardware(
         kind=accelerator.kind,
         model=first.name or accelerator.model,

@@ -5,6 +5,7 @@ from typing import Any
 
 from inferfleet.accelerators.base import AcceleratorKind, Cards, Hardware, listed
 from inferfleet.accelerators.listing import Card, as_found, as_stated, mebibytes, read_rows
+from inferfleet.accelerators.nvidia_driver import VENDOR
 from inferfleet.fleet import Accelerator
 
 # For checks without a host. Of a name's variants the largest stands here, to refuse none wrongly.
@@ -66,4 +67,5 @@ KIND = AcceleratorKind(
     choose=choose,
     select=select,
     card_variables=("CUDA_VISIBLE_DEVICES",),
+    vendor=VENDOR,
 )

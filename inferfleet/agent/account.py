@@ -10,6 +10,7 @@ from pathlib import Path
 
 from inferfleet.agent.system import delete, kill, processes, run, wait_for
 from inferfleet.probe.layout import ACCOUNT, Layout
+from inferfleet.probe.system import device_group, device_nodes
 
 _SCRATCH = ("/dev/shm", "/tmp", "/var/tmp")
 
@@ -22,6 +23,13 @@ def engine_owner(layout: Layout) -> str | None:
         options = ["--system", "--user-group", "--no-create-home", "--shell=/usr/sbin/nologin"]
         run("useradd", *options, f"--home-dir={layout.home}", ACCOUNT)
     return ACCOUNT
+
+
+def join_device_groups(layout: Layout) -> None:
+    """Distributions give the cards' devices to a group, such as render."""
+    groups = sorted({str(group) for group in map(device_group, device_nodes()) if group})
+    if groups and engine_owner(layout):
+        run("usermod", "--append", f"--groups={','.join(groups)}", ACCOUNT)
 
 
 def make_private_folder(layout: Layout, folder: Path) -> None:

@@ -15,10 +15,9 @@ from typing import Any
 
 from inferfleet.agent import batches, wire
 from inferfleet.agent.system import delete, kill, wait_for, write_json
+from inferfleet.agent.wire import REPORT_SECONDS
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import Layout, ServiceFolder, read_json, read_text
-
-REPORT_SECONDS = 0.25
 
 
 def follow(layout: Layout, name: str, job: dict[str, Any]) -> Any:

@@ -8,18 +8,45 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from inferfleet.agent import batches, jobs, lock, services, store, wire
+from inferfleet.agent import (
+    batches,
+    images,
+    jobs,
+    kernel,
+    lock,
+    packages,
+    peers,
+    pruning,
+    releases,
+    runtimes,
+    services,
+    store,
+    wire,
+)
 from inferfleet.probe.evidence import evidence
 from inferfleet.probe.layout import Layout
+from inferfleet.probe.queries import SYSTEM_PATH
+from inferfleet.probe.room import shortfalls
 from inferfleet.probe.survey import survey
+from inferfleet.probe.system import boot_id
 
 VERBS: list[Callable[..., Any]] = [
     survey,
     evidence,
+    shortfalls,
+    boot_id,
     lock.lock,
-    store.make_room,
-    store.put,
-    store.put_release,
+    *(packages.fetch_key, packages.add_repository, packages.offered, packages.prefer),
+    *(packages.finish_installing, packages.hold),
+    *(kernel.unload, kernel.load, kernel.build_modules, kernel.configure),
+    *(kernel.reboot, kernel.await_boot),
+    *(store.begin, store.download, store.put, store.finish, store.entries_of),
+    *(peers.share, peers.pull),
+    *(images.pull_image, images.load_image),
+    *(runtimes.build_runtime, runtimes.try_runtime),
+    releases.put_release,
+    pruning.prune,
+    services.start_again,
     services.switch,
     services.install,
     services.close_ports,
@@ -39,6 +66,8 @@ def main() -> None:
     # The engine's account must be able to read what is installed, whatever root's umask is.
     os.umask(0o022)
     os.chdir("/")
+    if layout.supervisor == "systemd":
+        os.environ["PATH"] = f"{os.environ.get('PATH', SYSTEM_PATH)}:{SYSTEM_PATH}"
     if sys.argv[1:2] == ["job"]:
         jobs.work(layout, sys.argv[2])
     else:

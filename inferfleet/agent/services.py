@@ -6,10 +6,11 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from inferfleet.agent import jobs, pauses, store
+from inferfleet.agent import images, jobs, pauses, store
 from inferfleet.agent.account import engine_owner, remove_account
 from inferfleet.agent.supervision import start, supervisor
 from inferfleet.agent.system import delete, point, run, write_file, write_json
+from inferfleet.probe.containers import our_images
 from inferfleet.probe.endpoint import port_problem
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import CACHES, STORES, Layout, ServiceFolder, link_name, read_json
@@ -35,7 +36,8 @@ def install(
     """
     service = layout.service(name)
     manifest = read_json(service.release(release) / "release.json")
-    if not manifest or not all((layout.root / path).exists() for path in needs):
+    images_here = {f"images/{item}" for item in our_images(layout)}
+    if not manifest or not all(p in images_here or (layout.root / p).exists() for p in needs):
         raise Failure(
             f"release {release}, its runtime or its model is not on the host, so nothing was "
             "stopped. Run install_runtimes, fetch_models and write_releases before roll_out."
@@ -52,6 +54,11 @@ def install(
     write_json(service.state_file, {**state, **origin})
     point(service.current, service.release(release))
     write_file(service.secrets_file, secrets.encode(), mode=0o600, owner=engine_owner(layout))
+
+
+def start_again(layout: Layout, name: str) -> None:
+    """Start the current release of a service that was stopped."""
+    start(layout.service(name))
 
 
 def close_ports(layout: Layout, name: str) -> None:
@@ -100,6 +107,7 @@ def uninstall(layout: Layout) -> None:
     if layout.services():
         raise Failure(_OVERTAKEN)
     remove_account(layout)
+    images.remove_images(layout)
     for name in STORES:
         store.empty(layout, name)
     for name in ("services", CACHES, "home", "lock"):

@@ -5,6 +5,7 @@ from __future__ import annotations
 from types import ModuleType
 
 from inferfleet.agent import supervisord, systemd
+from inferfleet.agent.account import join_device_groups
 from inferfleet.agent.work import prepare_folders
 from inferfleet.probe.layout import Layout, ServiceFolder
 
@@ -15,4 +16,6 @@ def supervisor(layout: Layout) -> ModuleType:
 
 def start(service: ServiceFolder) -> None:
     prepare_folders(service)
+    if service.manifest().get("cards"):
+        join_device_groups(service.layout)
     supervisor(service.layout).start(service)

@@ -16,13 +16,14 @@ from typing import Any
 from inferfleet.probe.errors import Failure
 
 
-def run(*argv: str, **options: Any) -> None:
+def run(*argv: str, check: bool = True, **options: Any) -> str:
     done = subprocess.run(
         argv, stdin=subprocess.DEVNULL, capture_output=True, check=False, **options
     )
-    if done.returncode:
+    if done.returncode and check:
         output = (done.stderr or done.stdout).decode(errors="replace").strip()
         raise Failure(f"{Path(argv[0]).name} failed: {output}")
+    return str(done.stdout.decode(errors="replace"))
 
 
 def write_file(path: Path, content: bytes, mode: int = 0o644, owner: str | None = None) -> None:

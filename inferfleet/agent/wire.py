@@ -10,8 +10,9 @@ from __future__ import annotations
 import json
 import sys
 import threading
+import time
 import traceback
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -19,6 +20,7 @@ from inferfleet.probe.errors import Failure
 
 MARK = b"\x1e"
 HEARTBEAT_SECONDS = 1
+REPORT_SECONDS = 0.25
 BLOCK = 1 << 20
 
 _writing = threading.Lock()
@@ -43,6 +45,24 @@ class Payload:
 
 def report(text: str, done: int | None = None, total: int | None = None) -> None:
     _send({"progress": [text, done, total]})
+
+
+class Meter:
+    """Reports the progress of a transfer, and ends one that nobody waits for any more."""
+
+    def __init__(self, text: str, total: int) -> None:
+        self.text, self.total = text, total
+        self.done, self._reported = 0, 0.0
+
+    def count(self, blocks: Iterable[bytes]) -> Iterator[bytes]:
+        for block in blocks:
+            if hung_up.is_set():
+                raise EOFError
+            self.done += len(block)
+            if time.monotonic() - self._reported > REPORT_SECONDS:
+                report(f"{self.text} (MB)", self.done // 10**6, self.total // 10**6)
+                self._reported = time.monotonic()
+            yield block
 
 
 def outcome_of(work: Callable[[], Any]) -> dict[str, Any]:

@@ -22,8 +22,18 @@ VERBS = {
     "build_environment": "conda",
     "check_convertible": "convertible",
     "convert": "convert",
+    "convert_files": "convert",
+    "describe_files": "hub",
     "download": "hub",
+    "fetch": "files",
+    "fetch_layers": "registry",
+    "hub_access": "hub",
+    "list_environment": "conda",
     "list_repository": "hub",
+    "read_key": "files",
+    "resolve_image": "registry",
+    "resolve_wheels": "resolver",
+    "solve_conda": "conda",
 }
 
 wire.serve({verb: _lazy(module, verb) for verb, module in VERBS.items()})

@@ -1,7 +1,11 @@
 """Builds a conda-forge environment here, for a host that may have no internet."""
 
 import asyncio
+import json
+import os
+from collections.abc import Coroutine, Iterator
 from pathlib import Path
+from typing import Any, TypeVar
 
 import rattler
 from rattler.install import InstallerReporter
@@ -9,28 +13,87 @@ from rattler.install import InstallerReporter
 from inferfleet.agent.wire import report
 from inferfleet.artifacts.cache import cached
 from inferfleet.errors import Failure
+from inferfleet.fleet.lock import Blob
 from inferfleet.plan.ids import content_id
+from inferfleet.probe.survey import file_digest
+
+T = TypeVar("T")
 
 CHANNEL = "conda-forge"
 
 
-def build_environment(packages: list[str], platform: str, glibc: str, prefix: str) -> str:
-    """Return a folder whose files will work once they lie at `prefix` on the host."""
+def solve_conda(packages: list[str], platform: str, glibc: str) -> list[dict[str, Any]]:
+    records = _run(_solve(packages, platform, glibc), packages, platform)
+    return [
+        Blob(
+            name=r.file_name, size=r.size or 0, sha256=(r.sha256 or b"").hex(), url=r.url
+        ).model_dump()
+        for r in sorted(records, key=lambda record: record.file_name)
+    ]
 
-    def build(folder: Path) -> None:
-        try:
-            asyncio.run(_install(packages, platform, glibc, prefix, folder))
-        except Exception as error:  # rattler's errors have no common base.
-            raise Failure(
-                f"cannot get {', '.join(packages)} from {CHANNEL} for {platform}: {error}\n"
-                "Check the service's runtime, and this machine's access to the internet."
-            ) from None
+
+def build_environment(
+    packages: list[str], platform: str, glibc: str, prefix: str, archives: list[str] | None = None
+) -> str:
+    """Return a folder whose files will work once they lie at `prefix` on the host.
+
+    `archives` are the files of pinned packages. With them, nothing is solved or downloaded.
+    """
+
+    async def install(folder: Path) -> None:
+        if archives:
+            read = rattler.RepoDataRecord.from_package_archive
+            records = [await read(archive) for archive in archives]
+        else:
+            records = await _solve(packages, platform, glibc)
+        await rattler.install(
+            records,
+            target_prefix=folder,
+            alternative_target_prefix=prefix,
+            platform=rattler.Subdir(platform),
+            execute_link_scripts=False,
+            show_progress=False,
+            reporter=_Counter(len(records)),  # type: ignore[abstract]
+        )
 
     name = f"{Path(prefix).name}-{content_id([glibc, prefix])}"
-    return str(cached("runtimes", name, build))
+    return str(cached("runtimes", name, lambda folder: _run(install(folder), packages, platform)))
 
 
-async def _install(packages: list[str], platform: str, glibc: str, prefix: str, to: Path) -> None:
+def list_environment(folder: str) -> list[dict[str, Any]]:
+    """The entries of a built environment. Hashing it takes seconds, so they are kept."""
+
+    def write(draft: Path) -> None:
+        report("hashing")
+        (draft / "entries.json").write_text(json.dumps(list(_entries(Path(folder)))))
+
+    name = f"{Path(folder).name}-{Path(folder).stat().st_ctime_ns}"
+    return list(json.loads((cached("listings", name, write) / "entries.json").read_text()))
+
+
+def _entries(folder: Path) -> Iterator[dict[str, Any]]:
+    for parent, folders, files in os.walk(folder):
+        for path in (Path(parent, name) for name in sorted(folders + files)):
+            name = path.relative_to(folder).as_posix()
+            if path.is_symlink():
+                yield {"name": name, "link": os.readlink(path)}
+            elif path.is_file():
+                status = path.stat()
+                content = {"size": status.st_size, "sha256": file_digest(path)}
+                yield {"name": name, **content, "executable": bool(status.st_mode & 0o100)}
+
+
+def _run(work: Coroutine[Any, Any, T], packages: list[str], platform: str) -> T:
+    try:
+        return asyncio.run(work)
+    except Exception as error:  # rattler's errors have no common base.
+        raise Failure(
+            f"cannot get {', '.join(packages)} from {CHANNEL} for {platform}: {error}\n"
+            "Check the service's runtime, and this machine's access to the internet."
+        ) from None
+
+
+async def _solve(packages: list[str], platform: str, glibc: str) -> list[rattler.RepoDataRecord]:
     # The host's system, not this machine's. Any kernel that runs Python 3.9 will do.
     system = [
         rattler.GenericVirtualPackage(
@@ -38,20 +101,9 @@ async def _install(packages: list[str], platform: str, glibc: str, prefix: str, 
         )
         for name, version in {"__unix": "0", "__linux": "4.18", "__glibc": glibc}.items()
     ]
-    subdir = rattler.Subdir(platform)
+    platforms = [rattler.Subdir(platform), rattler.Subdir("noarch")]
     report(f"solving {', '.join(packages)}")
-    records = await rattler.solve(
-        [CHANNEL], packages, platforms=[subdir, rattler.Subdir("noarch")], virtual_packages=system
-    )
-    await rattler.install(
-        records,
-        target_prefix=to,
-        alternative_target_prefix=prefix,
-        platform=subdir,
-        execute_link_scripts=False,
-        show_progress=False,
-        reporter=_Counter(len(records)),  # type: ignore[abstract]
-    )
+    return await rattler.solve([CHANNEL], packages, platforms=platforms, virtual_packages=system)
 
 
 class _Counter(InstallerReporter):
@@ -60,4 +112,4 @@ class _Counter(InstallerReporter):
 
     def on_transaction_operation_complete(self, operation: int) -> None:
         self.done += 1
-        report("downloading packages", self.done, self.total)
+        report("unpacking packages", self.done, self.total)

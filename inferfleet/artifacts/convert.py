@@ -1,5 +1,6 @@
 """Converts a Llama model from safetensors to GGUF, without torch."""
 
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +30,14 @@ def convert(folder: str, files: list[str], quantization: str, name: str) -> str:
         write_gguf(describe(Path(folder)), weights, quantization, draft / CONVERTED_FILE)
 
     return str(cached("models", name, build))
+
+
+def convert_files(files: dict[str, str], quantization: str, name: str) -> str:
+    """As `convert`, for files that lie apart, as they do in a bundle."""
+    with tempfile.TemporaryDirectory() as folder:
+        for file, path in files.items():
+            Path(folder, file).symlink_to(path)
+        return convert(folder, list(files), quantization, name)
 
 
 def write_gguf(model: Description, weights: list[Path], quantization: str, path: Path) -> None:

@@ -1,16 +1,20 @@
 """Models from the Hugging Face hub, through its own client and cache."""
 
 import io
+import re
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub
+from huggingface_hub import constants
 from tqdm import tqdm
 
 from inferfleet.agent.wire import report
 from inferfleet.errors import Failure
+from inferfleet.probe.survey import file_digest
 
 LIST_TIMEOUT = 60
 
@@ -22,6 +26,30 @@ def list_repository(repository: str, revision: str | None) -> dict[str, Any]:
         )
     sizes = {file.rfilename: file.size for file in info.siblings or ()}
     return {"commit": info.sha, "files": list(sizes), "sizes": sizes}
+
+
+def describe_files(repository: str, commit: str, files: list[str]) -> list[dict[str, Any]]:
+    """The size and SHA-256 of each. The hub knows that of large files; the others are fetched."""
+
+    def describe(name: str) -> dict[str, Any]:
+        url = huggingface_hub.hf_hub_url(repository, name, revision=commit)
+        known = huggingface_hub.get_hf_file_metadata(url, timeout=LIST_TIMEOUT)
+        if known.size is not None and re.fullmatch("[0-9a-f]{64}", known.etag or ""):
+            return {"name": name, "size": known.size, "sha256": known.etag}
+        path = Path(_download(repository, commit, name))
+        return {"name": name, "size": path.stat().st_size, "sha256": file_digest(path)}
+
+    with _explained(repository), ThreadPoolExecutor(8) as pool:
+        return list(pool.map(describe, files))
+
+
+def hub_access() -> dict[str, Any]:
+    """What a host needs to download for itself; nothing when this machine is told to stay off."""
+    if constants.HF_HUB_OFFLINE:
+        return {}
+    token = huggingface_hub.get_token()
+    headers = {"Authorization": f"Bearer {token}"} if token else {}
+    return {"endpoint": constants.ENDPOINT, "headers": headers}
 
 
 def download(repository: str, commit: str, files: list[str]) -> str:

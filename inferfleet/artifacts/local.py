@@ -1,19 +1,23 @@
-"""Models and `files` that lie on the controller, named by their content."""
+"""Models, wheels and `files` that lie on the controller, named by their content."""
 
 import hashlib
 import os
+import zipfile
 from collections.abc import Callable
 from contextlib import suppress
+from glob import glob
 from pathlib import Path
 
 from inferfleet.artifacts.cache import cache_folder
 from inferfleet.engines import ENGINES
 from inferfleet.errors import SettingError
 from inferfleet.fleet import Secret, Service
+from inferfleet.fleet.lock import Blob
 from inferfleet.plan.ids import sha256
 from inferfleet.plan.models import Model, model_id, select_files, select_named_file
 from inferfleet.plan.releases import File
 from inferfleet.plan.shapes import CONFIG, Shape, read_shape
+from inferfleet.plan.wheels import read_name
 from inferfleet.probe.survey import list_files, small_text
 
 BLOCK = 1 << 24
@@ -33,8 +37,40 @@ def attachments(service: Service) -> dict[str, File]:
             if file.resolve() in secrets:
                 raise SettingError(f"{file} is a secret. Keep it out of files.", "files", index)
             executable = bool(file.stat().st_mode & 0o100)
-            files[Path(path.name, name).as_posix()] = File(file, _digest(file), executable)
+            files[Path(path.name, name).as_posix()] = File(file, digest_of(file), executable)
     return files
+
+
+def local_wheels(service: Service, only: int | None = None) -> dict[str, Path]:
+    """The runtime's wheels on this machine, by file name; or those of one entry of `wheels`."""
+    found: dict[str, Path] = {}
+    for index, source in enumerate(service.runtime.wheels):
+        if not source.folder or only not in (None, index):
+            continue
+        keys, pattern = ("runtime", "wheels", index), os.path.expanduser(source.written)
+        plain = source.path
+        if plain.is_dir():
+            paths = sorted(plain.glob("[!.]*.whl"))
+        else:
+            names = (
+                [pattern]
+                if plain.exists()
+                else glob(pattern, root_dir=source.folder, recursive=True)
+            )
+            paths = sorted(source.folder / name for name in names)
+        if not paths:
+            raise SettingError(f"no wheel matches {plain}. Paths start at the fleet file.", *keys)
+        for path in (Path(os.path.abspath(path)) for path in paths):
+            read_name(path.name)
+            if not zipfile.is_zipfile(path):
+                raise SettingError(f"{path} is not a whole wheel. Copy or build it again.", *keys)
+            if found.setdefault(path.name, path) != path:
+                raise SettingError(f"{path.name} is in two folders. Keep one.", *keys)
+    return found
+
+
+def blob_of(path: Path, name: str | None = None) -> Blob:
+    return Blob(name=name or path.name, size=path.stat().st_size, sha256=digest_of(path))
 
 
 def model_folder(service: Service) -> Path:
@@ -49,7 +85,7 @@ def local_model(service: Service, report: Report | None = None) -> Model:
         selection = select_files(service, engine, names)
     else:
         selection = select_named_file(engine, path.name, os.listdir(path.parent))
-    digests = [_digest(model_folder(service) / name, report) for name in selection.files]
+    digests = [digest_of(model_folder(service) / name, report) for name in selection.files]
     return Model(model_id(service, selection, digests), selection)
 
 
@@ -71,7 +107,7 @@ def _listing(path: Path, *keys: str | int) -> list[str]:
     return list(names)
 
 
-def _digest(path: Path, report: Report | None = None) -> str:
+def digest_of(path: Path, report: Report | None = None) -> str:
     """Remembered for large files, so that a rerun does not read the weights again."""
     status = path.stat()
     if status.st_size < BLOCK:

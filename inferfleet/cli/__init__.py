@@ -2,7 +2,7 @@
 
 import click
 
-from inferfleet.cli import inspect, playbooks
+from inferfleet.cli import inspect, locking, playbooks
 from inferfleet.errors import Failure
 
 
@@ -20,7 +20,13 @@ def cli() -> None:
     """
 
 
-for command in (*playbooks.COMMANDS, inspect.validate, inspect.render):
+for command in (
+    *playbooks.COMMANDS,
+    inspect.validate,
+    inspect.render,
+    locking.lock,
+    locking.bundle,
+):
     cli.add_command(command)
 
 

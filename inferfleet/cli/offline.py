@@ -4,17 +4,20 @@ from dataclasses import replace
 from pathlib import Path
 
 from inferfleet.artifacts.convertible import describe
-from inferfleet.artifacts.local import attachments, local_model, local_shape
+from inferfleet.artifacts.local import attachments, local_model, local_shape, local_wheels
 from inferfleet.engines import ENGINES
 from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import FleetFile, Service, fleet_path, load_fleet
+from inferfleet.fleet.lock import load_lock
 from inferfleet.fleet.secrets import read_secrets
 from inferfleet.plan.batches import prompts_of
 from inferfleet.plan.checks import check_blueprint, check_fleet
 from inferfleet.plan.fit import is_fitted
+from inferfleet.plan.locks import staleness
 from inferfleet.plan.models import Model
 from inferfleet.plan.preview import preview
 from inferfleet.plan.releases import Blueprint
+from inferfleet.plan.wheels import check_distinct
 
 
 def load_offline(given: str | None) -> tuple[FleetFile, dict[str, Blueprint], list[str]]:
@@ -27,6 +30,7 @@ def load_offline(given: str | None) -> tuple[FleetFile, dict[str, Blueprint], li
         with file.at("services", name):
             blueprints[name] = preview(file, name, attachments(service), _model_here(service, kind))
             warnings += file.warnings(name, check_blueprint(blueprints[name], is_preview=True))
+            _check_wheels(service)
             if service.batch:
                 prompts_of(service, service.batch)
         # Only a warning, so that a file can be checked where its secrets are not at hand.
@@ -35,7 +39,14 @@ def load_offline(given: str | None) -> tuple[FleetFile, dict[str, Blueprint], li
                 read_secrets(service, ENGINES[service.engine].key_variable)
         except Failure as failure:
             warnings.append(str(failure))
+    if lock := load_lock(file):
+        warnings += [file.document.message(*doubt) for doubt in staleness(lock, file.fleet)]
     return file, blueprints, list(dict.fromkeys(warnings))
+
+
+def _check_wheels(service: Service) -> None:
+    """Whether they suit the hosts, only a survey tells."""
+    check_distinct(list(local_wheels(service)))
 
 
 def _model_here(service: Service, kind: str) -> Model | None:

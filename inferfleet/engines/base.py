@@ -14,7 +14,8 @@ class Installed:
     """The engine as a host has it."""
 
     version: str
-    # The folder that holds the Python package of which it must know the place.
+    # The folder that holds the Python package of which it must know the place. In a runtime that
+    # inferfleet builds, this starts at the runtime's folder.
     site: str | None = None
 
 
@@ -95,6 +96,16 @@ class Offline:
 
 
 @dataclass(frozen=True)
+class Wheels:
+    """An engine that is a Python package."""
+
+    # Each name that it is published under, with the packages to install before it, in order.
+    names: Mapping[str, tuple[str, ...]]
+    # The modules that must import before a switch.
+    imports: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Engine:
     # Raises SettingError for settings that cannot work.
     launch: Callable[[Service, Placement], Launch]
@@ -112,7 +123,7 @@ class Engine:
     tasks: tuple[str, ...] = ("generate",)
     # How many groups of `tensor_parallel` cards one replica takes.
     card_groups: Callable[[Service], int] = lambda service: 1
-    # For an engine that the host must already have: prints its version, then `Installed.site`.
+    # For an engine whose flags go by its release: prints its version, then `Installed.site`.
     version_query: tuple[str, ...] = ()
     # Whether that version can be relied on beyond its first number.
     reports_exact_version: bool = True
@@ -128,3 +139,7 @@ class Engine:
     # The Prometheus counters of speculative tokens: accepted, then drafted.
     speculation_counters: tuple[str, ...] = ()
     offline: Offline | None = None
+    wheels: Wheels | None = None
+    # What the entry point of its vendor's image does, as shell, and whether that takes root.
+    image_setup: str | None = None
+    image_needs_root: bool = False

@@ -33,7 +33,7 @@ def _check(service: Service) -> None:
     if service.quantization:
         raise SettingError("pass this to the program under args instead.", "quantization")
     if service.runtime.version and not service.runtime.path:
-        raise SettingError("engine command has no versions. Use conda or path.", "runtime")
+        raise SettingError("engine command has no versions. Remove that key.", "runtime")
 
 
 ENGINE = Engine(

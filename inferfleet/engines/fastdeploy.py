@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from inferfleet.engines import cuda, fastdeploy_gaudi, habana
-from inferfleet.engines.base import Engine, Launch, Needs, Offline, Placement
+from inferfleet.engines.base import Engine, Launch, Needs, Offline, Placement, Wheels
 from inferfleet.engines.fastdeploy_speculation import (
     SPECULATION,
     fakes_acceptance,
@@ -198,6 +198,13 @@ ENGINE = Engine(
     tasks=("generate", "embed"),
     version_query=python_version_query(
         "python", ["fastdeploy-intel-hpu", "fastdeploy-gpu"], site_of="paddle_custom_device"
+    ),
+    wheels=Wheels(
+        {
+            "fastdeploy-intel-hpu": ("paddlepaddle", "paddle-intel-hpu"),
+            "fastdeploy-gpu": ("paddlepaddle-gpu",),
+        },
+        imports=("paddle", "fastdeploy"),
     ),
     opens_ports=True,
     open_routes="/update_model_weight, /clear_load_weight, /load, /ping and /health",

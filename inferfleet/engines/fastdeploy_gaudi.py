@@ -24,7 +24,7 @@ def variables(
 ) -> dict[str, str]:
     block = count(flags, "--block-size") or 64
     path, installed = service.runtime.path, placement.installed
-    if installed and not installed.site:
+    if installed and not installed.site and not service.runtime.image:
         raise SettingError("it lacks Paddle's Gaudi plug-in. Install paddle_intel_hpu.", "runtime")
     site = installed.site if installed else path and f"{path}/lib/python3.10/site-packages"
     kernels = f"{site or USUAL_SITE}/paddle_custom_device/intel_hpu/libcustom_tpc_perf_lib.so"

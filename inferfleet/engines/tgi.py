@@ -257,6 +257,12 @@ ENGINE = Engine(
     version_query=("text-generation-launcher", "--version"),
     # 3.3.7 calls itself 3.3.6-dev0, and the fork's 2.0.5 calls itself 2.0.4.
     reports_exact_version=False,
+    image_setup=(
+        "ldconfig 2>/dev/null || true; "
+        "if [ -r /usr/src/.venv/bin/activate ]; then . /usr/src/.venv/bin/activate; fi"
+    ),
+    # Its Python lies in /root.
+    image_needs_root=True,
     opens_ports=True,
     open_routes="/chat_tokenize, /info, /metrics, /v1/models and /health",
     failures={

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from inferfleet.engines import cuda, habana
-from inferfleet.engines.base import Engine, Launch, Needs, Offline, Placement
+from inferfleet.engines.base import Engine, Launch, Needs, Offline, Placement, Wheels
 from inferfleet.engines.flags import FlagHistory, FlagSet
 from inferfleet.engines.settings import (
     CONFIG_FLAG,
@@ -236,6 +236,7 @@ ENGINE = Engine(
     tasks=("generate", "embed"),
     card_groups=card_groups,
     version_query=python_version_query("python3", ["vllm"], site_of="vllm"),
+    wheels=Wheels({"vllm": ()}, imports=("torch", "vllm")),
     opens_ports=True,
     open_routes=(
         "/invocations, which runs the model, nor /pooling, /classify, /score, /rerank, /tokenize, "

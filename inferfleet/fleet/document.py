@@ -49,13 +49,16 @@ class Document:
         return written
 
 
-def read_document(path: Path) -> Document:
+def read_document(
+    path: Path, noun: str = "fleet file", max_bytes: int = MAX_BYTES, max_values: int = MAX_VALUES
+) -> Document:
     document = Document(path)
-    text = _read_text(path)
+    text = _read_text(path, noun, max_bytes)
     try:
         _refuse_deep_nesting(text)
         root = yaml.compose(text, yaml.SafeLoader)
-        document.data = None if root is None else _Builder(document.lines).build(root, ())
+        builder = _Builder(document.lines, max_values)
+        document.data = None if root is None else builder.build(root, ())
     except yaml.MarkedYAMLError as error:
         raise Failure(f"{path}:{_explain(error, text)}") from None
     except yaml.reader.ReaderError as error:
@@ -64,18 +67,18 @@ def read_document(path: Path) -> Document:
     return document
 
 
-def _read_text(path: Path) -> str:
+def _read_text(path: Path, noun: str, max_bytes: int) -> str:
     try:
         with path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+            raw = file.read(max_bytes + 1)
     except FileNotFoundError:
         raise Failure(
             f"{path}: no such fleet file. Name yours with FLEET=PATH, or as inferfleet's argument."
         ) from None
     except OSError as error:
-        raise Failure(f"{path}: cannot read the fleet file: {error.strerror}.") from None
-    if len(raw) > MAX_BYTES:
-        raise Failure(f"{path}: a fleet file may hold {MAX_BYTES // 1024} KiB at most.")
+        raise Failure(f"{path}: cannot read the {noun}: {error.strerror}.") from None
+    if len(raw) > max_bytes:
+        raise Failure(f"{path}: a {noun} may hold {max_bytes // 1024} KiB at most.")
     return decode(raw, path)
 
 
@@ -121,8 +124,9 @@ def _explain(error: yaml.MarkedYAMLError, text: str) -> str:
 
 
 class _Builder:
-    def __init__(self, lines: dict[KeyPath, int]) -> None:
+    def __init__(self, lines: dict[KeyPath, int], max_values: int) -> None:
         self.lines = lines
+        self.max_values = max_values
         self.values = 0
 
     def build(self, node: yaml.Node, keys: KeyPath) -> Any:
@@ -142,8 +146,8 @@ class _Builder:
         self.values += 1
         if depth > MAX_DEPTH:
             raise _fault(node, f"aliases nest more than {MAX_DEPTH} levels deep")
-        if self.values > MAX_VALUES:
-            raise _fault(node, f"the file expands to more than {MAX_VALUES:,} values")
+        if self.values > self.max_values:
+            raise _fault(node, f"the file expands to more than {self.max_values:,} values")
 
     def _child(self, label: yaml.Node, node: yaml.Node, keys: KeyPath) -> Any:
         self.lines[keys] = label.start_mark.line + 1

@@ -6,13 +6,16 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from inferfleet.errors import Doubt, Failure, KeyPath, SettingError, suggest
 from inferfleet.fleet.document import Document, read_document
 from inferfleet.fleet.spec import Fleet
+
+M = TypeVar("M", bound=BaseModel)
 
 DEFAULT_FLEET = "inventories/local.yaml"
 MAX_SHOWN = 20
@@ -38,6 +41,11 @@ class FleetFile:
     def path(self) -> Path:
         return self.document.path
 
+    @property
+    def bundle(self) -> Path:
+        """Where its bundle is, if it has one."""
+        return self.fleet.bundle or self.path.absolute().with_suffix(".bundle")
+
     @contextmanager
     def at(self, *keys: str | int) -> Iterator[None]:
         """Turn a SettingError about something below `keys` into a Failure that names its line."""
@@ -60,12 +68,15 @@ def load_fleet(path: Path) -> FleetFile:
         raise Failure(document.message((), "expected a mapping with groups and services."))
     # Keys that start with x- only hold anchors.
     data = {key: value for key, value in document.data.items() if not key.startswith("x-")}
+    return FleetFile(validated(Fleet, document, data), document)
+
+
+def validated(model: type[M], document: Document, data: object) -> M:
     try:
-        fleet = Fleet.model_validate(data, context={"folder": path.parent})
+        return model.model_validate(data, context={"folder": document.path.parent})
     except ValidationError as error:
         faults = [document.message(*_describe(details)) for details in error.errors()]
         raise Failure("\n".join(faults[:MAX_SHOWN])) from None
-    return FleetFile(fleet, document)
 
 
 def _describe(details: ErrorDetails) -> tuple[KeyPath, str]:

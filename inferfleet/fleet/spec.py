@@ -3,10 +3,19 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, field_validator, model_validator
+from packaging.utils import canonicalize_name
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    field_validator,
+    model_validator,
+)
 
 from inferfleet.errors import SettingError, suggest
 from inferfleet.fleet.hosts import expand_hosts
+from inferfleet.fleet.sources import FileSetting, ImageSetting, RequirementText, Url
 from inferfleet.fleet.values import (
     NULL_MEANS_OFF,
     Address,
@@ -38,6 +47,12 @@ MAX_PROMPTS = 1_000_000
 AnyCase = BeforeValidator(lambda value: str(value).lower())
 Many = BeforeValidator(one_or_many)
 Share = Annotated[str, BeforeValidator(str), matching(r"\d{1,4}%?", "Write a count, or 25%.")]
+DriverVersion = Annotated[
+    str, matching(r"v?\d[\w.+~-]{0,63}", "Write a version, such as 1.22.0-740 or 580.95.05.")
+]
+PythonVersion = Annotated[
+    str, matching(r"3\.([89]|[1-9]\d)", "Write two numbers, such as 3.10, from 3.8 on.")
+]
 
 
 class Ssh(Section):
@@ -47,11 +62,29 @@ class Ssh(Section):
     known_hosts: LocalPath | None = None
 
 
+class Repository(Section):
+    url: Url
+    # The signing key. By default it is looked for where the vendor keeps it.
+    key: FileSetting | None = None
+
+
+def _url_alone(value: Any) -> Any:
+    return {"url": value} if isinstance(value, str) else value
+
+
 class Accelerator(Section):
     kind: Choice = "cpu"
     model: Choice | None = None
     count: Count | None = None
-    driver: Text | None = None
+    driver: DriverVersion | None = None
+    repository: Annotated[Repository, BeforeValidator(_url_alone)] | None = None
+    reboot: bool = False
+
+    @model_validator(mode="after")
+    def _manages_a_driver(self) -> Self:
+        if self.repository and not self.driver:
+            raise SettingError("no driver is to be installed from it. Add driver.", "repository")
+        return self
 
 
 def _kind_alone(value: Any) -> Any:
@@ -64,15 +97,41 @@ class Group(Section):
     accelerator: Annotated[Accelerator, BeforeValidator(_kind_alone)] = Accelerator()
 
 
+def _switch_or_names(value: Any) -> bool | list[str]:
+    if isinstance(switch := json_value(value), bool):
+        return switch
+    names = one_or_many(value)
+    if not all(isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name) for name in names):
+        raise ValueError("write true, or the names of packages.")
+    return list(map(canonicalize_name, names))
+
+
 class Runtime(Section):
     version: Text | None = None
     conda: Annotated[list[Text], Many] = []
     path: HostPath | None = None
+    packages: Annotated[list[RequirementText], Many] = []
+    wheels: Annotated[list[FileSetting], Many] = []
+    indexes: Annotated[list[Url], Many] = []
+    no_deps: Annotated[bool | list[str], PlainValidator(_switch_or_names)] = False
+    python: PythonVersion | None = None
+    image: ImageSetting | None = None
+
+    @property
+    def has_wheels(self) -> bool:
+        return bool(self.packages or self.wheels)
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
         if self.conda and (self.path or self.version):
             raise SettingError("cannot be combined with path or version. Keep one.", "conda")
+        for key in ("packages", "wheels", "image"):
+            if getattr(self, key) and (self.conda or self.path):
+                other = "conda" if self.conda else "path"
+                raise SettingError(f"cannot be combined with {other}. Keep one.", key)
+        for key in ("indexes", "no_deps", "python"):
+            if getattr(self, key) and not self.has_wheels:
+                raise SettingError("applies to packages and wheels. Add one, or remove this.", key)
         return self
 
 
@@ -213,6 +272,7 @@ class Fleet(Section):
     version: int = 1
     groups: Annotated[dict[Name, Group], Field(min_length=1)]
     services: Annotated[dict[Name, Service], Field(min_length=1)]
+    bundle: LocalPath | None = None
 
     @property
     def hosts(self) -> dict[str, Group]:

@@ -78,7 +78,7 @@ def json_value(value: Any) -> Any:
     return str(value)
 
 
-def _local_path(text: str | Path, info: ValidationInfo) -> Path:
+def local_path(text: str | Path, info: ValidationInfo) -> Path:
     folder = (info.context or {}).get("folder", "")
     return Path(os.path.abspath(Path(folder, os.path.expanduser(text))))
 
@@ -111,7 +111,7 @@ Variable = Annotated[
 Count = Annotated[int, Field(ge=1, le=10_000_000)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Address = Annotated[str, AfterValidator(_address)]
-LocalPath = Annotated[Path, AfterValidator(_local_path)]
+LocalPath = Annotated[Path, AfterValidator(local_path)]
 HostPath = Annotated[str, AfterValidator(_host_path)]
 Json = Annotated[Any, BeforeValidator(json_value)]
 
@@ -157,6 +157,10 @@ class ModelSource:
     def name(self) -> str:
         return PurePosixPath(self.location).name.removesuffix(".gguf")
 
+    @property
+    def is_here(self) -> bool:
+        return self.where == "controller" and os.path.exists(self.location)
+
 
 def _model_source(text: Any, info: ValidationInfo) -> ModelSource:
     if isinstance(text, ModelSource):
@@ -165,8 +169,8 @@ def _model_source(text: Any, info: ValidationInfo) -> ModelSource:
         if text.startswith("/"):
             return ModelSource("host", _host_path(text))
         if text.startswith(("./", "../")):
-            return ModelSource("controller", str(_local_path(text, info)))
-        if text and not text.startswith("~") and os.path.exists(_local_path(text, info)):
+            return ModelSource("controller", str(local_path(text, info)))
+        if text and not text.startswith("~") and os.path.exists(local_path(text, info)):
             raise ValueError(f'"{text}" is also a path beside this file. Write ./{text} for that.')
         if match := _HUB_MODEL.fullmatch(text):
             return ModelSource("hub", *match.groups())

@@ -11,6 +11,13 @@ def parse_version(text: str) -> Version:
     return tuple(map(int, match[1].split("."))) if match else ()
 
 
+def is_release_of(version: str, wanted: str) -> bool:
+    """Whether a package's version begins with `wanted`: 1.22.0-740.el9 with 1.22, but not 1.2."""
+    # A loaded Gaudi module calls itself 1.22.0-4f2c1de, where a package has its build number.
+    wanted = re.sub(r"-[0-9a-f]{7}$", "", wanted)
+    return bool(re.match(rf"{re.escape(wanted)}($|[-.~+])", version))
+
+
 def agree(one: str, other: str) -> bool:
     """Whether they are equal as far as both go, as 2.4 and 2.4.1 are."""
     first, second = parse_version(one), parse_version(other)

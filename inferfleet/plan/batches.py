@@ -2,7 +2,7 @@
 
 import json
 import random
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from itertools import combinations
 from typing import Any
 
@@ -71,7 +71,7 @@ class BatchBlueprint(Blueprint):
         """Names all that shapes an output. One made to another recipe is made again."""
         service = self.service
         facts = [
-            *(service.engine, asdict(self.environment), self.model.id, service.quantization),
+            *(service.engine, self.environment.identity(), self.model.id, service.quantization),
             *(service.task, self.batch.chat, service.workload.output_tokens, service.request),
             {flag: value for flag, value in service.args.items() if flag not in _CAPACITY_FLAGS},
             plain_env({}, service),

@@ -11,6 +11,7 @@ from inferfleet.plan.cards import uses_cards
 from inferfleet.plan.fit import check_fit
 from inferfleet.plan.measurements import KEYS, NotShipped, check_measurements
 from inferfleet.plan.preview import hardware_of, preview
+from inferfleet.plan.problems import host_packages
 from inferfleet.plan.releases import Blueprint
 from inferfleet.plan.runtimes import wanted_packages
 from inferfleet.plan.survey import Survey
@@ -64,6 +65,10 @@ def _check_service(service: Service, hardware: Hardware) -> None:
         raise SettingError(f"{message} Use {one_of(able)}.", "batch")
     if service.batch and service.batch.chat and service.task == "embed":
         raise SettingError("an embedding is no chat. Remove it.", "batch", "chat")
+    if service.runtime.image and service.model.where == "host" and ":" in service.model.location:
+        raise SettingError(
+            "a path with a colon cannot be mounted in a container. Rename it.", "model"
+        )
     wanted_packages(service, engine)
     engine.card_groups(service)
 
@@ -125,13 +130,30 @@ def check_blueprint(blueprint: Blueprint, is_preview: bool = False) -> list[Doub
 
 def check_host(name: str, service: Service, host: Survey) -> None:
     """Raise SettingError rather than stop a working server that could not start again."""
+    for error in port_problems(name, service, host):
+        raise error
+    check_runtime_path(service, host)
+
+
+def port_problems(name: str, service: Service, host: Survey) -> Iterator[SettingError]:
     for port in service.ports:
         problem = host.port_problems[port]
         holders = [other for other, seen in host.services.items() if seen.holds(service.bind, port)]
         if problem and not (name in holders and problem == in_use(port)):
-            by = f' by service "{holders[0]}"' if holders and name not in holders else ""
-            raise SettingError(f"{problem}{by}. Free it, or change port or bind.", "port")
+            owner = f'service "{holders[0]}"' if holders else host.port_owners.get(port)
+            by = f" by {owner}" if owner and problem == in_use(port) else ""
+            yield SettingError(f"{problem}{by}. Free it, or change port or bind.", "port")
+
+
+def check_runtime(service: Service, host: Survey) -> None:
     check_runtime_path(service, host)
+    if service.runtime.image and host.supervisor != "systemd":
+        message = "an image takes root and systemd on the host. Log in with sudo, or use wheels."
+        raise SettingError(message, "runtime", "image")
+    if service.runtime.image and not (host.system.container_engine or host.system.manager):
+        raise SettingError(
+            "the host has neither Podman nor Docker. Install one.", "runtime", "image"
+        )
 
 
 def check_runtime_path(service: Service, host: Survey) -> None:
@@ -148,13 +170,20 @@ def check_ports(blueprint: Blueprint, host: Survey) -> Iterator[Doubt]:
             if port in host.listening and port not in freed:
                 message = f"{in_use(port)}, and it needs that for {use}. Free it, or change port."
                 raise SettingError(message, "port")
-    if not blueprint.closed_ports or host.firewall == "all ports":
+    is_required = blueprint.closed_ports == "required"
+    gets_nftables = "nftables" in host_packages({}, host, closes_ports=is_required)
+    firewall = "all ports" if gets_nftables else host.firewall
+    # Only Podman can keep a container in its unit's cgroup, and only under cgroup v2.
+    escapes = blueprint.container_engine != "podman" or not host.system.has_cgroup2
+    if firewall and blueprint.environment.image and escapes:
+        firewall = "named ports"
+    if not blueprint.closed_ports or firewall == "all ports":
         return
-    if host.firewall:
+    if firewall:
         cause = "the host's nftables cannot tell a service's sockets from others"
     else:
         cause = "closing them takes root, systemd and a working nft (package nftables)"
-    if blueprint.closed_ports == "required" and not host.firewall:
+    if is_required and not firewall:
         message = f"{blueprint.service.engine} opens internal ports to the network, and {cause}. "
         raise SettingError(f"{message}{_OPT_IN}", "engine")
     yield ("engine",), f"ports that it picks at random may be open: {cause}. {_OPT_IN}"

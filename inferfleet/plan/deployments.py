@@ -9,6 +9,7 @@ from inferfleet.engines import Launch
 from inferfleet.plan.ids import content_id, sha256
 from inferfleet.plan.releases import Blueprint, Release
 from inferfleet.plan.survey import SeenService, Survey
+from inferfleet.probe.layout import items_of
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,8 @@ class Deployment:
     blueprint: Blueprint
     secrets: Mapping[str, str] = field(repr=False)
     host: Survey
+    # The driver that the host has yet to get.
+    new_driver: str | None = None
 
     @property
     def seen(self) -> SeenService:
@@ -35,15 +38,17 @@ class Deployment:
         return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in pairs)
 
     @property
-    def stored_items(self) -> dict[str, str]:
-        """What the release needs from the host's stores."""
-        environment, model = self.blueprint.environment, self.blueprint.model
-        items = {"runtimes": environment.id, "models": None if model.folder else model.id}
-        return {store: item for store, item in items.items() if item}
+    def lacking(self) -> list[tuple[str, str]]:
+        """The items that the release needs and the host does not have, each with its store."""
+        items = items_of(self.blueprint.manifest())
+        return [(store, item) for store, item in items if item not in self.host.stores[store]]
 
-    def lacks(self, store: str) -> str | None:
-        item = self.stored_items.get(store)
-        return None if item in self.host.stores[store] else item
+    @property
+    def has_new_runtime(self) -> bool:
+        """Whether inferfleet installs one that the service has not run on."""
+        environment, old = self.blueprint.environment, self.seen.manifest.get("runtime", {})
+        is_same = (old.get("id"), old.get("image")) == (environment.id, environment.image)
+        return bool(environment.id or environment.image) and not (is_same and self.seen.running)
 
     @property
     def release_is_in_place(self) -> bool:
@@ -58,6 +63,8 @@ class Deployment:
         unit = self.release.files.get("unit.service")
         if not seen.current:
             return "first install"
+        if self.new_driver:
+            return f"driver {self.new_driver}"
         if seen.current != self.release.id:
             return f"replaces {seen.current}"
         wanted = self.blueprint.manifest()
@@ -67,7 +74,7 @@ class Deployment:
             return "its files on the host were changed"
         if seen.secrets_digest != sha256(self.secrets_file.encode()):
             return "a secret changed"
-        if self.lacks("runtimes") or self.lacks("models"):
+        if self.lacking:
             return "its runtime or model was missing"
         if not seen.running or not all(replica.enabled for replica in seen.replicas):
             return "it is disabled" if seen.running else "it is not running"

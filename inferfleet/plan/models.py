@@ -9,6 +9,7 @@ from typing import Any
 from inferfleet.engines import Engine
 from inferfleet.errors import SettingError, suggest
 from inferfleet.fleet import Service
+from inferfleet.fleet.lock import ModelPin
 from inferfleet.plan.ids import content_id
 from inferfleet.plan.shapes import Shape
 from inferfleet.probe.layout import Layout
@@ -26,6 +27,10 @@ DESCRIPTION_FILES = (
 
 _SHARD = re.compile(r"-\d{5}-of-\d{5}(?=\.gguf$)")
 _OTHER_WEIGHTS = (".bin", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".pt", ".pth")
+# Pages for people, and copies of the model for other programs.
+_EXTRAS = re.compile(
+    r"(?i)(coreml|metal|onnx|openvino|original|runs)/|.*\.(gif|jpe?g|md|mp4|pdf|png)$"
+)
 
 
 @dataclass(frozen=True)
@@ -84,7 +89,28 @@ def select_files(service: Service, engine: Engine, available: Iterable[str]) -> 
         names = [name for name in names if not name.startswith(".")]
         if any(name.endswith(".safetensors") for name in names):
             names = [name for name in names if not name.endswith(_OTHER_WEIGHTS)]
+        # What the user's own program reads is not known.
+        if service.engine != "command":
+            names = _without_extras(service, names)
     return Selection(tuple(names))
+
+
+def _without_extras(service: Service, names: list[str]) -> list[str]:
+    # Mistral's repositories hold the weights twice, and vLLM reads its own format if it is there.
+    has_both = any(re.fullmatch(r"model.*\.safetensors", name) for name in names)
+    if has_both and service.engine != "vllm":
+        names = [name for name in names if not re.fullmatch(r"consolidated.*\.safetensors", name)]
+    return [name for name in names if not _EXTRAS.match(name)]
+
+
+def pinned_model(service: Service, pin: ModelPin) -> Model:
+    selection = Selection(tuple(file.name for file in pin.files), pin.entry, pin.convert)
+    shape = Shape(**pin.shape) if pin.shape else None
+    if not pin.commit:
+        digests = [file.sha256 for file in pin.files]
+        return Model(model_id(service, selection, digests), selection, shape=shape)
+    identity = model_id(service, selection, [service.model.location, pin.commit])
+    return Model(identity, selection, pin.asked, pin.commit, shape=shape)
 
 
 def select_named_file(engine: Engine, name: str, beside: Iterable[str]) -> Selection:

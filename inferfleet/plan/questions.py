@@ -13,6 +13,7 @@ from inferfleet.plan.shapes import CONFIG
 def questions(services: Mapping[str, Service], kind: str) -> dict[str, Any]:
     """The arguments of probe/survey.py."""
     models = [s.model.location for s in services.values() if s.model.where == "host"]
+    vendor, images = ACCELERATORS[kind].vendor, [s.runtime.image for s in services.values()]
     return {
         "paths": models + [f"{s.runtime.path}/bin" for s in services.values() if s.runtime.path],
         "ports": [(s.bind, port) for s in services.values() for port in s.ports],
@@ -22,6 +23,10 @@ def questions(services: Mapping[str, Service], kind: str) -> dict[str, Any]:
             name: {"argv": query, "runtime": s.runtime.path, "env": plain_env({}, s)}
             for name, s in services.items()
             if (query := ENGINES[s.engine].version_query)
+            and not (s.runtime.has_wheels or s.runtime.image)
         },
+        "driver": vendor and vendor.questions,
+        "images": [str(image) for image in images if image and image.is_on_hosts],
+        "names": list(services),
         "firewall": any(ENGINES[s.engine].opens_ports for s in services.values()),
     }

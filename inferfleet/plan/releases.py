@@ -9,12 +9,14 @@ from typing import Any
 
 from inferfleet.accelerators import ACCELERATORS, Cards, Hardware
 from inferfleet.engines import ENGINES, Engine, Launch, Placement
+from inferfleet.engines.settings import plain_env
 from inferfleet.fleet import Secret, Service
 from inferfleet.plan.ids import content_id, sha256
 from inferfleet.plan.models import Model
 from inferfleet.plan.runtimes import Environment
 from inferfleet.plan.templates import render
-from inferfleet.probe.layout import ACCOUNT, CACHES, Layout
+from inferfleet.plan.wheels import read_name
+from inferfleet.probe.layout import ACCOUNT, CACHES, CONTAINER_SCRIPT, Layout, image_tag
 
 RELEASE_FORMAT = 1
 
@@ -45,6 +47,8 @@ class Blueprint:
     attachments: Mapping[str, File]
     # Each replica's cards; empty for a service that uses none.
     cards: tuple[Cards, ...] = ()
+    # The program that runs its image, if it has one.
+    container_engine: str = "podman"
 
     @property
     def engine(self) -> Engine:
@@ -62,7 +66,7 @@ class Blueprint:
         """Named by all that would void compiled graphs, so that other releases reuse them."""
         service, hardware = self.service, self.hardware
         digests = sorted(file.digest for file in self.attachments.values())
-        software = [asdict(self.environment), hardware.driver, hardware.model]
+        software = [self.environment.identity(), hardware.driver, hardware.model]
         model = [self.model.id, service.quantization, service.args.get("--dtype"), digests]
         return f"{service.engine}-{content_id([software, model, [*map(len, self.cards[:1])]])}"
 
@@ -78,12 +82,15 @@ class Blueprint:
         ]
 
     def _placement(self, layout: Layout, replica: int) -> Placement:
+        installed, runtime = self.environment.installed, self.environment.location(layout)
+        if installed and installed.site and self.environment.id:
+            installed = replace(installed, site=f"{runtime}/{installed.site}")
         return Placement(
             model=self.model.location(layout),
             port=self.service.ports[replica],
             hardware=self.hardware,
             cards=self.cards[replica] if self.cards else (),
-            installed=self.environment.installed,
+            installed=installed,
             work=str(layout.service(self.name).work(replica)),
             cache=str(layout.stored(CACHES, self.cache)),
             context=self.model.shape.context if self.model.shape else None,
@@ -95,6 +102,7 @@ class Blueprint:
             self,
             hardware=Hardware(self.hardware.kind),
             cards=tuple(tuple(range(len(cards))) for cards in self.cards),
+            container_engine="podman",
         )
         neutral = usual._files(Layout()) | usual._files(Layout(supervisor="supervisord"))
         contents = {name: [file.digest, file.executable] for name, file in neutral.items()}
@@ -116,14 +124,56 @@ class Blueprint:
                 launch=launch,
                 runtime=self.environment.location(layout),
                 secrets=self._secret_names(),
-                profiles=self.cards and ACCELERATORS[self.hardware.kind].profiles,
+                profiles=self._profiles,
+                setup=self._image_setup,
             )
             files[f"launch-{replica}.sh"] = text_file(script, executable=True)
             if "closed_ports" in manifest and layout.supervisor == "systemd":
                 ports = {"api_port": self.service.ports[replica], "ports": launch.internal_ports}
                 rules = render("close-ports.sh.j2", service=folder, replica=replica, **ports)
                 files[f"close-ports-{replica}.sh"] = text_file(rules, executable=True)
+        if self.environment.image:
+            files[CONTAINER_SCRIPT] = text_file(self._container_script(layout), executable=True)
         return files | {f"files/{name}": file for name, file in self.attachments.items()}
+
+    @property
+    def _profiles(self) -> str | None:
+        return ACCELERATORS[self.hardware.kind].profiles if self.cards else None
+
+    @property
+    def _image_setup(self) -> str | None:
+        return self.engine.image_setup if self.environment.image else None
+
+    def _container_script(self, layout: Layout) -> str:
+        model = self.model.folder or str(layout.stored("models", self.model.id))
+        # The files of a snapshot in the hub's cache are links to a folder two levels up.
+        readable = [model.partition("/snapshots/")[0], self.environment.location(layout)]
+        return render(
+            "container.sh.j2",
+            service=layout.service(self.name),
+            engine=self.container_engine,
+            image=image_tag(self.environment.image or ""),
+            account=None if self.engine.image_needs_root else ACCOUNT,
+            kind=self.hardware.kind if self.cards else "cpu",
+            readable=filter(None, readable),
+            cache=self.manifest().get("cache") and layout.stored(CACHES, self.cache),
+        )
+
+    def trial(self, layout: Layout) -> str:
+        """A script that fails if the runtime cannot start the engine. It loads no model."""
+        pin, wheels = self.environment.pin, self.engine.wheels
+        named = [read_name(wheel.name)[0] for wheel in pin.wheels] if pin else []
+        return render(
+            "trial.sh.j2",
+            profiles=self._profiles,
+            setup=self._image_setup,
+            env=plain_env({}, self.service),
+            runtime=self.environment.location(layout),
+            program=self.launches(layout)[0].argv[0],
+            modules=wheels.imports if wheels else (),
+            packages=() if wheels else named,
+            version_query=self.engine.version_query,
+        )
 
     def _secret_names(self) -> list[str]:
         names = [name for name, value in self.service.env.items() if isinstance(value, Secret)]
@@ -147,8 +197,8 @@ class Blueprint:
             "format": RELEASE_FORMAT,
             "service": self.name,
             "engine": self.service.engine,
-            "runtime": _fields(self.environment, optional="installed"),
-            "model": _fields(self.model, optional="shape"),
+            "runtime": _without_empty(self.environment.identity(), "installed"),
+            "model": _without_empty(asdict(self.model), "shape"),
             "bind": self.service.bind,
             "ports": list(self.service.ports),
             "health_route": first.health_route or self.engine.health_route,
@@ -157,8 +207,8 @@ class Blueprint:
         }
 
 
-def _fields(value: Environment | Model, optional: str) -> dict[str, Any]:
-    return {key: item for key, item in asdict(value).items() if item or key != optional}
+def _without_empty(fields: Mapping[str, Any], optional: str) -> dict[str, Any]:
+    return {key: item for key, item in fields.items() if item or key != optional}
 
 
 def text_file(text: str, executable: bool = False) -> File:

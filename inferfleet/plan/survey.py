@@ -5,6 +5,8 @@ from typing import Any
 
 from pydantic import BaseModel
 
+from inferfleet.accelerators.system import System
+from inferfleet.fleet.lock import RuntimePin
 from inferfleet.probe.layout import Layout
 
 
@@ -33,6 +35,8 @@ class SeenService(BaseModel):
     exposed: bool = False
     # The batch that has stopped it, and will start it again.
     paused_by: str | None = None
+    # What its runtime was resolved to.
+    pin: RuntimePin | None = None
 
     @property
     def is_batch(self) -> bool:
@@ -109,6 +113,12 @@ class Survey(BaseModel):
     listening: list[int] = []
     # What nftables could close here: "all ports", "named ports" or nothing. Only when asked.
     firewall: str | None = None
+    system: System = System()
+    port_owners: dict[int, str] = {}
+    # The id of each image that is said to be on the host.
+    images: dict[str, str | None] = {}
+    # What pruning would delete.
+    leftovers: list[str] = []
 
     @property
     def layout(self) -> Layout:

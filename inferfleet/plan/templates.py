@@ -33,5 +33,6 @@ def _environment() -> jinja2.Environment:
         keep_trailing_newline=True,
     )
     environment.filters["sh"] = lambda value: shlex.quote(str(value))
+    environment.filters["mount"] = lambda path, mode: shlex.quote(f"{path}:{path}:{mode}")
     environment.filters["command_lines"] = _command_lines
     return environment

@@ -18,8 +18,9 @@ def evidence(layout: Layout, name: str, proof: str | None) -> dict[str, Any]:
     """Each replica's log and launch script, and the records of `proof` if one is named."""
     service = layout.service(name)
     runtime = layout.stored("runtimes", service.manifest().get("runtime", {}).get("id") or "none")
+    wheels = runtime.glob("lib/*/site-packages/*.dist-info")
     return {
-        "packages": sorted(path.stem for path in runtime.glob("conda-meta/*.json")),
+        "packages": sorted(path.stem for path in list(runtime.glob("conda-meta/*.json")) or wheels),
         "replicas": [
             {
                 "engine.log": engine_log(service, replica),

@@ -11,9 +11,18 @@ from typing import Any
 
 ACCOUNT = "inferfleet"
 SYSTEM_ROOT = Path("/opt/inferfleet")
-STORES = ("runtimes", "models", "tools")
+STORES = ("runtimes", "models", "tools", "packages")
+# In each item that we made. It names the service that asked for the item, and lists its files.
+MARKER = ".from-inferfleet"
 CACHES = "caches"
+CONTAINER_SCRIPT = "container.sh"
+IMAGE_NAME = "localhost/inferfleet"
 BATCH_SUFFIX = ".batch"
+# A managed driver's settings.
+MODULES_FILE = "/etc/modules-load.d/inferfleet.conf"
+BLACKLIST_FILE = "/etc/modprobe.d/inferfleet.conf"
+SYSCTL_FILE = "/etc/sysctl.d/90-inferfleet.conf"
+DOCKER_FILE = "/etc/docker/daemon.json"
 UNIT_FOLDER = Path("/etc/systemd/system")
 
 
@@ -117,6 +126,27 @@ def finished_items(folder: Path) -> list[str]:
     """The names in `folder`, less those still being written, which start with a dot."""
     names = os.listdir(folder) if folder.is_dir() else []
     return sorted(name for name in names if not name.startswith("."))
+
+
+def image_tag(item: str) -> str:
+    """Under this name Podman or Docker holds an image for us."""
+    return f"{IMAGE_NAME}:{item}"
+
+
+def items_of(manifest: dict[str, Any]) -> list[tuple[str, str]]:
+    """What a release needs from the stores, and from the container engine's store of "images"."""
+    runtime, model = manifest.get("runtime", {}), manifest.get("model", {})
+    items = [
+        ("images", runtime.get("image")),
+        ("runtimes", runtime.get("base")),
+        ("runtimes", runtime.get("id")),
+        ("models", None if model.get("folder") else model.get("id")),
+    ]
+    return [(store, item) for store, item in items if item]
+
+
+def draft_of(folder: Path) -> Path:
+    return folder.with_name(f".{folder.name}.part")
 
 
 def link_name(link: Path) -> str | None:

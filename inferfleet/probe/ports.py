@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from inferfleet.probe.layout import Layout, ServiceFolder, read_text
@@ -13,9 +14,28 @@ _LISTEN = "0A"
 
 
 def listening_ports() -> list[int]:
+    return sorted(set(_listeners().values()))
+
+
+def port_owners(ports: Sequence[int]) -> dict[int, str]:
+    """The process that listens on each, as far as this login may see."""
+    sockets = {name: port for name, port in _listeners().items() if port in ports} if ports else {}
+    owners: dict[int, str] = {}
+    for process in Path("/proc").glob("[0-9]*") if sockets else ():
+        with suppress(OSError):
+            for name in (os.readlink(link) for link in (process / "fd").iterdir()):
+                if name in sockets:
+                    program = read_text(process / "comm").strip()
+                    owners.setdefault(sockets[name], f"{program} (pid {process.name})")
+    return owners
+
+
+def _listeners() -> dict[str, int]:
+    """Each listening socket, as a process's link to it reads, with its port."""
     tables = (read_text(Path("/proc/net", name)).splitlines()[1:] for name in ("tcp", "tcp6"))
     rows = (line.split() for table in tables for line in table)
-    return sorted({int(row[1].rpartition(":")[2], 16) for row in rows if row[3] == _LISTEN})
+    listening = (row for row in rows if row[3] == _LISTEN)
+    return {f"socket:[{row[9]}]": int(row[1].rpartition(":")[2], 16) for row in listening}
 
 
 def closable_ports(layout: Layout) -> str | None:

@@ -16,36 +16,39 @@ MAX_OUTPUT = 64 * 1024
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
-def ask(argv: Sequence[str], **options: Any) -> dict[str, Any]:
-    """The exit status, which is None if there was none, and the output."""
+def ask(
+    argv: Sequence[str], patience: float = PATIENCE, text: str = "", **options: Any
+) -> dict[str, Any]:
+    """The exit status, which is None if there was none, and the output. `text` is its input."""
     options.setdefault("env", {**os.environ, "PATH": f"{os.environ.get('PATH')}:{SYSTEM_PATH}"})
-    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     try:
         process = subprocess.Popen(argv, **streams, **options)  # type: ignore[call-overload]
     except OSError as error:
         return {"status": None, "output": f"{argv[0]}: {error.strerror}"}
     try:
-        stdout, stderr = process.communicate(timeout=PATIENCE)
+        stdout, stderr = process.communicate(text.encode(), timeout=patience)
     except subprocess.TimeoutExpired:
         # Not waited for: a tool that hangs on a sick card may outlive SIGKILL.
         process.kill()
-        return {"status": None, "output": f"{argv[0]} did not answer in {PATIENCE} s"}
+        return {"status": None, "output": f"{argv[0]} did not answer in {patience} s"}
     output = stdout + stderr if process.returncode or not stdout else stdout
-    return {"status": process.returncode, "output": output[:MAX_OUTPUT].decode(errors="replace")}
+    kept = output[-MAX_OUTPUT:] if process.returncode else output[:MAX_OUTPUT]
+    return {"status": process.returncode, "output": kept.decode(errors="replace")}
 
 
 def ask_as_engine(
-    layout: Layout, argv: Sequence[str], runtime: str | None, env: dict[str, str]
+    layout: Layout, argv: Sequence[str], runtime: str | None, env: dict[str, str], **options: Any
 ) -> dict[str, Any]:
     """With the engine's variables and its rights: a runtime that others can write is no root."""
     under_systemd = layout.supervisor == "systemd"
     path = env.get("PATH") or (SYSTEM_PATH if under_systemd else os.environ.get("PATH", ""))
     inherited = {} if under_systemd else {"HOME": os.path.expanduser("~")}
     env = {**inherited, **env, "PATH": f"{runtime}/bin:{path}" if runtime else path}
-    return ask(argv, env=env, **(_engine_account() if under_systemd else {}))
+    return ask(argv, env=env, **options, **(engine_account() if under_systemd else {}))
 
 
-def _engine_account() -> dict[str, Any]:
+def engine_account() -> dict[str, Any]:
     try:
         entry = pwd.getpwnam(ACCOUNT)
     except KeyError:

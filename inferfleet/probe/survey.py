@@ -13,6 +13,7 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from inferfleet.probe.containers import image_id, our_images
 from inferfleet.probe.endpoint import Endpoint, endpoints, port_problem
 from inferfleet.probe.layout import (
     STORES,
@@ -22,9 +23,11 @@ from inferfleet.probe.layout import (
     link_name,
     read_text,
 )
-from inferfleet.probe.ports import closable_ports, is_exposed, listening_ports
+from inferfleet.probe.leftovers import leftovers
+from inferfleet.probe.ports import closable_ports, is_exposed, listening_ports, port_owners
 from inferfleet.probe.queries import ask, ask_as_engine
 from inferfleet.probe.supervisors import process_state
+from inferfleet.probe.system import describe_system
 
 HEALTH_TIMEOUT = 5
 MAX_TEXT_BYTES = 8 << 20
@@ -38,8 +41,16 @@ def survey(
     card_query: Sequence[str] = (),
     version_queries: dict[str, dict[str, Any]] | None = None,
     firewall: bool = False,
+    driver: dict[str, Any] | None = None,
+    images: Sequence[str] = (),
+    names: Sequence[str] = (),
 ) -> dict[str, Any]:
-    """`paths` are models and runtimes said to be on the host; `ports` are the ones we want."""
+    """`paths` are models and runtimes said to be on the host; `ports` are the ones we want.
+
+    `images` are said to be on the host too, and `names` are the services that are to run there.
+    """
+    problems = {port: port_problem(address, port) for address, port in ports}
+    stores = {store: finished_items(layout.root / store) for store in STORES}
     out_of_reach = [] if layout == Layout() else Layout().services()
     queries = (version_queries or {}).items()
     return {
@@ -47,9 +58,13 @@ def survey(
         "supervisor": layout.supervisor,
         "installed": (layout.root / "lock").exists() or bool(layout.services()),
         "machine": {**_machine(), **({"cards": ask(card_query)} if card_query else {})},
-        "stores": {store: finished_items(layout.root / store) for store in STORES},
+        "system": describe_system(layout, driver),
+        "stores": {**stores, "images": our_images(layout)},
+        "images": {name: image_id(layout, name) for name in images},
+        "leftovers": leftovers(layout, names),
         "paths": {path: list_files(Path(path)) for path in paths},
-        "port_problems": {port: port_problem(address, port) for address, port in ports},
+        "port_problems": problems,
+        "port_owners": port_owners([port for port, problem in problems.items() if problem]),
         "services": {service.name: _service(service) for service in layout.services()},
         "system_services": [service.name for service in out_of_reach],
         "texts": {path: small_text(Path(path)) for path in texts},
@@ -150,6 +165,7 @@ def _service(service: ServiceFolder) -> dict[str, Any]:
         "stale": state.get("stale", False),
         "replicas": replicas,
         "proof": service.current_proof() or None,
+        "pin": state.get("pin"),
         "paused_by": state.get("paused_by"),
         "exposed": is_exposed(service, [i for i, seen in enumerate(replicas) if seen["running"]]),
     }

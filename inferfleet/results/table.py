@@ -98,6 +98,11 @@ def name_hosts(hosts: Sequence[str]) -> str:
     return ", ".join(hosts[:MAX_NAMED_HOSTS]) + (f" and {more} more" if more > 0 else "")
 
 
+def plain(text: str) -> str:
+    """Without what a host could steer the terminal by."""
+    return _CONTROL.sub("", text).strip()
+
+
 def _one_line(text: str) -> str:
     line = " ".join(_CONTROL.sub("", text).split())
     return line if len(line) <= 200 else line[:200] + "..."

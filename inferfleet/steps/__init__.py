@@ -2,10 +2,12 @@
 
 from inferfleet.errors import Failure
 from inferfleet.steps.batching import check_batch, run_batch
+from inferfleet.steps.checking import check, report_problems
+from inferfleet.steps.drivers import install_driver, stage_driver
 from inferfleet.steps.inventory import load_inventory
 from inferfleet.steps.lifecycle import remove, require_serving, stop
-from inferfleet.steps.planning import check
 from inferfleet.steps.proving import benchmark, check_answers, warm_up
+from inferfleet.steps.pruning import prune
 from inferfleet.steps.results import collect
 from inferfleet.steps.rollout import roll_out
 from inferfleet.steps.run import HostPlan
@@ -23,12 +25,16 @@ __all__ = [
     "check_batch",
     "collect",
     "fetch_models",
+    "install_driver",
     "install_runtimes",
     "load_inventory",
+    "prune",
     "remove",
+    "report_problems",
     "require_serving",
     "roll_out",
     "run_batch",
+    "stage_driver",
     "stop",
     "survey",
     "warm_up",

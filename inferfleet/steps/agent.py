@@ -6,11 +6,13 @@ import shlex
 import socket
 import sys
 import zipfile
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 import gevent
+from gevent.lock import RLock
 from pyinfra import logger
 from pyinfra.api import Host
 
@@ -20,6 +22,8 @@ from inferfleet.resources import PACKAGE
 from inferfleet.steps.console import Report
 from inferfleet.steps.link import Link, LinkLost, Payload
 from inferfleet.steps.ssh import reconnect, transport_of
+
+T = TypeVar("T")
 
 RECONNECT_PAUSES = (0, 2, 5)
 
@@ -62,6 +66,8 @@ class Agent:
         self.run = run
         self._link: Link | None = None
         self._wants_lock = False
+        # Another host's greenlet may call, to ask for files.
+        self._turn = RLock()
 
     def call(
         self,
@@ -74,11 +80,19 @@ class Agent:
         if self.host.state.print_input:
             # Never the arguments, which may hold secrets.
             logger.info(f"{self.host.print_prefix}>>> inferfleet agent: {verb}")
+        return self.converse(lambda link: link.call(verb, arguments, payload, report))
+
+    def converse(self, talk: Callable[[Link], T]) -> T:
+        """Have the link to oneself. If it is lost, `talk` starts again on a new one."""
+        with self._turn:
+            return self._converse(talk)
+
+    def _converse(self, talk: Callable[[Link], T]) -> T:
         pauses = iter(RECONNECT_PAUSES if self._link else ())
         while True:
             try:
                 self._link = self._link or self._start()
-                return self._link.call(verb, arguments, payload, report)
+                return talk(self._link)
             except LinkLost:
                 self.close()
                 if (pause := next(pauses, None)) is None:

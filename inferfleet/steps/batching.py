@@ -9,13 +9,12 @@ from pyinfra.api.operation import OperationMeta
 
 from inferfleet.errors import Failure
 from inferfleet.plan.batches import BatchBlueprint, find_room, prompts_of
-from inferfleet.plan.checks import check_runtime_path
 from inferfleet.probe.layout import BATCH_SUFFIX
 from inferfleet.results.outputs import Outputs
 from inferfleet.results.table import name_hosts
 from inferfleet.steps.batch_share import Share
 from inferfleet.steps.changes import add_operation, announce
-from inferfleet.steps.planning import blueprint_of, for_services, server_of
+from inferfleet.steps.planning import blueprint_of, driver_of, for_services, server_of
 from inferfleet.steps.run import HostPlan, Refusal, Run
 
 
@@ -55,7 +54,8 @@ def _jobs(run: Run) -> list[_Job]:
 
 def _plan(run: Run) -> list[_Job]:
     def draft(plan: HostPlan, name: str) -> BatchBlueprint:
-        check_runtime_path(plan.services[name], plan.seen)
+        if (driver := driver_of(plan)) and driver.needs_install:
+            raise Failure(f"it does not have driver {driver.wanted}. Run drivers or serve first.")
         return BatchBlueprint.of(blueprint_of(plan, name, on_empty_host=True))
 
     names = [name for name, service in run.file.fleet.services.items() if service.batch]

@@ -9,12 +9,14 @@ from typing import Any
 
 from inferfleet.errors import Failure
 from inferfleet.plan.survey import Survey
+from inferfleet.probe.layout import items_of
+from inferfleet.steps.drivers import swap_driver
 from inferfleet.steps.link import LinkLost
 from inferfleet.steps.planning import servers
 from inferfleet.steps.results import bring_home
 from inferfleet.steps.run import HostPlan
 from inferfleet.steps.server import Server
-from inferfleet.steps.staging import supervisord_item
+from inferfleet.steps.staging import supervisord_item, try_runtime, write_release
 
 PROOF_FORMAT = 1
 
@@ -59,6 +61,9 @@ def take_turns(tasks: list[Task]) -> None:
     plan = tasks[0].server.plan
     try:
         plan.agent.lock()
+        if tasks[0].server.deployment.new_driver:
+            with plan.timed("driver"):
+                swap_driver(plan)
         for task in tasks:
             plan.host.log(task.description)
             _attempt(task)
@@ -139,18 +144,27 @@ def _pass_through(step: ProvingStep, server: Server) -> None:
 def start_order(server: Server) -> dict[str, Any]:
     """What the agent needs to know to start a staged release."""
     deployment, tool = server.deployment, supervisord_item(server.plan)
-    needs = deployment.stored_items | ({"tools": tool} if tool else {})
+    needs = items_of(deployment.blueprint.manifest()) + ([("tools", tool)] if tool else [])
+    pin = deployment.blueprint.environment.pin
     return {
         "name": server.name,
         "release": deployment.release.id,
         "secrets": deployment.secrets_file,
-        "needs": [f"{kind}/{item}" for kind, item in needs.items()],
-        "origin": {"fleet": server.plan.run.origin, "supervisord": tool},
+        "needs": [f"{kind}/{item}" for kind, item in needs],
+        "origin": {
+            "fleet": server.plan.run.origin,
+            "supervisord": tool,
+            "pin": pin and pin.model_dump(exclude_defaults=True),
+        },
     }
 
 
 def _switch(server: Server) -> None:
     plan, deployment, standing = server.plan, server.deployment, server.standing
+    if server.is_replanned and not deployment.release_is_in_place:
+        write_release(server)
+    if server.is_replanned and deployment.has_new_runtime:
+        try_runtime(server)
     standing.state = "switching"
     standing.previous = plan.agent.call("switch", **start_order(server))
     server.restarts = [0] * server.service.replicas

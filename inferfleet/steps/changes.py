@@ -49,7 +49,8 @@ def add_operation(
             plan.fail(failure)
         return host.name not in plan.run.failures
 
-    @operation()
+    # As for pyinfra's python.call, so that an action can run stock operations.
+    @operation(_set_in_op=False)
     def step() -> Generator[FunctionCommand, None, None]:
         for action in actions():
             yield FunctionCommand(act, (action,), {})
@@ -59,7 +60,7 @@ def add_operation(
 
 def _make(plan: HostPlan, phase: str, change: Change) -> None:
     plan.host.log(change.description)
-    plan.run.worth_recording |= plan.run.serves
+    plan.run.worth_recording |= plan.run.goal in ("serve", "install drivers")
     plan.agent.lock()
     try:
         with plan.timed(phase.lower()):

@@ -16,7 +16,7 @@ from pyinfra.api.state import StateStage
 from inferfleet.errors import Failure
 from inferfleet.steps.console import Log, clear_bars, take_over_log
 from inferfleet.steps.run import Refusal, Run
-from inferfleet.steps.summary import record_run, show_problems, show_standings
+from inferfleet.steps.summary import record_run, show_problems, show_report, show_standings
 
 UNCHANGED = "No host was changed."
 
@@ -76,6 +76,8 @@ def _conclude(run: Run, log: Log, ending: BaseException | None) -> int:
         record_run(run, failed=bool(verdict or run.failures or unexpected))
     except Failure as failure:
         verdict = verdict or str(failure)
+    if run.report and run.goal in (None, "check") and not (unexpected or run.interrupted_by):
+        return show_report(run, None if verdict == UNCHANGED else verdict)
     if executed or (run.dry and not verdict and not run.serves):
         show_standings(run)
     show_problems(run, verdict)

@@ -1,43 +1,35 @@
 """Works out every host's servers at once, so that any fault is found before any change."""
 
-from collections.abc import Callable, Collection
-from dataclasses import replace
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TypeVar
 
-from pyinfra import logger
-
+from inferfleet.accelerators import ACCELERATORS, Hardware
 from inferfleet.artifacts.local import attachments
 from inferfleet.engines import ENGINES
-from inferfleet.errors import Failure
+from inferfleet.errors import Failure, Problem
 from inferfleet.fleet.secrets import read_secrets
-from inferfleet.plan.cards import place
-from inferfleet.plan.checks import check_blueprint, check_host, check_ports, check_sharing
+from inferfleet.plan.cards import place, uses_cards
+from inferfleet.plan.checks import check_blueprint, check_ports, check_runtime, check_sharing
 from inferfleet.plan.deployments import Deployment
+from inferfleet.plan.drivers import Driver
 from inferfleet.plan.preview import hardware_of
 from inferfleet.plan.releases import Blueprint
 from inferfleet.plan.runtimes import plan_environment
 from inferfleet.steps.finding_models import find_model
+from inferfleet.steps.locking import accelerator_of, runtime_pin
 from inferfleet.steps.run import HostPlan, Refusal, Run
 from inferfleet.steps.server import Server
 
 T = TypeVar("T")
 
 
-def check(plan: HostPlan) -> None:
-    """Refuse the whole run if any host could not start what the fleet file asks of it."""
-    run = plan.run
+@dataclass
+class Planned:
+    """The servers that could be planned for a host, and what stood in the way of the others."""
 
-    def check_one(host: HostPlan, name: str) -> None:
-        check_host(name, host.services[name], host.seen)
-
-    run.once("check", lambda: for_services(run, check_one, run.file.fleet.services))
-    servers(plan)
-    for name, seen in plan.seen.services.items():
-        has_left = name not in plan.services and seen.fleet == run.origin
-        if has_left and not seen.stopped and not seen.is_batch:
-            logger.warning(
-                f"{plan.host.print_prefix}{name} has left the fleet file, but still runs"
-            )
+    servers: list[Server] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
 
 
 def servers(plan: HostPlan) -> list[Server]:
@@ -45,27 +37,78 @@ def servers(plan: HostPlan) -> list[Server]:
     return run.once("servers", lambda: _plan_fleet(run))[plan.host.name]
 
 
+def planned(run: Run) -> dict[str, Planned]:
+    return run.once("planned", lambda: {host: _plan_host(p) for host, p in run.plans.items()})
+
+
 def _plan_fleet(run: Run) -> dict[str, list[Server]]:
     if not any(plan.services for plan in run.plans.values()):
         raise Refusal("The fleet file gives these hosts no service.")
-    planned: dict[str, list[Blueprint]] = {host: [] for host in run.plans}
+    _require_every_host(run)
+    refuse(run, {host: found.problems for host, found in planned(run).items()})
+    return {host: found.servers for host, found in planned(run).items()}
 
-    def plan_one(plan: HostPlan, name: str) -> Server:
-        blueprint = blueprint_of(plan, name)
-        planned[plan.host.name].append(blueprint)
-        with run.file.at("services"):
-            check_sharing(planned[plan.host.name])
-        return server_of(plan, name, blueprint)
 
-    return for_services(run, plan_one, run.file.fleet.services)
+def refuse(run: Run, problems: Mapping[str, Sequence[Problem]]) -> None:
+    """Show the warnings, and end the run if there is an error."""
+    for host, found in problems.items():
+        prefix = run.plans[host].host.print_prefix
+        # Those about a setting are the same on every host, and are shown once.
+        run.warn(
+            str(p) if p.check == "service" else f"{prefix}{p}" for p in found if not p.is_error
+        )
+        if errors := [str(problem) for problem in found if problem.is_error]:
+            run.plans[host].fail("\n".join(errors))
+    _require_every_host(run)
+    if run.failures:
+        raise Refusal("")
+
+
+def _require_every_host(run: Run) -> None:
+    if len(run.plans) < len(run.hosts):
+        raise Refusal("Every host must answer. Leave one out with --exclude HOST.")
+
+
+def _plan_host(plan: HostPlan) -> Planned:
+    run, found = plan.run, Planned()
+    try:
+        hardware = _hardware(plan)
+    except Failure as failure:
+        found.problems.append(Problem.of("cards", str(failure)))
+        # So that the services' own problems come out in the same pass.
+        hardware = hardware_of(run.file, plan.group, {})
+    for name in plan.services:
+        try:
+            with run.file.at("services", name):
+                blueprint = _blueprint(plan, name, hardware)
+                with run.file.at("services"):
+                    check_sharing([*(one.deployment.blueprint for one in found.servers), blueprint])
+                server, warnings = _server(plan, name, blueprint)
+        except Failure as failure:
+            found.problems.append(Problem.of("service", str(failure)))
+        else:
+            found.servers.append(server)
+            found.problems += [Problem.of("service", text, is_error=False) for text in warnings]
+    return found
+
+
+def replan(plan: HostPlan) -> None:
+    """Now that the host has its driver, go by the cards that it shows and not by a forecast."""
+    run = plan.run
+    for server in servers(plan) if run.serves else ():
+        with run.file.at("services", server.name):
+            hardware = _hardware(plan)
+            with run.file.at("services"):
+                cards = place(plan.services, hardware, plan.seen.held_cards)[server.name]
+            blueprint = replace(server.deployment.blueprint, hardware=hardware, cards=cards)
+            server.become(server_of(plan, server.name, blueprint))
 
 
 def for_services(
     run: Run, step: Callable[[HostPlan, str], T], names: Collection[str]
 ) -> dict[str, list[T]]:
     """Take `step` for each of the named services on each host, and refuse if any of them fails."""
-    if len(run.plans) < len(run.hosts):
-        raise Refusal("Every host must answer. Leave one out with --exclude HOST.")
+    _require_every_host(run)
     results: dict[str, list[T]] = {host: [] for host in run.plans}
     for host, plan in run.plans.items():
         for name in (name for name in plan.services if name in names):
@@ -79,25 +122,58 @@ def for_services(
     return results
 
 
+def driver_of(plan: HostPlan) -> Driver | None:
+    accelerator = accelerator_of(plan)
+    if not (vendor := ACCELERATORS[accelerator.kind].vendor):
+        return None
+    on_cards = (s for s in plan.services.values() if uses_cards(s, accelerator.kind))
+    return Driver(vendor, accelerator, plan.seen, any(s.runtime.image for s in on_cards))
+
+
+def is_serving(plan: HostPlan) -> bool:
+    return not all(plan.seen.service(name).stopped for name in plan.services)
+
+
+def _hardware(plan: HostPlan) -> Hardware:
+    if not (driver := driver_of(plan)):
+        return hardware_of(plan.run.file, plan.group, plan.seen.machine)
+    with plan.run.file.at("groups", plan.group, "accelerator"):
+        return driver.hardware()
+
+
 def blueprint_of(plan: HostPlan, name: str, on_empty_host: bool = False) -> Blueprint:
     """With `on_empty_host`, it gets the cards that it would get if nothing were running."""
+    return _blueprint(plan, name, _hardware(plan), on_empty_host)
+
+
+def _blueprint(
+    plan: HostPlan, name: str, hardware: Hardware, on_empty_host: bool = False
+) -> Blueprint:
     run, service, seen = plan.run, plan.services[name], plan.seen
-    hardware = hardware_of(run.file, service.group, seen.machine)
+    check_runtime(service, seen)
     with run.file.at("services"):
         if on_empty_host:
             placing = place(plan.services, replace(hardware, busy=()), held={})
         else:
             placing = place(plan.services, hardware, seen.held_cards)
-    engine = ENGINES[service.engine]
-    environment = plan_environment(service, engine, seen.machine, seen.queries.get(name))
+    engine, pin = ENGINES[service.engine], runtime_pin(plan, name)
+    machine = seen.machine | {"images": seen.images}
+    environment = plan_environment(service, engine, machine, seen.queries.get(name), pin)
     files = run.once(("files", name), lambda: attachments(service))
-    model = find_model(plan, name)
-    return Blueprint(name, service, hardware, environment, model, files, placing[name])
+    model, container = find_model(plan, name), seen.system.container_engine or "podman"
+    return Blueprint(name, service, hardware, environment, model, files, placing[name], container)
 
 
 def server_of(plan: HostPlan, name: str, blueprint: Blueprint) -> Server:
-    run, variable = plan.run, blueprint.engine.key_variable
+    server, warnings = _server(plan, name, blueprint)
+    plan.run.warn(warnings)
+    return server
+
+
+def _server(plan: HostPlan, name: str, blueprint: Blueprint) -> tuple[Server, list[str]]:
+    run, variable, driver = plan.run, blueprint.engine.key_variable, driver_of(plan)
     secrets = run.once(("secrets", name), lambda: read_secrets(blueprint.service, variable))
     doubts = [*check_blueprint(blueprint), *check_ports(blueprint, plan.seen)]
-    run.warn(run.file.warnings(name, doubts))
-    return Server(plan, Deployment(blueprint, secrets, plan.seen))
+    new_driver = driver.wanted if driver and driver.needs_install else None
+    deployment = Deployment(blueprint, secrets, plan.seen, new_driver)
+    return Server(plan, deployment), run.file.warnings(name, doubts)

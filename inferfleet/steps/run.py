@@ -1,6 +1,7 @@
 """What all hosts of one pyinfra process share, and each host's part of it."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,7 +14,7 @@ from pyinfra import logger
 from pyinfra.api import Host
 from pyinfra.api.exceptions import PyinfraError
 
-from inferfleet.errors import Failure
+from inferfleet.errors import Failure, Problem
 from inferfleet.fleet import FleetFile, Service
 from inferfleet.plan.survey import Survey
 from inferfleet.results.folder import new_run_id
@@ -22,7 +23,9 @@ from inferfleet.steps.agent import Agent
 
 T = TypeVar("T")
 Item = TypeVar("Item")
-Goal = Literal["serve", "stop", "remove", "report status", "run a batch"]
+Goal = Literal[
+    "serve", "stop", "remove", "report status", "run a batch", "check", "install drivers"
+]
 
 
 class Refusal(PyinfraError):
@@ -50,6 +53,11 @@ class Run:
     worth_recording: bool = False
     # What to say below the closing table.
     notes: list[str] = field(default_factory=list)
+    # How `check` reports, "table" or "json", and what it has found on each host.
+    report: str | None = None
+    problems: dict[str, list[Problem]] = field(default_factory=dict)
+    # The driver that each host has loaded, where a step has looked.
+    drivers: dict[str, str | None] = field(default_factory=dict)
     # Each is shown once, however many hosts share it.
     warnings: set[str] = field(default_factory=set)
     tasks: Group = field(default_factory=Group)
@@ -125,10 +133,17 @@ class HostPlan:
     agent: Agent = field(repr=False)
     seen: Survey = field(repr=False)
     seconds: dict[str, float] = field(default_factory=dict, repr=False)
+    # Bytes of runtimes, models and releases, by where they came from.
+    received: Counter[str] = field(default_factory=Counter, repr=False)
 
     @property
     def services(self) -> dict[str, Service]:
         return self.run.file.fleet.services_on(self.host.name)
+
+    @property
+    def group(self) -> str:
+        groups = self.run.file.fleet.groups
+        return next(name for name, group in groups.items() if self.host.name in group.hosts)
 
     def standing(self, service: str) -> Standing:
         key = (self.host.name, service)

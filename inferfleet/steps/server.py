@@ -6,6 +6,7 @@ from typing import Any
 
 from inferfleet.fleet import Service
 from inferfleet.plan.deployments import Deployment
+from inferfleet.probe.layout import BATCH_SUFFIX
 from inferfleet.results.standing import Standing
 from inferfleet.steps.console import progress
 from inferfleet.steps.run import HostPlan
@@ -19,14 +20,26 @@ class Server:
     proof: dict[str, Any] = field(default_factory=dict, repr=False)
     # Each replica's restart count at the survey or the switch. One more, and the proof fails.
     restarts: list[int] = field(init=False, repr=False)
+    # Its host's driver has changed since its release was planned, and perhaps written.
+    is_replanned: bool = False
     _jobs: int = field(default=0, repr=False)
 
     def __post_init__(self) -> None:
         self.restarts = self.deployment.seen.restarts
 
+    def become(self, other: "Server") -> None:
+        self.deployment, self.restarts, self.is_replanned = other.deployment, other.restarts, True
+
     @property
     def name(self) -> str:
         return self.deployment.blueprint.name
+
+    @property
+    def service_name(self) -> str:
+        """Its service's name in the fleet file, which for a batch is not its own."""
+        return (
+            self.name if self.name in self.plan.services else self.name.removesuffix(BATCH_SUFFIX)
+        )
 
     @property
     def service(self) -> Service:

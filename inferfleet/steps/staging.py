@@ -1,36 +1,41 @@
 """Puts runtimes, models and releases on the hosts, while the old release goes on serving."""
 
 from functools import partial
-from importlib.metadata import version
-from importlib.resources import files
-from pathlib import Path
 
 from pyinfra.api.operation import OperationMeta
 
-from inferfleet.artifacts.local import model_folder
-from inferfleet.plan.models import CONVERTED_FILE
+from inferfleet.errors import Failure, SettingError
+from inferfleet.plan.locks import target_of
+from inferfleet.plan.runtimes import check_trial
+from inferfleet.steps import parcels
 from inferfleet.steps.changes import Change, apply
-from inferfleet.steps.planning import servers
+from inferfleet.steps.console import progress
+from inferfleet.steps.planning import is_serving, servers
+from inferfleet.steps.relay import deliver
 from inferfleet.steps.run import HostPlan
 from inferfleet.steps.server import Server
-from inferfleet.steps.transfer import Entry, send, store, whole_folder
-from inferfleet.steps.worker import work
+from inferfleet.steps.sources import in_bundle
+from inferfleet.steps.transfer import send_release
 
 
 def install_runtimes(plan: HostPlan) -> OperationMeta:
-    """Build each engine's environment once, on the controller, and send it where it is lacking."""
+    """Install each engine's image and environment where they are lacking."""
     changes = [
-        Change(f"install runtime {item}", partial(_install_runtime, server, item))
-        for item, server in _lacking(plan, "runtimes").items()
+        Change(f"install {noun} {item}", partial(install, server, item))
+        for store, noun, install in (
+            ("images", "image", _get_image),
+            ("runtimes", "runtime", _build),
+        )
+        for item, server in _lacking(plan, store).items()
     ]
     tool = supervisord_item(plan)
     if tool and tool not in plan.seen.stores["tools"] and servers(plan):
-        changes.append(Change(f"install {tool}", partial(_install_supervisord, plan, tool)))
+        changes.append(Change(f"install {tool}", partial(_install_supervisord, plan)))
     return apply(plan, "Install runtimes", changes)
 
 
 def fetch_models(plan: HostPlan) -> OperationMeta:
-    """Download and convert each model on the controller, once, and send it likewise."""
+    """Get each model to the hosts that lack it, converted if need be."""
     changes = [
         Change(f"fetch model {item}", partial(_fetch_model, server, item))
         for item, server in _lacking(plan, "models").items()
@@ -39,72 +44,98 @@ def fetch_models(plan: HostPlan) -> OperationMeta:
 
 
 def write_releases(plan: HostPlan) -> OperationMeta:
-    """Write each new release beside the one that runs."""
-    changes = [
-        Change(
-            f"write release {server.deployment.release.id} of {server.name}",
-            partial(_write_release, server),
-        )
-        for server in servers(plan)
-        if not server.deployment.release_is_in_place
-    ]
+    """Write each new release beside the one that runs, and see that its runtime imports."""
+    changes = []
+    for server in servers(plan):
+        if not server.deployment.release_is_in_place:
+            what = f"write release {server.deployment.release.id} of {server.name}"
+            changes.append(Change(what, partial(write_release, server)))
+        # One that is built for another driver is tried once that is in.
+        awaits_driver = server.deployment.new_driver and is_serving(plan)
+        if server.deployment.has_new_runtime and not awaits_driver:
+            changes.append(
+                Change(f"use the runtime of {server.name}", partial(try_runtime, server))
+            )
     return apply(plan, "Write releases", changes)
 
 
 def supervisord_item(plan: HostPlan) -> str | None:
-    needed = plan.seen.supervisor == "supervisord"
-    return f"supervisor-{version('supervisor')}" if needed else None
+    return parcels.SUPERVISOR if plan.seen.supervisor == "supervisord" else None
 
 
-def _lacking(plan: HostPlan, kind: str) -> dict[str, Server]:
-    return {item: server for server in servers(plan) if (item := server.deployment.lacks(kind))}
+def write_release(server: Server) -> None:
+    send_release(server.plan, server.name, server.deployment.release)
 
 
-def _install_runtime(server: Server, item: str) -> None:
-    plan, environment = server.plan, server.deployment.blueprint.environment
-    request = {
-        "packages": environment.packages,
-        "platform": environment.platform,
-        "glibc": plan.seen.machine["glibc"],
-        "prefix": environment.location(plan.seen.layout),
-    }
-
-    def build() -> dict[str, Entry]:
-        return whole_folder(Path(work(item, "build_environment", **request)))
-
-    store(plan, "runtimes", item, plan.run.once(tuple(request.values()), build))
+def try_runtime(server: Server) -> None:
+    plan, blueprint = server.plan, server.deployment.blueprint
+    release, script = server.deployment.release.id, blueprint.trial(plan.seen.layout)
+    with progress(f"[{plan.host.name}] {server.name}: importing"):
+        output = plan.agent.call("try_runtime", name=server.name, release=release, script=script)
+    try:
+        check_trial(server.service, blueprint.engine, blueprint.environment, output)
+    except SettingError as error:
+        raise Failure(str(error)) from None
 
 
-def _install_supervisord(plan: HostPlan, item: str) -> None:
-    """It is pure Python, so the controller's own copy runs on any host."""
-    entries = {
-        f"supervisor/{name}": entry
-        for name, entry in whole_folder(Path(str(files("supervisor")))).items()
-        if not name.startswith("tests/") and "__pycache__" not in name
-    }
-    store(plan, "tools", item, entries)
+def _lacking(plan: HostPlan, wanted: str) -> dict[str, Server]:
+    items = ((server, *item) for server in servers(plan) for item in server.deployment.lacking)
+    return {item: server for server, store, item in items if store == wanted}
+
+
+def _install_supervisord(plan: HostPlan) -> None:
+    deliver(plan, "", plan.run.once("supervisord", parcels.supervisord_parcel))
 
 
 def _fetch_model(server: Server, item: str) -> None:
-    plan = server.plan
-    store(plan, "models", item, plan.run.once(("fetch", item), lambda: _model_entries(server)))
+    run, model = server.plan.run, server.deployment.blueprint.model
+    name = server.service_name
+    parcel = run.once(("fetch", item), partial(parcels.model_parcel, run, name, model))
+    deliver(server.plan, server.name, parcel)
 
 
-def _model_entries(server: Server) -> dict[str, Entry]:
-    source, model = server.service.model, server.deployment.blueprint.model
-    names, convert = model.selection.files, model.selection.convert
-    if source.where == "hub":
-        request = {"repository": source.location, "commit": model.commit, "files": names}
-        folder = work(source.name, "download", **request)
-    else:
-        folder = str(model_folder(server.service))
-    if convert:
-        request = {"folder": folder, "files": names, "quantization": convert, "name": model.id}
-        folder, names = work(source.name, "convert", **request), (CONVERTED_FILE,)
-    return {name: Entry(Path(folder, name)) for name in names}
+def _build(server: Server, item: str) -> None:
+    plan, service = server.plan, server.service
+    run, environment = plan.run, server.deployment.blueprint.environment
+    pin = environment.pin
+    if item == environment.base or not (pin and pin.python):
+        packages = environment.packages or ["python"]
+        deliver(plan, server.name, parcels.conda_parcel(plan, service, item, packages, pin))
+        return
+    target = target_of(plan.seen.machine)
+    deliver(plan, "", run.once(("uv", target.arch), partial(parcels.uv_parcel, target)))
+    wheels = partial(parcels.wheels_parcel, run.file, service, item, pin)
+    deliver(plan, server.name, run.once(("wheels", item), wheels))
+    rounds = [[wheel.name for wheel in pin.dependencies], *([wheel.name] for wheel in pin.wheels)]
+    with progress(f"[{plan.host.name}] {item}") as report:
+        plan.agent.call(
+            "build_runtime",
+            report=report,
+            item=item,
+            service=server.name,
+            uv=parcels.UV,
+            python=pin.python,
+            rounds=rounds,
+            base=environment.base,
+            image=environment.image,
+        )
 
 
-def _write_release(server: Server) -> None:
-    release = server.deployment.release
-    entries = {name: Entry(file.content, file.executable) for name, file in release.files.items()}
-    send(server.plan, "put_release", release.id, entries, name=server.name, release=release.id)
+def _get_image(server: Server, item: str) -> None:
+    plan, image = server.plan, server.service.runtime.image
+    pin = server.deployment.blueprint.environment.pin
+    if not (image and pin and pin.image):
+        plan.agent.call("pull_image", item=item, source=str(image), site=None)
+        return
+    source = f"{image.registry}/{image.name}@{pin.image.digest}"
+    site = None if in_bundle(plan.run.file, pin.image.config) else image.site
+    with progress(f"[{plan.host.name}] {item}"):
+        refusal = plan.agent.call("pull_image", item=item, source=source, site=site)
+    if refusal is None:
+        return
+    plan.host.log(f"did not pull {image}: {refusal}")
+    parcel = partial(parcels.image_parcel, plan.run.file, item, pin.image)
+    deliver(plan, server.name, plan.run.once(("image", item), parcel))
+    layers = [layer.name for layer in pin.image.layers]
+    with progress(f"[{plan.host.name}] {item}: loading"):
+        plan.agent.call("load_image", item=item, config=pin.image.config.name, layers=layers)

@@ -5,6 +5,7 @@ import shlex
 import shutil
 import sys
 from collections.abc import Iterator
+from dataclasses import replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
@@ -12,10 +13,12 @@ from typing import Any
 
 from rich.console import Console
 
+from inferfleet.errors import Problem
 from inferfleet.results.curl import curl_line
 from inferfleet.results.folder import write_run
+from inferfleet.results.problems import print_problems, problems_as_json
 from inferfleet.results.standing import Standing
-from inferfleet.results.table import failure_lines, print_standings, proof_lines
+from inferfleet.results.table import failure_lines, plain, print_standings, proof_lines
 from inferfleet.steps.agent import operator
 from inferfleet.steps.console import console
 from inferfleet.steps.run import Run
@@ -50,6 +53,7 @@ def _host_record(run: Run, host: str) -> dict[str, Any]:
         "machine": plan and plan.seen.machine,
         "supervisor": plan and plan.seen.supervisor,
         "seconds": plan and plan.seconds,
+        "bytes_from": plan and dict(+plan.received),
         "services": {
             standing.service: {
                 "state": standing.state,
@@ -66,13 +70,36 @@ def _host_record(run: Run, host: str) -> dict[str, Any]:
     }
 
 
-def show_standings(run: Run) -> None:
-    standings = sorted(run.standings.values(), key=lambda row: run.hosts.index(row.host))
+def _output(run: Run) -> Console:
     # With --json, standard output is pyinfra's.
     file = sys.stderr if run.options["json_output"] else sys.stdout
     width = None if file.isatty() else UNFOLDED
-    out = Console(file=file, width=width, highlight=False, markup=False, emoji=False)
-    if standings:
+    return Console(file=file, width=width, highlight=False, markup=False, emoji=False)
+
+
+def show_report(run: Run, verdict: str | None) -> int:
+    """End a run of `check`, and return its exit status."""
+    if verdict:
+        show_problems(run, verdict)
+        return 1
+    problems = {host: list(run.problems.get(host, [])) for host in run.hosts}
+    for host, failure in run.failures.items():
+        problem = Problem.of("access", failure)
+        problems[host].append(replace(problem, fix=problem.fix or "Try ssh with the same login."))
+    if run.report == "json":
+        print(problems_as_json(problems), file=_output(run).file)
+    else:
+        print_problems(_output(run), problems)
+    return int(any(problem.is_error for found in problems.values() for problem in found))
+
+
+def show_standings(run: Run) -> None:
+    standings = sorted(run.standings.values(), key=lambda row: run.hosts.index(row.host))
+    out = _output(run)
+    if run.goal == "install drivers":
+        for host in run.hosts:
+            out.print(plain(f"{host}: driver {run.drivers.get(host) or 'none'}"))
+    elif standings:
         out.print()
         print_standings(out, standings)
     for line in _advice(run, standings) if run.serves else run.notes:

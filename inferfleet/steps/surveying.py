@@ -1,6 +1,7 @@
 """The first step of every playbook: one look at every host."""
 
 import time
+from typing import Any
 
 from pyinfra import host, logger, state
 from pyinfra.api import Host
@@ -18,6 +19,13 @@ from inferfleet.steps.run import HostPlan, Refusal, Run
 
 def survey() -> HostPlan:
     """Return the current host's plan. The first host to get here surveys them all."""
+    run = survey_fleet()
+    if host.name not in run.plans:
+        raise Refusal("")
+    return run.plans[host.name]
+
+
+def survey_fleet() -> Run:
     run = Run.current
     if run is None:
         raise Refusal("This playbook needs a fleet file: run it with inferfleet's inventory.py.")
@@ -26,9 +34,17 @@ def survey() -> HostPlan:
             flag = "--" + option.replace("_", "-")
             raise Refusal(f"Leave out {flag}: hosts must all be staged before any is switched.")
     run.once("survey", lambda: _survey_all(run))
-    if host.name not in run.plans:
-        raise Refusal("")
-    return run.plans[host.name]
+    return run
+
+
+def survey_again(plan: HostPlan) -> Survey:
+    """For a step that has changed the host in ways that it cannot foretell."""
+    return Survey.model_validate(plan.agent.call("survey", **_questions(plan.run, plan.host.name)))
+
+
+def _questions(run: Run, name: str) -> dict[str, Any]:
+    fleet = run.file.fleet
+    return questions(fleet.services_on(name), fleet.hosts[name].accelerator.kind)
 
 
 def _survey_all(run: Run) -> None:
@@ -42,10 +58,9 @@ def _survey_all(run: Run) -> None:
 
 def _survey(run: Run, target: Host) -> HostPlan | None:
     services = run.file.fleet.services_on(target.name)
-    asked = questions(services, run.file.fleet.hosts[target.name].accelerator.kind)
     agent, began = Agent(target, run.id), time.monotonic()
     try:
-        seen = Survey.model_validate(agent.call("survey", **asked))
+        seen = Survey.model_validate(agent.call("survey", **_questions(run, target.name)))
         if hidden := [name for name in seen.system_services if name in services]:
             raise Failure(
                 f"{hidden[0]} runs under systemd from {SYSTEM_ROOT}, which takes root to manage. "

@@ -1,0 +1,107 @@
+"""What can be wrong with NVIDIA's driver and cards."""
+
+import re
+from collections.abc import Iterator
+
+from inferfleet.accelerators.listing import table
+from inferfleet.accelerators.system import System
+from inferfleet.errors import Problem
+
+VERSION_FILE = "/proc/driver/nvidia/version"
+FILES = [VERSION_FILE, "/sys/class/infiniband/*/device/vpd"]
+
+_ECC = "ecc.errors.uncorrected.volatile.total"
+# Asked for apart, as one field that a driver does not know fails the whole query.
+_QUERIES = {
+    "health": f"index,{_ECC},mig.mode.current,remapped_rows.pending,remapped_rows.failure",
+    "recovery": "index,gpu_recovery_action",
+    "fabric": "index,fabric.state",
+}
+COMMANDS = {
+    **{name: ["nvidia-smi", f"--query-gpu={f}", "--format=csv"] for name, f in _QUERIES.items()},
+    "processes": ["nvidia-smi", "--query-compute-apps=pid,process_name", "--format=csv"],
+    "fabric manager": ["systemctl", "is-active", "nvidia-fabricmanager"],
+    "xids": ["sh", "-c", "dmesg | grep 'NVRM: Xid' | tail -n 100"],
+}
+# Those after which a card needs a reset. Others are an application's faults, or only notes.
+_GRAVE_XIDS = {48, 62, 64, 74, 79, 95, 109, 119, 120, 140, 143}
+_RESET = "Reset it with nvidia-smi --gpu-reset, or reboot the host."
+
+
+def loaded(system: System) -> str | None:
+    match = re.search(r"^NVRM.*?\s(\d{3}\.[\d.]+)\s", system.files.get(VERSION_FILE, ""))
+    return match[1] if match else None
+
+
+def needs_subnet_manager(system: System) -> bool:
+    """From NVLink 5 on, the switches are not on the PCI bus, but behind InfiniBand bridges."""
+    return any("SW_MNG" in text for path, text in system.files.items() if path.endswith("/vpd"))
+
+
+def has_switch(system: System) -> bool:
+    return any(device.kind == "0680" for device in system.pci) or needs_subnet_manager(system)
+
+
+def card_users(system: System) -> list[str]:
+    rows = table(system.output("processes"), "pid")
+    return list(dict.fromkeys(f"{row.get('process_name')} (pid {row['pid']})" for row in rows))
+
+
+def grave_xids(log: str) -> dict[str, list[int]]:
+    """By the card's PCI address."""
+    found: dict[str, set[int]] = {}
+    for address, code, text in re.findall(r"Xid \((?:PCI:)?([\w:]+)\): (\d+),(.*)", log):
+        if int(code) in _GRAVE_XIDS or " Fatal " in text or "Reset)" in text:
+            found.setdefault(address, set()).add(int(code))
+    return {address: sorted(codes) for address, codes in found.items()}
+
+
+def problems(system: System) -> Iterator[Problem]:
+    yield from _driver(system)
+    for name in _QUERIES:
+        for row in table(system.output(name), "index"):
+            yield from _card(row)
+    for address, codes in grave_xids(system.output("xids")).items():
+        cause = f"the card at {address} has logged Xid {', '.join(map(str, codes))} since boot."
+        yield Problem("health", cause, _RESET, is_error=False)
+
+
+def _driver(system: System) -> Iterator[Problem]:
+    running, on_disk = loaded(system), system.kernels.get(system.kernel)
+    differs = running and on_disk and on_disk.version and on_disk.version != running
+    if "library version mismatch" in system.output("health"):
+        other = f"{on_disk.version}" if differs and on_disk else "another version"
+        yield Problem(
+            "driver",
+            f"module {running} is loaded, and the libraries are {other}: no new engine can start.",
+            "Reboot the host, and set accelerator.driver to keep upgrades away.",
+        )
+    if not running and any(device.driver == "nouveau" for device in system.pci):
+        fix = "Blacklist that module and reboot, or set accelerator.driver."
+        yield Problem("driver", "nouveau has the cards.", fix)
+    is_stopped = system.output("fabric manager").strip() in ("inactive", "failed")
+    states = {row.get("fabric.state") for row in table(system.output("fabric"), "index")}
+    if running and has_switch(system) and is_stopped and "Completed" not in states:
+        yield Problem(
+            "fabric",
+            "the board has NVSwitches, and nvidia-fabricmanager is not running.",
+            f"Install and start its version {running}, or set accelerator.driver.",
+        )
+
+
+def _card(row: dict[str, str]) -> Iterator[Problem]:
+    card = f"card {row['index']}"
+    if any(cell == "[Unknown Error]" for cell in row.values()):
+        yield Problem("health", f"{card} does not answer.", "Reboot the host.")
+    if row.get("remapped_rows.failure") == "Yes":
+        yield Problem("health", f"{card} has run out of spare memory rows.", "Replace it.")
+    if (action := row.get("gpu_recovery_action", "None")) != "None" and not action.startswith("["):
+        yield Problem("health", f"{card} asks for this: {action}.", _RESET)
+    if (errors := row.get(_ECC, "")).isdecimal() and int(errors):
+        cause = f"{card} counts {errors} uncorrected memory errors."
+        yield Problem("health", cause, _RESET, is_error=False)
+    if row.get("remapped_rows.pending") == "Yes":
+        yield Problem("health", f"{card} has a memory row to remap.", _RESET, is_error=False)
+    if row.get("mig.mode.current") == "Enabled":
+        fix = f"For the whole card: nvidia-smi -i {row['index']} -mig 0."
+        yield Problem("health", f"{card} is split by MIG.", fix, is_error=False)

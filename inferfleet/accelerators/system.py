@@ -1,0 +1,64 @@
+"""The probe's description of a host's system (probe/system.py), as planning reads it."""
+
+from typing import Any
+
+from pydantic import BaseModel
+
+
+class PciDevice(BaseModel):
+    address: str
+    device: str
+    # The PCI class.
+    kind: str
+    driver: str | None = None
+    # "identity" when the IOMMU passes its traffic through; None without an IOMMU.
+    iommu: str | None = None
+
+
+class Package(BaseModel):
+    version: str
+    held: bool = False
+    # False after an installation that was cut short.
+    whole: bool = True
+
+    @property
+    def upstream(self) -> str:
+        """Its version without the epoch."""
+        return self.version.rpartition(":")[2]
+
+
+class Module(BaseModel):
+    filename: str | None = None
+    version: str | None = None
+
+
+class System(BaseModel):
+    id: str = "linux"
+    version: str = ""
+    codename: str = ""
+    # "apt" or "dnf".
+    manager: str | None = None
+    arch: str = "x86_64"
+    kernel: str = ""
+    through_sudo: bool = False
+    has_cgroup2: bool = False
+    programs: list[str] = []
+    container_engine: str | None = None
+
+    # The rest is asked only of a host that should have cards, and only about their vendor.
+    pci: list[PciDevice] = []
+    modules: list[str] = []
+    # The module that each bootable kernel would load.
+    kernels: dict[str, Module] = {}
+    packages: dict[str, Package] = {}
+    refuses_modules: bool = False
+    closed_devices: list[str] = []
+    files: dict[str, str] = {}
+    answers: dict[str, dict[str, Any]] = {}
+
+    @property
+    def title(self) -> str:
+        return f"{self.id} {self.version} on {self.arch}"
+
+    def output(self, name: str) -> str:
+        return str(self.answers.get(name, {}).get("output", ""))

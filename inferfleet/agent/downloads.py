@@ -1,0 +1,85 @@
+"""Downloads over HTTP, from any offset. Hosts and the controller's worker both use it."""
+
+from __future__ import annotations
+
+import http.client
+import socket
+import urllib.error
+import urllib.request
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from inferfleet.agent.files import BLOCK, Entry, bytes_held, fill
+from inferfleet.agent.wire import Meter
+from inferfleet.probe.errors import Failure
+
+CONNECT_SECONDS = 5
+SILENCE_SECONDS = 120
+TRIES = 3
+
+
+class _Redirects(urllib.request.HTTPRedirectHandler):
+    """A token is for the site that it came from, not for the storage that this points to."""
+
+    def redirect_request(self, req: Any, fp: Any, code: int, *rest: Any) -> Any:
+        request = super().redirect_request(req, fp, code, *rest)
+        if request and urlsplit(request.full_url)[:2] != urlsplit(req.full_url)[:2]:
+            request.remove_header("Authorization")
+        return request
+
+
+def open_url(url: str, headers: Mapping[str, str]) -> Any:
+    request = urllib.request.Request(url, headers={"User-Agent": "inferfleet", **headers})
+    return urllib.request.build_opener(_Redirects).open(request, timeout=SILENCE_SECONDS)
+
+
+@contextmanager
+def explained(url: str) -> Iterator[None]:
+    try:
+        yield
+    except urllib.error.HTTPError as error:
+        raise Failure(f"{url} answers HTTP {error.code}.") from None
+    except (OSError, http.client.HTTPException) as error:
+        raise Failure(f"cannot get {url}: {getattr(error, 'reason', error)}.") from None
+
+
+def is_reachable(url: str) -> bool:
+    """Finds out in seconds that a firewall drops the packets, which a download would not."""
+    parts = urlsplit(url)
+    proxy = urllib.request.getproxies().get(parts.scheme)
+    if proxy and not urllib.request.proxy_bypass(parts.netloc):
+        return True
+    try:
+        address = (parts.hostname, parts.port or (443 if parts.scheme == "https" else 80))
+        socket.create_connection(address, CONNECT_SECONDS).close()
+    except OSError:
+        return False
+    return True
+
+
+def download_file(path: Path, entry: Entry, headers: Mapping[str, str], meter: Meter) -> None:
+    """Tries again for as long as each of the last few tries got further."""
+    stalls = 0
+    while (offset := bytes_held(path, entry)) is not None:
+        try:
+            fill(path, entry, offset, meter.count(_blocks(entry, offset, headers)))
+        except Failure:
+            got_further = (bytes_held(path, entry) or 0) > offset
+            stalls = 0 if got_further else stalls + 1
+            if stalls == TRIES or not (offset or path.exists()):
+                raise
+
+
+def _blocks(entry: Entry, offset: int, headers: Mapping[str, str]) -> Iterator[bytes]:
+    if offset == entry["size"]:
+        return
+    wanted = {"Range": f"bytes={offset}-"} if offset else {}
+    with explained(entry["url"]), open_url(entry["url"], {**headers, **wanted}) as reply:
+        # A server that knows no ranges starts from the beginning.
+        unwanted = 0 if reply.status == 206 else offset
+        while block := reply.read1(BLOCK):
+            yield block[unwanted:]
+            unwanted = max(0, unwanted - len(block))

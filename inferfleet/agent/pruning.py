@@ -1,0 +1,26 @@
+"""Deletes what no current or previous release needs."""
+
+from __future__ import annotations
+
+from inferfleet.agent.images import remove_image
+from inferfleet.agent.system import delete
+from inferfleet.probe.layout import MARKER, Layout, draft_of
+from inferfleet.probe.leftovers import leftovers
+
+
+def prune(layout: Layout, names: list[str]) -> list[str]:
+    """Return what went."""
+    items = leftovers(layout, names)
+    for item in items:
+        path = layout.root / item
+        if item.startswith("images/"):
+            remove_image(layout, path.name)
+            continue
+        if (path / MARKER).exists() and not path.name.startswith("."):
+            # So that half of it never passes for the whole.
+            delete(draft_of(path))
+            path = path.rename(draft_of(path))
+        for child in (child for child in list(path.iterdir()) if child.name != MARKER):
+            delete(child)
+        delete(path)
+    return items

@@ -1,0 +1,37 @@
+"""Receives a release. Its folder gets its name only once it is whole."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from inferfleet.agent.account import hide_from_others
+from inferfleet.agent.files import fill
+from inferfleet.agent.store import check_name
+from inferfleet.agent.system import delete, write_json
+from inferfleet.agent.wire import Payload
+from inferfleet.probe.layout import MARKER, Layout, draft_of, link_name
+
+
+def put_release(
+    layout: Layout, name: str, release: str, entries: list[dict[str, Any]], payload: Payload
+) -> None:
+    service = layout.service(name)
+    folder = service.release(release)
+    draft = draft_of(folder)
+    delete(draft)
+    draft.mkdir(parents=True)
+    try:
+        (draft / MARKER).touch()
+        for entry in entries:
+            check_name(entry["name"])
+            fill(draft / entry["name"], entry, 0, payload.blocks(entry["size"]))
+    except BaseException:
+        delete(draft)
+        raise
+    if (draft / "files").is_dir():
+        hide_from_others(layout, draft / "files")
+    if link_name(service.current) == release:
+        # The engine may have started from an edited copy: it needs a restart, even by a later run.
+        write_json(service.state_file, {**service.state(), "stale": True})
+    delete(folder)
+    draft.rename(folder)

@@ -1,0 +1,113 @@
+"""Reads images from a registry, so that the controller needs neither Podman nor Docker."""
+
+import hashlib
+import json
+import os
+import re
+import urllib.error
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlencode, urlsplit
+
+from inferfleet.agent.downloads import explained, open_url
+from inferfleet.artifacts.files import Headers, fetch
+from inferfleet.errors import Failure
+from inferfleet.fleet.lock import Blob, ImagePin
+from inferfleet.fleet.sources import Image
+from inferfleet.probe.layout import read_json
+
+MAX_MANIFEST_BYTES = 4 << 20
+
+_ARCHITECTURES = {"x86_64": "amd64", "aarch64": "arm64"}
+_MANIFESTS = (
+    "application/vnd.oci.image.index.v1+json",
+    "application/vnd.oci.image.manifest.v1+json",
+    "application/vnd.docker.distribution.manifest.list.v2+json",
+    "application/vnd.docker.distribution.manifest.v2+json",
+)
+
+
+def resolve_image(image: dict[str, Any], arch: str) -> dict[str, Any]:
+    named, wanted = Image(**image), _ARCHITECTURES.get(arch, arch)
+    base = f"{named.site}/v2/{named.name}"
+    try:
+        digest, manifest = _read(f"{base}/manifests", named.digest or named.tag or "")
+        if "manifests" in manifest:
+            digest, manifest = _read(f"{base}/manifests", _choose(manifest, wanted))
+        built_for = _read(f"{base}/blobs", manifest["config"]["digest"])[1]["architecture"]
+        config, *layers = (_blob(base, part) for part in [manifest["config"], *manifest["layers"]])
+    except (ValueError, KeyError, TypeError):
+        raise Failure(f"{named.site} does not describe {named} as an image. Check it.") from None
+    except Failure as failure:
+        advice = (
+            "Check the name and the tag; for a private image, run podman login or docker login."
+        )
+        raise Failure(f"{failure} {advice}") from None
+    if built_for != wanted:
+        raise Failure(f"{named} is for {built_for}, and the hosts are {arch}. Name another image.")
+    return ImagePin(digest=digest, config=config, layers=layers).model_dump()
+
+
+def fetch_layers(blobs: list[dict[str, Any]]) -> list[str]:
+    return fetch(blobs, _authorization)
+
+
+def _choose(index: Mapping[str, Any], architecture: str) -> str:
+    """Its build for that machine or, for the error's sake, its first."""
+    wanted = {"os": "linux", "architecture": architecture}.items()
+    able = [one for one in index["manifests"] if wanted <= one.get("platform", {}).items()]
+    return str((able or index["manifests"])[0]["digest"])
+
+
+def _blob(base: str, part: Mapping[str, Any]) -> Blob:
+    digest = part["digest"].removeprefix("sha256:")
+    return Blob(name=digest, size=part["size"], sha256=digest, url=f"{base}/blobs/{part['digest']}")
+
+
+def _read(folder: str, reference: str) -> tuple[str, Any]:
+    url = f"{folder}/{reference}"
+    headers = {"Accept": ", ".join(_MANIFESTS), **_authorization(url)}
+    with explained(url), open_url(url, headers) as reply:
+        body = reply.read(MAX_MANIFEST_BYTES)
+    digest = "sha256:" + hashlib.sha256(body).hexdigest()
+    if reference.startswith("sha256:") and reference != digest:
+        raise Failure(f"{url} fails its hash.")
+    return digest, json.loads(body)
+
+
+def _authorization(url: str) -> Headers:
+    """Asked for anew for each file, as a token lasts only minutes."""
+    site, _, path = url.partition("/v2/")
+    with explained(site):
+        try:
+            open_url(f"{site}/v2/", {}).close()
+            return {}
+        except urllib.error.HTTPError as error:
+            challenge = error.headers.get("WWW-Authenticate", "")
+    login, fields = _login(urlsplit(site).netloc), dict(re.findall(r'(\w+)="([^"]*)"', challenge))
+    if not challenge.lower().startswith("bearer") or "realm" not in fields:
+        return login
+    scope = f"repository:{path.rsplit('/', 2)[0]}:pull"
+    realm = f"{fields['realm']}?{urlencode({'service': fields.get('service', ''), 'scope': scope})}"
+    with explained(fields["realm"]), open_url(realm, login) as reply:
+        granted = json.load(reply)
+    return {"Authorization": f"Bearer {granted.get('token') or granted.get('access_token')}"}
+
+
+def _login(registry: str) -> Headers:
+    """What `podman login` or `docker login` has stored here."""
+    runtime = os.environ.get("XDG_RUNTIME_DIR") or "/run"
+    files = [
+        Path(os.environ.get("REGISTRY_AUTH_FILE") or f"{runtime}/containers/auth.json"),
+        Path(f"/run/containers/{os.getuid()}/auth.json"),
+        Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker", "config.json"),
+    ]
+    names = [registry]
+    if registry == "registry-1.docker.io":
+        names = ["docker.io", "https://index.docker.io/v1/"]
+    for file in (file for file in files if os.access(file, os.R_OK)):
+        for name in names:
+            if secret := read_json(file).get("auths", {}).get(name, {}).get("auth"):
+                return {"Authorization": f"Basic {secret}"}
+    return {}

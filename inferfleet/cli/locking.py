@@ -1,0 +1,45 @@
+"""The commands that write a lock file and a bundle. Neither changes a host."""
+
+import re
+from pathlib import Path
+
+import click
+
+
+def _platform(context: click.Context, option: click.Option, texts: tuple[str, ...]) -> list[str]:
+    for text in texts:
+        if not re.fullmatch(r"manylinux_2_\d\d_\w+", text):
+            raise click.BadParameter("write it as in manylinux_2_35_x86_64, where 2_35 is glibc.")
+    return list(texts)
+
+
+@click.command()
+@click.argument("fleet", required=False)
+@click.option("--update", is_flag=True, help="Take the newest that the fleet file allows.")
+@click.option(
+    "--platform",
+    "platforms",
+    multiple=True,
+    callback=_platform,
+    metavar="TAG",
+    help="Ask no host, and lock for these, as in manylinux_2_35_x86_64.",
+)
+def lock(fleet: str | None, update: bool, platforms: list[str]) -> None:
+    """Pin the driver, wheels, image and model in a file beside the fleet file."""
+    # Imported here, so that --help and the playbook commands start at once.
+    from inferfleet.cli.pins import write_lock
+    from inferfleet.fleet import fleet_path, load_fleet
+
+    write_lock(load_fleet(fleet_path(fleet)), update, platforms)
+
+
+@click.command()
+@click.argument("fleet", required=False)
+@click.option("--out", type=Path, metavar="DIR", help="By default FLEET, ending in .bundle.")
+def bundle(fleet: str | None, out: Path | None) -> None:
+    """Pack the locked runtimes and models into a folder, for a controller with no network."""
+    from inferfleet.cli.bundling import write_bundle
+    from inferfleet.fleet import fleet_path, load_fleet
+
+    file = load_fleet(fleet_path(fleet))
+    write_bundle(file, out or file.bundle)

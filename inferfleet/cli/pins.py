@@ -1,0 +1,163 @@
+"""Writes a lock file. What is pinned stays so, and what hosts run is taken before what is newer."""
+
+import os
+import subprocess
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+import click
+
+from inferfleet.accelerators import ACCELERATORS
+from inferfleet.artifacts.local import model_folder
+from inferfleet.cli.playbooks import pyinfra_argv
+from inferfleet.errors import Failure, SettingError
+from inferfleet.fleet import Accelerator, FleetFile, Service
+from inferfleet.fleet.lock import (
+    DriverPin,
+    Lock,
+    ModelPin,
+    RuntimePin,
+    ServicePins,
+    Target,
+    load_lock,
+    lock_path,
+)
+from inferfleet.fleet.versions import agree, parse_version
+from inferfleet.plan.checks import check_fleet
+from inferfleet.plan.drivers import Driver
+from inferfleet.plan.locks import model_request, runtime_request, target_of
+from inferfleet.plan.survey import SeenService, Survey
+from inferfleet.probe.layout import read_json
+from inferfleet.results.table import name_hosts
+from inferfleet.steps.pinning import pin_model, pin_runtime, with_shape
+from inferfleet.steps.worker import work
+
+
+def write_lock(file: FleetFile, update: bool = False, platforms: Sequence[str] = ()) -> Lock:
+    check_fleet(file)
+    path, fleet = lock_path(file), file.fleet
+    if path == file.path:
+        raise Failure(f"{path} would be its own lock file. Rename it to end in .yaml.")
+    old = load_lock(file) or Lock(version=1)
+    surveys = {} if platforms or not _needs_hosts(file) else _ask_hosts(file)
+    drivers, services = {}, {}
+    for name, group in fleet.groups.items():
+        seen = [surveys[host] for host in group.hosts if host in surveys]
+        kept = None if update else old.drivers.get(name)
+        if pin := _pin_driver(group.accelerator, seen, kept):
+            drivers[name] = pin
+    for name, service in fleet.services.items():
+        hosts = fleet.groups[service.group].hosts
+        seen, had = (
+            [surveys[h] for h in hosts if h in surveys],
+            old.services.get(name, ServicePins()),
+        )
+        targets = [*map(_target, platforms), *(target_of(one.machine) for one in seen)]
+        if len(seen) < len(hosts) and not platforms:
+            targets += [pin.target for pin in had.runtimes]
+        running = [] if update else [one.service(name) for one in seen]
+        with file.at("services", name):
+            services[name] = _pin_service(
+                service, targets, ServicePins() if update else had, running
+            )
+    lock = Lock(version=1, drivers=drivers, services=services)
+    _save(lock, path)
+    return lock
+
+
+def _needs_hosts(file: FleetFile) -> bool:
+    has_cards = any(group.accelerator.kind != "cpu" for group in file.fleet.groups.values())
+    services = file.fleet.services.values()
+    return has_cards or any(runtime_request(s) or s.model.where == "hub" for s in services)
+
+
+def _ask_hosts(file: FleetFile) -> dict[str, Survey]:
+    """In a process of its own, which pyinfra can patch."""
+    with tempfile.TemporaryDirectory() as folder:
+        reply = Path(folder, "surveys.json")
+        env = {**os.environ, "FLEET": str(file.path), "INFERFLEET_SURVEYS": str(reply)}
+        argv = [*pyinfra_argv(Path(__file__).with_name("ask_hosts.py")), "-y"]
+        subprocess.run(argv, env=env, stdin=subprocess.DEVNULL, capture_output=True)
+        surveys = {host: Survey.model_validate(seen) for host, seen in read_json(reply).items()}
+    if silent := [host for host in file.fleet.hosts if host not in surveys]:
+        _warn(f"no answer from {name_hosts(silent)}. inferfleet check tells why.")
+    return surveys
+
+
+def _target(platform: str) -> Target:
+    _, major, minor, arch = platform.split("_", 3)
+    return Target(arch=arch, glibc=f"{major}.{minor}")
+
+
+def _pin_driver(
+    accelerator: Accelerator, hosts: Sequence[Survey], kept: DriverPin | None
+) -> DriverPin | None:
+    vendor, asked = ACCELERATORS[accelerator.kind].vendor, accelerator.driver
+    if not vendor:
+        return None
+    drivers = [Driver(vendor, accelerator, host) for host in hosts]
+    found = [d.installed if agree(d.installed or "", d.loaded or "") else d.loaded for d in drivers]
+    # A distribution's suffix, and NVIDIA's revision, would not carry over to another host.
+    running = {_portable(version, accelerator.kind) for version in found if version}
+    if not asked:
+        version = max(running, key=parse_version, default=None)
+        return DriverPin(version=version) if version else (kept and not kept.asked and kept) or None
+    if kept and kept.asked == asked and kept.version != asked:
+        return kept
+    fuller = (version for version in running if version.startswith((f"{asked}.", f"{asked}-")))
+    version = max(fuller, key=parse_version, default=asked)
+    if "." not in version or (accelerator.kind == "gaudi" and len(parse_version(version)) < 3):
+        _warn(f"driver {asked} stands for more than one version. Write all of it.")
+    return DriverPin(asked=asked, version=version)
+
+
+def _portable(version: str, kind: str) -> str:
+    return version.partition(".el")[0] if kind == "gaudi" else version.partition("-")[0]
+
+
+def _pin_service(
+    service: Service, targets: list[Target], had: ServicePins, running: Sequence[SeenService]
+) -> ServicePins:
+    runtimes: list[RuntimePin] = []
+    if runtime_request(service):
+        if not targets:
+            _warn("locking for manylinux_2_28_x86_64. For other hosts, pass --platform.")
+        known = [*had.runtimes, *(seen.pin for seen in running if seen.pin)]
+        # The oldest system first, as what suits that may suit the others too.
+        for target in sorted(targets or [Target()], key=lambda one: parse_version(one.glibc)):
+            pin = pin_runtime(service, target, [*runtimes, *known])
+            runtimes += [] if pin in runtimes else [pin]
+    return ServicePins(runtimes=runtimes, model=_pin_model(service, had.model, running))
+
+
+def _pin_model(
+    service: Service, had: ModelPin | None, running: Sequence[SeenService]
+) -> ModelPin | None:
+    asked = model_request(service)
+    if not asked or (had and had.asked == asked and had.commit):
+        return had if asked else None
+    models = (seen.manifest.get("model", {}) for seen in running)
+    pin = pin_model(service, next((m["commit"] for m in models if m.get("asked") == asked), None))
+    if pin.convert and not pin.commit:
+        try:
+            work(service.model.name, "check_convertible", folder=str(model_folder(service)))
+        except Failure as failure:
+            raise SettingError(str(failure), "model") from None
+    return with_shape(service, pin)
+
+
+def _save(lock: Lock, path: Path) -> None:
+    text, draft = lock.text(), path.with_name(f".{path.name}.new")
+    try:
+        is_same = path.exists() and path.read_text(encoding="utf-8", errors="replace") == text
+        if not is_same:
+            draft.write_text(text, encoding="utf-8")
+            draft.replace(path)
+    except OSError as error:
+        raise Failure(f"cannot write {path}: {error.strerror}.") from None
+    click.echo(f"{path} is up to date." if is_same else f"Wrote {path}.")
+
+
+def _warn(text: str) -> None:
+    click.echo(f"warning: {text}", err=True)

@@ -1,0 +1,119 @@
+"""What is wrong with a host itself, whichever service is to run on it."""
+
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import replace
+
+from inferfleet.accelerators.nvidia_health import card_users
+from inferfleet.errors import Problem, SettingError
+from inferfleet.fleet import Service
+from inferfleet.fleet.versions import agree
+from inferfleet.plan.drivers import Driver
+from inferfleet.plan.survey import Survey
+
+_MANAGE = "Set accelerator.driver to have one installed, or install it yourself."
+_ENROL = "Enrol DKMS's key with mokutil --import at the console, or turn Secure Boot off."
+
+
+def install_problems(driver: Driver, ours: Collection[str]) -> Iterator[Problem]:
+    """Why the driver could not be changed. `ours` are the services that this run may stop."""
+    if not driver.needs_install:
+        return
+    host, has = driver.host, f"has driver {driver.loaded}" if driver.loaded else "has no driver"
+    if not driver.can_be_managed:
+        cause = f"the host {has}, and installing {driver.wanted} takes root and systemd."
+        yield Problem("driver", cause, "Log in with sudo, or change accelerator.driver.")
+    yield from _system(driver, is_error=True)
+    if driver.system.refuses_modules:
+        yield Problem("secure boot", "Secure Boot would refuse the driver's modules.", _ENROL)
+    for name in (name for name in host.held_cards if name not in ours):
+        cause = f'"{name}" is using cards, and the driver must change to {driver.wanted}.'
+        yield Problem("busy", cause, "Stop it, or wait until it has ended.")
+    yield from _strangers(driver, is_error=True)
+
+
+def driver_problems(driver: Driver) -> Iterator[Problem]:
+    """Why an engine could not start on these cards, or might not do well."""
+    system, found = driver.system, list(driver.vendor.problems(driver.system))
+    mended = ["driver", "fabric"] if driver.needs_install else ["fabric"] * driver.is_unsettled
+    yield from (problem for problem in found if problem.check not in mended)
+    if system.closed_devices:
+        yield Problem(
+            "permissions",
+            f"the engine's account cannot open {', '.join(system.closed_devices[:3])}.",
+            'Give the devices a group, as with the udev rule GROUP="render", MODE="0660".',
+        )
+    if driver.needs_install:
+        return
+    if not any(problem.check == "driver" for problem in found):
+        yield from _missing_cards(driver)
+    yield from _strangers(driver, is_error=False)
+    yield from _kernels(driver)
+    yield from _system(driver, is_error=False) if system.pci else ()
+    program, engines = driver.vendor.container_program
+    is_needed = driver.uses_image and (system.container_engine or "podman") in engines
+    if is_needed and program not in system.programs and not driver.is_unsettled:
+        cause = f"containers cannot use the cards without {program}."
+        yield Problem("containers", cause, "Install it, or set accelerator.driver.")
+
+
+def _system(driver: Driver, is_error: bool) -> Iterator[Problem]:
+    try:
+        driver.vendor.source(driver.system, None)
+    except SettingError as error:
+        yield Problem.of("system", str(error), is_error)
+
+
+def _missing_cards(driver: Driver) -> Iterator[Problem]:
+    on_bus, listed = len(driver.vendor.cards(driver.system)), len(driver.listed)
+    if not listed and on_bus and not driver.loaded:
+        if driver.system.refuses_modules:
+            yield Problem("secure boot", "no driver is loaded, and Secure Boot is on.", _ENROL)
+        else:
+            yield Problem("driver", f"no driver is loaded for its {on_bus} cards.", _MANAGE)
+    elif 0 < listed < on_bus and driver.can_be_managed:
+        cause = f"the PCI bus has {on_bus} cards, and the driver shows {listed}."
+        yield Problem("cards", cause, "See dmesg, and reboot the host.", is_error=False)
+
+
+def _strangers(driver: Driver, is_error: bool) -> Iterator[Problem]:
+    try:
+        # All of them: a process on any card keeps the module loaded.
+        everything = replace(
+            driver, accelerator=driver.accelerator.model_copy(update={"count": None})
+        )
+        busy = everything.hardware().busy
+    except SettingError:
+        return
+    held = {
+        card for replicas in driver.host.held_cards.values() for one in replicas for card in one
+    }
+    if cards := sorted(set(busy) - held):
+        who = "" if held else ", ".join(card_users(driver.system)[:3])
+        cause = f"{who or 'another program'} is using card {', '.join(map(str, cards))}."
+        fix = "Stop it: the driver must change." if is_error else "Stop it, if you need them."
+        yield Problem("busy", cause, fix, is_error)
+
+
+def _kernels(driver: Driver) -> Iterator[Problem]:
+    for kernel, module in driver.system.kernels.items() if driver.loaded else ():
+        is_in_tree = "/kernel/drivers/" in (module.filename or "")
+        if is_in_tree or not agree(module.version or "", driver.loaded or ""):
+            yield Problem(
+                "kernels",
+                f"kernel {kernel} can be booted, and does not have this driver.",
+                f"Install its headers and run dkms autoinstall -k {kernel}, or remove it.",
+                is_error=False,
+            )
+
+
+def host_packages(services: Mapping[str, Service], host: Survey, closes_ports: bool) -> list[str]:
+    """What the distribution must add. `closes_ports` says that an engine needs nftables."""
+    system = host.system
+    if host.supervisor != "systemd" or not system.manager:
+        return []
+    has_image = any(service.runtime.image for service in services.values())
+    needs = {
+        "podman": has_image and not system.container_engine,
+        "nftables": closes_ports and "nft" not in system.programs,
+    }
+    return [name for name, is_needed in needs.items() if is_needed]

@@ -1,0 +1,39 @@
+"""Which of Podman and Docker a host has, and the images in it."""
+
+from __future__ import annotations
+
+import os
+import shutil
+
+from inferfleet.probe.layout import IMAGE_NAME, Layout, finished_items
+from inferfleet.probe.queries import SYSTEM_PATH, ask
+
+# Even a question makes Podman set up its storage, so it is asked only once it has some.
+_PODMAN_FILES = ("/var/lib/containers/storage", "/run/containers/storage", "/run/libpod")
+
+
+def has_program(name: str) -> bool:
+    return bool(shutil.which(name, path=SYSTEM_PATH))
+
+
+def container_engine(layout: Layout) -> str | None:
+    """The one that already holds our images; else Podman, which needs no daemon."""
+    engines = [name for name in ("podman", "docker") if has_program(name)]
+    used = finished_items(layout.root / "images")
+    return next((name for name in engines if name in used), engines[0] if engines else None)
+
+
+def our_images(layout: Layout) -> list[str]:
+    engine = container_engine(layout)
+    if not engine or not (layout.root / "images" / engine).exists():
+        return []
+    listed = ask([engine, "images", "--format={{.Repository}}:{{.Tag}}"])["output"].split()
+    return sorted(name.partition(":")[2] for name in listed if name.startswith(f"{IMAGE_NAME}:"))
+
+
+def image_id(layout: Layout, name: str) -> str | None:
+    engine = container_engine(layout)
+    if not engine or (engine == "podman" and not any(map(os.path.exists, _PODMAN_FILES))):
+        return None
+    reply = ask([engine, "image", "inspect", "--format={{.Id}}", name])
+    return str(reply["output"]).strip().removeprefix("sha256:") if reply["status"] == 0 else None

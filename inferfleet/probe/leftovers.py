@@ -1,0 +1,66 @@
+"""What no current or previous release needs any more."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from inferfleet.probe.containers import our_images
+from inferfleet.probe.layout import (
+    CACHES,
+    MARKER,
+    Layout,
+    ServiceFolder,
+    finished_items,
+    items_of,
+    link_name,
+    read_json,
+)
+
+
+def leftovers(layout: Layout, names: Sequence[str]) -> list[str]:
+    """Paths below the root folder, and images as images/ITEM. Releases come last.
+
+    Only what the services `names` have used or staged counts: an item that nothing uses may be
+    another fleet's, staged for its next run.
+    """
+    needed: set[str] = set()
+    dropped: set[str] = set()
+    old: list[Path] = []
+    for service in layout.services():
+        kept = {link_name(service.current), link_name(service.previous)}
+        for release in finished_items(service.path / "releases"):
+            is_old = service.name in names and release not in kept
+            (dropped if is_old else needed).update(_uses(service, release))
+            old += [service.release(release)] if is_old else []
+        proofs = service.path.glob("proofs/*") if service.name in names else ()
+        old = [p for p in proofs if read_json(p / "proof.json").get("release") not in kept] + old
+    ours = {item for item in _stored(layout, names, dropped) if _name(item) not in needed}
+    images = (f"images/{item}" for item in our_images(layout))
+    staged = dropped | set(map(_name, ours))
+    ours |= {image for image in images if _name(image) in staged - needed}
+    return [*sorted(ours), *(str(path.relative_to(layout.root)) for path in old)]
+
+
+def _uses(service: ServiceFolder, release: str) -> Iterator[str]:
+    manifest = read_json(service.release(release) / "release.json")
+    yield from (f"{store}/{item}" for store, item in items_of(manifest))
+    yield f"{CACHES}/{manifest.get('cache')}"
+
+
+def _stored(layout: Layout, names: Sequence[str], dropped: set[str]) -> Iterator[str]:
+    for store in ("runtimes", "models", "packages"):
+        for marker in (layout.root / store).glob(f"*/{MARKER}"):
+            item = f"{store}/{marker.parent.name}"
+            if _name(item) in dropped or read_json(marker).get("service") in names:
+                yield item
+    caches = (f"{CACHES}/{item}" for item in finished_items(layout.root / CACHES))
+    yield from (cache for cache in caches if cache in dropped)
+
+
+def _name(item: str) -> str:
+    """Packages stay as long as the runtime or image that was made of them."""
+    store, _, name = item.partition("/")
+    if store == "packages":
+        store = "images" if name.startswith("image-") else "runtimes"
+    return f"{store}/{name}"

@@ -1,0 +1,195 @@
+"""Installs the driver: at once on an idle host, and in the rollout on one that serves."""
+
+import time
+from dataclasses import replace
+from functools import partial
+
+import gevent
+from pyinfra.api.operation import OperationMeta
+
+from inferfleet.errors import Failure
+from inferfleet.fleet import LOCAL
+from inferfleet.fleet.versions import agree
+from inferfleet.plan.drivers import Driver
+from inferfleet.plan.problems import host_packages
+from inferfleet.steps import driver_packages, packages
+from inferfleet.steps.changes import Change, apply
+from inferfleet.steps.checking import check_drivers
+from inferfleet.steps.console import progress
+from inferfleet.steps.driver_packages import Order
+from inferfleet.steps.link import LinkLost
+from inferfleet.steps.planning import driver_of, is_serving, replan, servers
+from inferfleet.steps.reboot import reboot
+from inferfleet.steps.run import HostPlan
+from inferfleet.steps.surveying import survey_again
+
+
+def stage_driver(plan: HostPlan) -> OperationMeta:
+    """Install the driver on an idle host, and download it to one that serves."""
+    closes_ports = any(s.deployment.blueprint.closed_ports == "required" for s in servers(plan))
+    changes = []
+    if names := host_packages(plan.services, plan.seen, closes_ports):
+        changes.append(
+            Change(f"install {' and '.join(names)}", partial(_add_packages, plan, names))
+        )
+    driver = driver_of(plan)
+    if driver and driver.needs_install and is_serving(plan):
+        changes.append(Change(f"download driver {driver.wanted}", partial(_download, plan)))
+    elif driver and driver.needs_install:
+        changes.append(Change(_installing(driver), partial(_install_and_replan, plan)))
+    return apply(plan, "Stage the driver", changes + _settling(plan, driver))
+
+
+def install_driver(plan: HostPlan) -> OperationMeta:
+    """The driver alone. A host that serves is refused, as only a rollout may stop its engines."""
+    plan.run.pursue("install drivers")
+    check_drivers(plan)
+    driver, changes = driver_of(plan), []
+    if driver and driver.needs_install:
+        changes.append(Change(_installing(driver), partial(_install, plan)))
+    added = apply(plan, "Install the driver", changes + _settling(plan, driver))
+    plan.run.drivers[plan.host.name] = driver.loaded if driver else None
+    return added
+
+
+def swap_driver(plan: HostPlan) -> None:
+    """Stop the host's services and change the driver. If that fails, put both back."""
+    old, order = _driver(plan), _download(plan)
+    stopping = [name for name in plan.services if not plan.seen.service(name).stopped]
+    plan.host.log(_installing(old))
+    for name in stopping:
+        plan.agent.call("stop", name=name)
+        plan.standing(name).state = "stopped"
+    try:
+        _swap(plan, old, order)
+    except LinkLost:
+        raise
+    except Failure as failure:
+        outcome = _restore(plan, old, stopping)
+        raise Failure(f"cannot install driver {old.wanted}: {failure}\n{outcome}") from None
+    replan(plan)
+
+
+def _installing(driver: Driver) -> str:
+    was = f" in place of {driver.loaded}" if driver.loaded else ""
+    return (
+        f"install driver {driver.wanted}{was}"
+        + ", and reboot if need be" * driver.accelerator.reboot
+    )
+
+
+def _settling(plan: HostPlan, driver: Driver | None) -> list[Change]:
+    if not (driver and driver.is_unsettled):
+        return []
+    return [Change(f"hold and configure driver {driver.wanted}", partial(_settle, plan))]
+
+
+def _driver(plan: HostPlan) -> Driver:
+    driver = driver_of(plan)
+    assert driver, "only a host with cards has a driver to change"
+    return driver
+
+
+def _look_again(plan: HostPlan, driver: Driver) -> Driver:
+    plan.seen = survey_again(plan)
+    now = replace(driver, host=plan.seen)
+    plan.run.drivers[plan.host.name] = now.loaded
+    return now
+
+
+def _add_packages(plan: HostPlan, names: list[str]) -> None:
+    packages.refresh(plan)
+    packages.install(plan, dict.fromkeys(names))
+
+
+def _download(plan: HostPlan) -> Order:
+    work = partial(driver_packages.download, plan, _driver(plan))
+    return plan.run.once(("driver", plan.host.name), work)
+
+
+def _install(plan: HostPlan) -> None:
+    _swap(plan, _driver(plan), _download(plan))
+
+
+def _install_and_replan(plan: HostPlan) -> None:
+    _install(plan)
+    replan(plan)
+
+
+def _settle(plan: HostPlan) -> None:
+    driver = _driver(plan)
+    driver_packages.add_missing(plan, driver)
+    _configure(plan, replace(driver, host=survey_again(plan)))
+    plan.agent.call("load", modules=[], services=driver.recipe.services)
+
+
+def _configure(plan: HostPlan, driver: Driver) -> None:
+    driver_packages.hold(plan, driver)
+    pages, runtime = driver.huge_pages, driver.recipe.docker_runtime
+    plan.agent.call("configure", files=driver.files, huge_pages=pages, docker_runtime=runtime)
+
+
+def _swap(plan: HostPlan, driver: Driver, order: Order) -> None:
+    recipe, may_reboot = driver.recipe, driver.accelerator.reboot and plan.host.name != LOCAL
+    modules = [*recipe.unload, *recipe.blacklist]
+    stuck = plan.agent.call("unload", services=driver.vendor.holders, modules=modules)
+    if stuck and not may_reboot:
+        raise Failure(
+            f"the old module is in use ({stuck}). No package of the driver was changed. "
+            "Stop what uses the cards, or set accelerator.reboot: true."
+        )
+    driver_packages.install(plan, driver, order)
+    driver = _look_again(plan, driver)
+    _configure(plan, driver)
+    if not stuck:
+        try:
+            return _load(plan, driver)
+        except LinkLost:
+            raise
+        except Failure as failure:
+            if not may_reboot:
+                raise Failure(f"{failure} A reboot may help: see accelerator.reboot.") from None
+            plan.host.log(str(failure))
+    reboot(plan)
+    return _load(plan, driver)
+
+
+def _load(plan: HostPlan, driver: Driver) -> None:
+    """It is believed only when the module is the wanted one, and shows every card."""
+    plan.agent.call("load", modules=driver.recipe.load, services=driver.recipe.services)
+    deadline = time.monotonic() + driver.vendor.start_seconds
+    with progress(f"[{plan.host.name}] waiting for the cards") as report:
+        while True:
+            now = _look_again(plan, driver)
+            count = driver.accelerator.count or len(now.vendor.cards(now.system))
+            if not agree(driver.wanted or "", now.loaded or ""):
+                raise Failure(
+                    f"the loaded module is {now.loaded or 'not the vendor one'}. See dkms status."
+                )
+            if len(now.listed) >= count:
+                break
+            if time.monotonic() > deadline:
+                raise Failure(f"the driver shows {len(now.listed)} of {count} cards. See dmesg.")
+            report("up", len(now.listed), count)
+            gevent.sleep(2)
+    plan.host.log(f"driver {now.loaded} is loaded, and shows {len(now.listed)} cards")
+
+
+def _restore(plan: HostPlan, old: Driver, services: list[str]) -> str:
+    """Say what the host is left with."""
+    was = old.installed if old.installed and agree(old.installed, old.loaded or "") else None
+    back = replace(
+        old, accelerator=old.accelerator.model_copy(update={"driver": was or old.loaded})
+    )
+    try:
+        back = _look_again(plan, back)
+        if not old.loaded or (back.needs_install and not was):
+            return "Its services stay stopped: the old driver was not one that can be put back."
+        if back.needs_install:
+            _swap(plan, back, driver_packages.download(plan, back))
+        for name in services:
+            plan.agent.call("start_again", name=name)
+            plan.standing(name).state = "starting"
+    except Failure as failure:
+        return f"Its services stay stopped, as driver {old.loaded} could not be put back: {failure}"
+    return f"The host has driver {old.loaded} as before, and its services have been started again."

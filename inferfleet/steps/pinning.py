@@ -1,0 +1,191 @@
+"""Turns what a service asks for into exact files with hashes. For `serve` and `lock` alike."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from inferfleet.artifacts.local import (
+    blob_of,
+    local_model,
+    local_shape,
+    local_wheels,
+    model_folder,
+)
+from inferfleet.engines import ENGINES
+from inferfleet.errors import Failure, SettingError, suggest
+from inferfleet.fleet import Service
+from inferfleet.fleet.lock import Blob, ImagePin, ModelPin, RuntimePin, Target
+from inferfleet.plan.locks import model_request, runtime_request, suits
+from inferfleet.plan.models import DESCRIPTION_FILES, select_files
+from inferfleet.plan.runtimes import conda_platform, wanted_packages
+from inferfleet.plan.shapes import CONFIG, read_shape
+from inferfleet.plan.wheels import (
+    IMAGE_GLIBC,
+    check_distinct,
+    check_wheels,
+    python_for,
+    read_name,
+)
+from inferfleet.probe.survey import small_text
+from inferfleet.steps.console import progress
+from inferfleet.steps.worker import work
+
+
+def pin_runtime(service: Service, target: Target, known: Iterable[RuntimePin] = ()) -> RuntimePin:
+    """One of the `known` pins if it still holds, so that nothing upstream restarts a fleet."""
+    for pin in known:
+        if suits(pin, target, service) and not changed_wheels(service, pin):
+            return pin
+    try:
+        return _resolve(service, target)
+    except Failure as failure:
+        raise SettingError(str(failure), "runtime") from None
+
+
+def changed_wheels(service: Service, pin: RuntimePin) -> list[str]:
+    """The wheels on this machine that are not as pinned."""
+    here = {(path.name, blob_of(path).sha256) for path in local_wheels(service).values()}
+    pinned = {(wheel.name, wheel.sha256) for wheel in pin.wheels if not wheel.url}
+    return sorted({name for name, _ in here ^ pinned})
+
+
+def _resolve(service: Service, target: Target) -> RuntimePin:
+    runtime = service.runtime
+    pin = RuntimePin(asked=runtime_request(service) or "", target=target)
+    if packages := wanted_packages(service, ENGINES[service.engine]):
+        return pin.model_copy(update={"conda": _solve(packages, target)})
+    if runtime.has_wheels:
+        pin = _with_wheels(pin, service)
+    if runtime.image and not runtime.image.is_on_hosts:
+        found = work(
+            runtime.image.name, "resolve_image", image=asdict(runtime.image), arch=target.arch
+        )
+        pin = pin.model_copy(update={"image": ImagePin(**found)})
+    return pin
+
+
+def _solve(packages: Sequence[str], target: Target) -> list[Blob]:
+    request = {"platform": conda_platform(target.arch, target.glibc), "glibc": target.glibc}
+    return [Blob(**one) for one in work(packages[0], "solve_conda", packages=packages, **request)]
+
+
+def _with_wheels(pin: RuntimePin, service: Service) -> RuntimePin:
+    runtime, target, local = service.runtime, pin.target, local_wheels(service)
+    if runtime.image:
+        target = target.model_copy(update={"glibc": IMAGE_GLIBC})
+    files = _listed_wheels(service)
+    python = python_for(runtime, target, files)
+    check_distinct(list(files))
+    check_wheels(list(files), python, target)
+    wanted = _requirements(service, files)
+    no_deps = list(wanted) if runtime.no_deps is True else runtime.no_deps or []
+    for name in (name for name in no_deps if name not in wanted):
+        message = f"{name} is not among the packages or wheels. {suggest(name, wanted)}"
+        raise SettingError(message, "runtime", "no_deps")
+    request = {"no_deps": no_deps, "indexes": runtime.indexes, "target": target.model_dump()}
+    found = work("wheels", "resolve_wheels", requirements=wanted, python=python, **request)
+    blobs = {name: Blob(**blob) for name, blob in found.items()}
+    blobs |= {read_name(file)[0]: blob_of(path) for file, path in local.items()}
+    needs_python = not runtime.image and python != target.python
+    update = {
+        "python": python,
+        "conda": _solve([f"python {python}.* *_cp*"], target) if needs_python else [],
+        "dependencies": [blobs[name] for name in sorted(blobs) if name not in wanted],
+        "wheels": [blobs[name] for name in _in_order(service, wanted) if name in blobs],
+    }
+    return pin.model_copy(update=update)
+
+
+def _listed_wheels(service: Service) -> dict[str, str]:
+    """Each wheel's file name and URL, in the fleet file's order."""
+    files: dict[str, str] = {}
+    for index, source in enumerate(service.runtime.wheels):
+        if source.folder:
+            files |= {name: path.as_uri() for name, path in local_wheels(service, index).items()}
+        else:
+            files[unquote(urlsplit(source.written).path.rpartition("/")[2])] = source.written
+    return files
+
+
+def _requirements(service: Service, files: Mapping[str, str]) -> dict[str, str]:
+    lines: dict[str, list[str]] = {}
+    for text in service.runtime.packages:
+        lines.setdefault(canonicalize_name(Requirement(text).name), []).append(text)
+    for file, url in files.items():
+        name = read_name(file)[0]
+        lines.setdefault(name, []).append(f"{name} @ {url}")
+    return {name: "\n".join(texts) for name, texts in lines.items()}
+
+
+def _in_order(service: Service, names: Iterable[str]) -> list[str]:
+    """As listed, except that an engine comes last, and what it is built on first."""
+    wheels = ENGINES[service.engine].wheels
+    engines = wheels.names if wheels else {}
+    first = [name for needs in engines.values() for name in needs]
+    return sorted(names, key=lambda n: (n in engines, first.index(n) if n in first else len(first)))
+
+
+def pin_model(service: Service, commit: str | None = None) -> ModelPin:
+    """For a hub model, `commit` stands in for the revision."""
+    try:
+        if service.model.where == "hub":
+            return _pin_hub_model(service, commit or service.model.revision)
+        return _pin_local_model(service)
+    except Failure as failure:
+        raise SettingError(str(failure), "model") from None
+
+
+def _pin_local_model(service: Service) -> ModelPin:
+    with progress(f"{service.model.name} (MB)") as report:
+        model = local_model(service, lambda file, a, b: report(file, a // 10**6, b // 10**6))
+    selection, folder = model.selection, model_folder(service)
+    return ModelPin(
+        asked=model_request(service) or "",
+        entry=selection.entry,
+        convert=selection.convert,
+        files=[blob_of(folder / name, name) for name in selection.files],
+    )
+
+
+def _pin_hub_model(service: Service, revision: str | None) -> ModelPin:
+    repository = service.model.location
+    found = work(repository, "list_repository", repository=repository, revision=revision)
+    where = {"repository": repository, "commit": found["commit"]}
+    selection = select_files(service, ENGINES[service.engine], found["files"])
+    if selection.convert:
+        # The small files settle it, before the weights are downloaded.
+        files = [file for file in selection.files if file in DESCRIPTION_FILES]
+        folder = work(repository, "download", **where, files=files)
+        work(repository, "check_convertible", folder=folder)
+    return ModelPin(
+        asked=model_request(service) or "",
+        commit=found["commit"],
+        entry=selection.entry,
+        convert=selection.convert,
+        files=hub_files(repository, found["commit"], selection.files),
+    )
+
+
+def hub_files(repository: str, commit: str, names: Sequence[str]) -> list[Blob]:
+    found = work(repository, "describe_files", repository=repository, commit=commit, files=names)
+    return [Blob(**blob) for blob in found]
+
+
+def with_shape(service: Service, pin: ModelPin) -> ModelPin:
+    """Read its config.json, for the checks of fit."""
+    shape, repository = None, service.model.location
+    sizes = {file.name: file.size for file in pin.files}
+    if not pin.commit:
+        shape = local_shape(service)
+    elif CONFIG in sizes:
+        try:
+            where = {"repository": repository, "commit": pin.commit}
+            folder = work(repository, "download", **where, files=[CONFIG])
+        except Failure as failure:
+            raise SettingError(str(failure), "model") from None
+        shape = read_shape(small_text(Path(folder, CONFIG)), sizes)
+    return pin.model_copy(update={"shape": shape and asdict(shape)})
