@@ -49,7 +49,7 @@ def _host_record(run: Run, host: str) -> dict[str, Any]:
     plan = run.plans.get(host)
     return {
         "failure": run.failures.get(host),
-        "accelerator": run.file.fleet.hosts[host].accelerator.model_dump(),
+        "accelerator": run.file.fleet.hosts[host].accelerator.model_dump(mode="json"),
         "machine": plan and plan.seen.machine,
         "supervisor": plan and plan.seen.supervisor,
         "seconds": plan and plan.seconds,

@@ -1,7 +1,9 @@
+import shutil
+
 import pytest
 import yaml
 
-from tests.support import accelerated, lab
+from tests.support import accelerated, bare, lab, repositories, web
 from tests.support.controller import PROJECT, Controller, unavailable
 
 
@@ -31,6 +33,47 @@ def fleet_of(hosts, tmp_path):
         (tmp_path / "known_hosts").unlink(missing_ok=True)
         controller.write()
         controller.pyinfra("remove", "-y")
+
+
+@pytest.fixture
+def spend(hosts, tmp_path):
+    """Makes a controller for hosts that a test changes past repair, and renews them afterwards."""
+    spent = set()
+
+    def make(chosen, folder=tmp_path):
+        spent.update(chosen)
+        ssh = {"user": "ops", "key": str(lab.KEY), "known_hosts": "known_hosts"}
+        return Controller(folder, [host.address for host in chosen], ssh)
+
+    yield make
+    for host in spent:
+        host.renew()
+
+
+@pytest.fixture(scope="session")
+def mirror(hosts, tmp_path_factory):
+    if missing := [tool for tool in repositories.TOOLS if not shutil.which(tool)]:
+        unavailable(f"the package repositories need {', '.join(missing)}; see .ci/run")
+    built = repositories.Repositories(tmp_path_factory.mktemp("mirror"))
+    with web.serving_folder(built.folder, lab.GATEWAY) as server:
+        built.url = server.url
+        yield built
+    built.close()
+
+
+@pytest.fixture
+def machine(hosts, spend, mirror):
+    """Makes a host with cards and no driver. Returns it, and a controller that knows the mirror."""
+
+    def make(kind, system, **facts):
+        controller = spend(hosts[:1])
+        repository = {"url": bare.dress(hosts[0], mirror, kind, system, **facts)}
+        # NVIDIA keeps its key in the repository, and Intel elsewhere.
+        repository |= {"key": str(mirror.key)} if kind == "gaudi" else {}
+        controller.group["accelerator"] = {"kind": kind, "repository": repository}
+        return hosts[0], controller
+
+    return make
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """What tests look at on a lab host, without going through inferfleet."""
 
 from tests.support.controller import json_lines
+from tests.support.lab import wait_until
 
 UNIT = "inferfleet-llm@0.service"
 SERVICE = "/opt/inferfleet/services/llm"
@@ -33,6 +34,19 @@ def unit(host, name):
     return host.run(f"systemctl show --value --property={name} {UNIT}")
 
 
+def boot_id(host):
+    return host.run("cat /proc/sys/kernel/random/boot_id")
+
+
+def answers(host, port):
+    ask = f"curl -sf 127.0.0.1:{port}/v1/models"
+    return bool(wait_until(lambda: host.run(ask, check=False), seconds=20))
+
+
+def stored(host, store):
+    return sorted(path.name for path in host.path(f"/opt/inferfleet/{store}").glob("*"))
+
+
 def ssh_commands(host, user="ops"):
     """How many commands and SFTP sessions sshd has started for `user`, by its own log."""
     log = host.run("journalctl --sync; journalctl --output=cat --identifier=sshd")
@@ -44,6 +58,8 @@ def files(host):
     search = (
         "find /etc /home /opt /root /srv /tmp /usr/local /var/lib /var/tmp /dev/shm "
         "/run/systemd/system /run/systemd/units -name 'systemd-private-*' -prune -o "
+        # Even a query touches rpm's index of its journal.
+        "-name 'rpmdb.sqlite-*' -o "
         r"\( -type f -printf '%p\t%T@\n' -o -printf '%p\t\n' \)"
     )
     lines = (line.partition("\t") for line in host.run(search).splitlines())

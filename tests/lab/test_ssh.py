@@ -42,7 +42,7 @@ def test_an_unreachable_host_stops_serve_before_any_change(hosts, fleet_of, sile
         "{host} {key}\n",
         "@cert-authority *.example.com {key}\n{hashed} {key}\n",
         "bad x y\n{host}   {key}\n",
-        f"other,{lab.NETWORK}.* {{key}}\n",
+        "other,10.213.* {key}\n",
     ],
 )
 def test_a_changed_host_key_is_refused(hosts, fleet_of, known_hosts):

@@ -59,6 +59,8 @@ class Controller:
         self.folder = folder
         self.group = {"hosts": hosts, "ssh": ssh}
         self.port = free_port()
+        # What each command is run through.
+        self.prefix = []
         self.env = {
             **{name: value for name, value in os.environ.items() if name != "FORCE_COLOR"},
             "FLEET": "fleet.yaml",
@@ -97,7 +99,7 @@ class Controller:
     def start(self, argv, stdin=subprocess.DEVNULL, **options):
         streams = {"stdin": stdin, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
         return subprocess.Popen(
-            argv, cwd=self.folder, env=self.env, text=True, **streams, **options
+            [*self.prefix, *argv], cwd=self.folder, env=self.env, text=True, **streams, **options
         )
 
     def finish(self, process, status=0, timeout=600):
@@ -128,6 +130,9 @@ class Controller:
 
     def record(self):
         return json.loads((self.runs()[-1] / "run.json").read_text())
+
+    def bytes_from(self, host):
+        return self.record()["hosts"][host]["bytes_from"]
 
     def results(self, host, service="llm"):
         return self.runs()[-1] / host / service

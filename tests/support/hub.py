@@ -1,20 +1,20 @@
-"""Just enough of the Hugging Face hub, on loopback, for the real client to download from."""
+"""Just enough of the Hugging Face hub for the real client to download from."""
 
 import hashlib
 import json
-import threading
-from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+from tests.support.web import serving
 
 
 class Hub(ThreadingHTTPServer):
-    def __init__(self, repository, files):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.repository, self.files, self.downloads = repository, files, []
-
-    @property
-    def url(self):
-        return f"http://127.0.0.1:{self.server_port}"
+    def __init__(self, repository, files, address, token):
+        super().__init__((address, 0), _Handler)
+        self.repository, self.files, self.token = repository, files, token
+        # The files asked for, and who asked from which byte on.
+        self.downloads, self.visits = [], []
+        # Bytes after which each reply is cut off, and files whose content is not as described.
+        self.cut_after, self.damaged = None, set()
 
     @property
     def commit(self):
@@ -26,13 +26,16 @@ class _Handler(BaseHTTPRequestHandler):
         self.answer()
 
     def do_GET(self):
-        self.wfile.write(self.answer())
+        self.wfile.write(self.answer()[: self.server.cut_after])
 
     def answer(self):
         hub, path = self.server, self.path.partition("?")[0]
         name = path.removeprefix(f"/{hub.repository}/resolve/{hub.commit}/")
         status, body = 200, hub.files.get(name)
-        if path.startswith(f"/api/models/{hub.repository}"):
+        start = int(self.headers.get("Range", "bytes=0-")[6:-1])
+        if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
+            status, body = 401, b"{}"
+        elif path.startswith(f"/api/models/{hub.repository}"):
             siblings = [{"rfilename": name} for name in hub.files]
             body = json.dumps({"id": hub.repository, "sha": hub.commit, "siblings": siblings})
             body = body.encode()
@@ -40,22 +43,17 @@ class _Handler(BaseHTTPRequestHandler):
             status, body = 404, b"{}"
         elif self.command == "GET":
             hub.downloads.append(name)
-        self.send_response(status)
+            hub.visits.append((self.client_address[0], name, start))
+        self.send_response(206 if start else status)
         self.send_header("X-Repo-Commit", hub.commit)
         self.send_header("ETag", f'"{hashlib.sha256(body).hexdigest()}"')
-        self.send_header("Content-Length", str(len(body)))
+        self.send_header("Content-Length", str(len(body) - start))
         self.end_headers()
-        return body
+        return (body[::-1] if name in hub.damaged else body)[start:]
 
     def log_message(self, *arguments):
         pass
 
 
-@contextmanager
-def serving_hub(repository, files):
-    with Hub(repository, files) as hub:
-        threading.Thread(target=hub.serve_forever, args=(0.02,), daemon=True).start()
-        try:
-            yield hub
-        finally:
-            hub.shutdown()
+def serving_hub(repository, files, address="127.0.0.1", token=None):
+    return serving(Hub(repository, files, address, token))

@@ -1,8 +1,8 @@
 """Real hosts on this machine: Debian with systemd as PID 1, sshd and sudo, and no internet.
 
 Run as a program, this builds the lab, prints "up", and takes it down when its standard input
-closes. So the lab goes when the tests do, even if they are killed. Each of pytest's workers has a
-lab of its own.
+closes. So the lab goes when the tests do, even if they are killed. A number on its input renews that
+host. Each of pytest's workers has a lab of its own.
 """
 
 import fcntl
@@ -51,6 +51,7 @@ TOOLS = ("ip", "mmdebstrap", "ssh", "ssh-keygen", "systemd-nspawn")
 REBOOT_STATUS = 133
 
 _CGROUPS = Path("/sys/fs/cgroup")
+_keepers = []
 
 
 def obstacle():
@@ -120,6 +121,13 @@ class LabHost:
         self.run("systemctl reboot", check=False)
         wait_until(lambda: self.run(boot, check=False) not in ("", before))
 
+    def renew(self):
+        """Put a bare host in its place."""
+        keeper = _keepers[-1]
+        keeper.stdin.write(b"%d\n" % self.number)
+        keeper.stdin.flush()
+        assert keeper.stdout.readline() == b"up\n"
+
     def create(self, image):
         upper, work, root = (self.disk / part for part in ("upper", "work", "root"))
         for folder in (upper, work, root):
@@ -131,8 +139,11 @@ class LabHost:
         for home in ("/root", *(f"/home/{user}" for user in USERS)):
             self.path(f"{home}/.ssh").mkdir(exist_ok=True)
             shutil.copy(f"{KEY}.pub", self.path(f"{home}/.ssh/authorized_keys"))
+        self.connect()
+
+    def connect(self):
         run("ip", "netns", "add", self.name)
-        peer = ["peer", "name", "eth0", "netns", self.name]
+        peer = ["peer", "name", "eth0", "address", _mac(self.number), "netns", self.name]
         run("ip", "link", "add", self.name, "master", NAME, "up", "type", "veth", *peer)
         run("ip", "-n", self.name, "address", "add", f"{self.address}/24", "dev", "eth0")
         for device in ("eth0", "lo"):
@@ -187,6 +198,11 @@ class LabHost:
         wait_until(gone)
 
 
+def _mac(number):
+    """Fixed, so that no neighbour's cache is wrong about a renewed host."""
+    return f"02:00:00:00:{WORKER:02x}:{number:02x}"
+
+
 def hosts(count=HOSTS):
     return [LabHost(number) for number in range(1, count + 1)]
 
@@ -197,7 +213,21 @@ def running(count=HOSTS):
     argv = [sys.executable, "-P", __file__, str(count)]
     with subprocess.Popen(argv, start_new_session=True, **pipes) as keeper:
         assert keeper.stdout.readline() == b"up\n", "the lab did not start: see its error output"
+        _keepers.append(keeper)
         yield hosts(count)
+        _keepers.pop()
+
+
+@contextmanager
+def island():
+    """Yields the start of a command line that reaches the lab's hosts, and nothing else."""
+    place = LabHost(200)
+    place.destroy()
+    place.connect()
+    try:
+        yield ["ip", "netns", "exec", place.name]
+    finally:
+        place.destroy()
 
 
 @contextmanager
@@ -231,12 +261,17 @@ def up(count):
         image = base_image()
         if not KEY.exists():
             run("ssh-keygen", "-t", "ed25519", "-N", "", "-f", KEY)
-    run("ip", "link", "add", NAME, "up", "type", "bridge")
+    run("ip", "link", "add", NAME, "address", _mac(0), "up", "type", "bridge")
     run("ip", "address", "add", f"{GATEWAY}/24", "dev", NAME)
-    for host in hosts(count):
+    boot(hosts(count), image)
+    return image
+
+
+def boot(some, image):
+    for host in some:
         host.create(image)
         threading.Thread(target=host.keep_running, daemon=True).start()
-    for host in hosts(count):
+    for host in some:
         wait_until(host.listens)
         # Until the boot ends, only root may log in.
         host.run("systemctl is-system-running --wait", check=False)
@@ -255,9 +290,12 @@ def main():
     with locked(NAME):
         try:
             down()
-            up(int(sys.argv[1]))
+            image = up(int(sys.argv[1]))
             print("up", flush=True)
-            sys.stdin.read()
+            for number in map(int, sys.stdin):
+                LabHost(number).destroy()
+                boot([LabHost(number)], image)
+                print("up", flush=True)
         finally:
             down()
 

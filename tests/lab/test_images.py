@@ -1,0 +1,135 @@
+"""Engines in images, under real Podman and real Docker."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.lab import observe
+from tests.support import lab
+from tests.support.controller import MODEL
+from tests.support.lab import wait_until
+from tests.support.registry import layer, serving_image, with_libraries
+from tests.support.wheels import engine_wheel
+
+pytestmark = pytest.mark.lab
+
+
+@pytest.fixture(scope="module")
+def python_layer(hosts):
+    root = lab.base_image()
+    ssl = "/usr/lib/python3.11/lib-dynload/_ssl.cpython-311-x86_64-linux-gnu.so"
+    files = with_libraries(root, ["/usr/bin/python3", "/usr/bin/python3.11", ssl])
+    del files[ssl]
+    return layer(files | {"/usr/lib/python3.11": root / "usr/lib/python3.11"})
+
+
+def text_layer(folder, name, text):
+    (folder / "file").write_text(text)
+    return layer({name: folder / "file"})
+
+
+def images(host, engine):
+    return host.run(f"{engine} images --quiet").split()
+
+
+@pytest.mark.engine
+def test_llama_cpp_serves_from_an_image_under_podman(hosts, spend, real_model, tmp_path):
+    host, controller = hosts[0], spend(hosts[:1])
+    build = "from inferfleet.artifacts.conda import build_environment as b; import sys; "
+    build += "print(b(['llama.cpp ==9222 cpu*', 'libblas * *openblas'], 'linux-64', '2.28', '/llama'), file=sys.stderr)"
+    built = subprocess.run(
+        [sys.executable, "-c", build], capture_output=True, text=True, check=True
+    )
+    folder = Path(built.stderr.splitlines()[-1])
+    programs = [folder / "bin/llama-server", *folder.glob("*/libggml-cpu*.so")]
+    linked = subprocess.check_output(["ldd", *programs], text=True).split()
+    needed = {*programs, *(Path(word) for word in linked if word.startswith(f"{folder}/bin/../"))}
+    files = {f"/usr/{path.parent.resolve().name}/{path.name}": path for path in needed}
+    layers = [
+        layer(with_libraries(lab.base_image(), ["/lib/x86_64-linux-gnu/libutil.so.1"])),
+        layer(files),
+    ]
+    controller.env["LLM_KEY"] = "key-for-the-container"
+
+    with serving_image(layers) as registry:
+        controller.write(
+            engine="llamacpp",
+            runtime={"image": registry.image},
+            model=MODEL,
+            command=None,
+            files=None,
+            api_key={"env": "LLM_KEY"},
+            args={"threads": 1},
+            checks=[{"prompt": "The capital of France is", "contains": "Paris", "max_tokens": 4}],
+        )
+        served = controller.serve()
+
+    assert json.loads(controller.shell(served.curl_line))["choices"][0]["text"].startswith(" Paris")
+    assert "model loaded" in (controller.results(host.address) / "replica-0/engine.log").read_text()
+    assert host.run("ps -o user:20= -C llama-server") == "inferfleet"
+    assert observe.UNIT in host.run("cat /proc/$(pgrep llama-server)/cgroup")
+    assert "key-for-the-container" not in host.run("podman inspect inferfleet-llm-0; ps -eo args")
+    # The registry is gone, and is not needed.
+    pid = observe.unit(host, "MainPID")
+    controller.serve()
+    assert observe.unit(host, "MainPID") == pid
+    host.reboot()
+    wait_until(
+        lambda: '"ok"' in host.run(f"curl -s 127.0.0.1:{controller.port}/health", check=False)
+    )
+    controller.pyinfra("remove", "-y")
+    assert (images(host, "podman"), observe.traces(host)) == ([], "")
+
+
+def test_a_host_that_reaches_the_registry_pulls_and_old_images_go(hosts, spend, python_layer):
+    host, controller = hosts[0], spend(hosts[:1])
+    with serving_image([python_layer], lab.GATEWAY) as registry:
+        controller.write(runtime={"image": registry.image})
+        controller.serve()
+        assert registry.visitors == [host.address]
+
+        for version in "23":
+            registry.push([python_layer, text_layer(controller.folder, "/version", version)])
+            controller.inferfleet("lock", "--update")
+            assert registry.digest in (controller.folder / "fleet.lock").read_text()
+            controller.serve()
+
+    assert len(observe.starts(host)) == 3
+    assert len(images(host, "podman")) == 2
+    host.run(f"kill -9 {observe.unit(host, 'MainPID')}")
+    wait_until(lambda: len(observe.starts(host)) == 4)
+    assert observe.answers(host, controller.port)
+    assert host.run("pgrep -fc '[e]ngine.py --bind'") == "1"
+
+    host.run("podman tag $(podman images --quiet | head -1) localhost/built-here")
+    (controller.folder / "fleet.lock").unlink()
+    controller.write(runtime={"image": "localhost/built-here"})
+    controller.serve()
+    controller.write(runtime={"image": "localhost/not-built"})
+    assert "the host has no image localhost/not-built:latest" in controller.serve(status=1).output
+
+
+def test_wheels_are_layered_on_a_gaudi_image_under_docker(machine, python_layer):
+    host, controller = machine("gaudi", "ubuntu")
+    host.run("rm /usr/bin/podman; systemctl start docker")
+    controller.group["accelerator"]["driver"] = "1.22.0-740"
+    engine_wheel(controller.folder, first="import from_the_image")
+    extra = text_layer(controller.folder, "/usr/lib/python3/dist-packages/from_the_image.py", "")
+
+    with serving_image([python_layer, extra]) as registry:
+        runtime = {"image": registry.image, "wheels": "*.whl", "python": "3.11"}
+        controller.write(runtime=runtime, command=["engine", "--port", "{port}"], files=None)
+        controller.serve()
+
+    (container,) = json.loads(host.run("docker inspect inferfleet-llm-0"))
+    assert container["HostConfig"]["Runtime"] == "habana"
+    assert json.loads(host.path("/etc/docker/daemon.json").read_text())["bridge"] == "none"
+    assert "habanalabs-container-runtime" in host.run("apt-mark showhold")
+    assert observe.starts(host)[0]["env"]["HABANA_VISIBLE_MODULES"] == "0,1"
+    controller.serve()
+    assert len(observe.starts(host)) == 1
+    controller.pyinfra("stop", "-y")
+    assert host.run("docker ps --all --quiet") == ""

@@ -1,0 +1,109 @@
+"""A registry with one image, which asks for a token as the public ones do; and images for it."""
+
+import gzip
+import hashlib
+import io
+import json
+import re
+import subprocess
+import tarfile
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+from tests.support.web import serving
+
+_OCI = "application/vnd.oci.image"
+_SHELL = ("/bin/sh", "/usr/bin/mktemp", "/usr/bin/rm")
+# What uv, which comes from outside, is linked with.
+_LIBRARIES = (
+    "libc.so.6",
+    "libm.so.6",
+    "libdl.so.2",
+    "librt.so.1",
+    "libpthread.so.0",
+    "libgcc_s.so.1",
+)
+
+
+def layer(files):
+    """`files` maps paths in the image to those on this machine."""
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w", dereference=True) as archive:
+        scratch = tarfile.TarInfo("tmp")
+        scratch.type, scratch.mode = tarfile.DIRTYPE, 0o1777
+        archive.addfile(scratch)
+        for name, path in files.items():
+            archive.add(path, name.lstrip("/"))
+    return buffer.getvalue()
+
+
+def with_libraries(root, programs):
+    """The programs of the system at `root`, a shell, and all that these are linked with."""
+    programs = [*_SHELL, *programs, *(f"/lib/x86_64-linux-gnu/{name}" for name in _LIBRARIES)]
+    script = 'for f in "$@" $(ldd "$@" | grep -o "/[^ :]* ("| tr -d "("); do echo $f $(realpath $f); done'
+    listing = subprocess.check_output(
+        ["chroot", root, "sh", "-c", script, "-", *programs], text=True
+    )
+    return {name: Path(f"{root}{real}") for name, real in map(str.split, listing.splitlines())}
+
+
+class Registry(ThreadingHTTPServer):
+    def __init__(self, address, layers, architecture):
+        super().__init__((address, 0), _Handler)
+        self.architecture, self.blobs, self.visitors = architecture, {}, []
+        self.push(layers)
+
+    @property
+    def image(self):
+        return f"{self.url}/team/engine:v1"
+
+    def push(self, layers):
+        digests = ["sha256:" + hashlib.sha256(one).hexdigest() for one in layers]
+        platform = {"architecture": self.architecture, "os": "linux"}
+        settings = {"Env": ["PATH=/usr/bin:/bin"], "Entrypoint": ["/not/used"]}
+        config = {**platform, "config": settings, "rootfs": {"type": "layers", "diff_ids": digests}}
+        manifest = {
+            "schemaVersion": 2,
+            "mediaType": f"{_OCI}.manifest.v1+json",
+            "config": self._add("config.v1+json", json.dumps(config).encode()),
+            "layers": [
+                self._add("layer.v1.tar+gzip", gzip.compress(x, 1, mtime=0)) for x in layers
+            ],
+        }
+        entry = self._add("manifest.v1+json", json.dumps(manifest).encode())
+        self.digest = entry["digest"]
+        index = {"schemaVersion": 2, "manifests": [entry | {"platform": platform}]}
+        self.blobs["v1"] = (f"{_OCI}.index.v1+json", json.dumps(index).encode())
+
+    def _add(self, kind, body):
+        digest = "sha256:" + hashlib.sha256(body).hexdigest()
+        self.blobs[digest] = (f"{_OCI}.{kind}", body)
+        return {"mediaType": f"{_OCI}.{kind}", "digest": digest, "size": len(body)}
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        registry = self.server
+        name = re.sub(r"/v2/team/engine/(blobs|manifests)/", "", self.path)
+        status, (kind, body) = 200, registry.blobs.get(name, ("application/json", b"{}"))
+        if self.path.startswith("/token"):
+            body = b'{"token": "granted"}'
+        elif self.headers["Authorization"] != "Bearer granted":
+            status, body = 401, b"{}"
+        elif name not in registry.blobs and self.path != "/v2/":
+            status = 404
+        elif "layer" in kind:
+            registry.visitors.append(self.client_address[0])
+        self.send_response(status)
+        self.send_header("WWW-Authenticate", f'Bearer realm="{registry.url}/token",service="lab"')
+        self.send_header("Content-Type", kind)
+        self.send_header("Content-Length", str(len(body)))
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *arguments):
+        pass
+
+
+def serving_image(layers, address="127.0.0.1", architecture="amd64"):
+    return serving(Registry(address, layers, architecture))
