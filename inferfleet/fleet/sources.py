@@ -92,7 +92,7 @@ class Image:
 
     @property
     def site(self) -> str:
-        return self.scheme + self.registry.replace("docker.io", "registry-1.docker.io")
+        return self.scheme + {"docker.io": "registry-1.docker.io"}.get(self.registry, self.registry)
 
 
 def _image(text: Any) -> Image:

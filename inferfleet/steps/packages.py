@@ -1,5 +1,6 @@
 """Installs system packages through pyinfra's apt and dnf operations, from inside a step."""
 
+import re
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -14,6 +15,8 @@ from inferfleet.steps.run import HostPlan
 
 SHOWN_LINES = 8
 
+# apt prints these, from DKMS and from its solver, among its ordinary output.
+_CAUSES = r"Error!|make\.log|Depends:|Conflicts:|Breaks:"
 # Unattended upgrades often have the lock just after a boot.
 _APT = ("-o", "DPkg::Lock::Timeout=600", "--allow-change-held-packages", "--ignore-hold")
 _DNF = ("--disableplugin=versionlock", "--allowerasing", "--setopt=install_weak_deps=False")
@@ -80,7 +83,9 @@ def _perform(plan: HostPlan, operation: Callable[..., Any], title: str, **argume
             operation(name=title, _sudo=plan.seen.system.through_sudo, **arguments)
     except NestedOperationError as error:
         outcome = host.state.get_op_data_for_host(host, error.args[0]).operation_meta
-        lines = (outcome.stderr_lines or outcome.stdout_lines)[-SHOWN_LINES:]
+        causes = [line for line in outcome.stdout_lines if re.search(_CAUSES, line)]
+        ending = outcome.stderr_lines or outcome.stdout_lines
+        lines = dict.fromkeys([*causes[:SHOWN_LINES], *ending[-SHOWN_LINES:]])
         said = "".join(f"\n  | {line}" for line in lines)
         raise Failure(f"{plan.seen.system.manager} failed.{said}") from None
     except (PyinfraError, OSError, paramiko.SSHException) as error:

@@ -2,11 +2,11 @@
 
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
+from inferfleet.artifacts.conda import build_environment
 from tests.lab import observe
 from tests.support import lab
 from tests.support.controller import MODEL
@@ -38,12 +38,8 @@ def images(host, engine):
 @pytest.mark.engine
 def test_llama_cpp_serves_from_an_image_under_podman(hosts, spend, real_model, tmp_path):
     host, controller = hosts[0], spend(hosts[:1])
-    build = "from inferfleet.artifacts.conda import build_environment as b; import sys; "
-    build += "print(b(['llama.cpp ==9222 cpu*', 'libblas * *openblas'], 'linux-64', '2.28', '/llama'), file=sys.stderr)"
-    built = subprocess.run(
-        [sys.executable, "-c", build], capture_output=True, text=True, check=True
-    )
-    folder = Path(built.stderr.splitlines()[-1])
+    packages = ["llama.cpp ==9222 cpu*", "libblas * *openblas"]
+    folder = Path(build_environment(packages, "linux-64", "2.28", "/llama"))
     programs = [folder / "bin/llama-server", *folder.glob("*/libggml-cpu*.so")]
     linked = subprocess.check_output(["ldd", *programs], text=True).split()
     needed = {*programs, *(Path(word) for word in linked if word.startswith(f"{folder}/bin/../"))}

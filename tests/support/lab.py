@@ -1,8 +1,8 @@
 """Real hosts on this machine: Debian with systemd as PID 1, sshd and sudo, and no internet.
 
 Run as a program, this builds the lab, prints "up", and takes it down when its standard input
-closes. So the lab goes when the tests do, even if they are killed. A number on its input renews that
-host. Each of pytest's workers has a lab of its own.
+closes. So the lab goes when the tests do, even if they are killed. A number on its input renews
+that host. Each of pytest's workers has a lab of its own.
 """
 
 import fcntl
@@ -47,6 +47,11 @@ SETTINGS = {
     "etc/apt/sources.list": "",
 }
 USERS = {"ops": "ALL=(ALL) NOPASSWD: ALL", "guest": None}
+# They would work in the background, and change files that tests watch.
+MASKED = (
+    "apt-daily-upgrade.timer apt-daily.timer podman-auto-update.service podman-auto-update.timer "
+    "podman-restart.service podman.service podman.socket"
+)
 TOOLS = ("ip", "mmdebstrap", "ssh", "ssh-keygen", "systemd-nspawn")
 REBOOT_STATUS = 133
 
@@ -239,7 +244,7 @@ def locked(name):
 
 def base_image():
     """Built once, and named by what goes into it."""
-    recipe = hashlib.sha256(repr((PACKAGES, USERS, SETTINGS)).encode()).hexdigest()[:10]
+    recipe = hashlib.sha256(repr((PACKAGES, USERS, SETTINGS, MASKED)).encode()).hexdigest()[:10]
     image, draft = HOME / f"image-{recipe}", HOME / "image.part"
     if not image.exists():
         run("rm", "-rf", "--one-file-system", draft)
@@ -252,6 +257,7 @@ def base_image():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_text(text)
         run("chroot", draft, "systemctl", "disable", "docker", "docker.socket", "containerd")
+        run("chroot", draft, "systemctl", "mask", *MASKED.split())
         draft.rename(image)
     return image
 

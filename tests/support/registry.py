@@ -40,7 +40,8 @@ def layer(files):
 def with_libraries(root, programs):
     """The programs of the system at `root`, a shell, and all that these are linked with."""
     programs = [*_SHELL, *programs, *(f"/lib/x86_64-linux-gnu/{name}" for name in _LIBRARIES)]
-    script = 'for f in "$@" $(ldd "$@" | grep -o "/[^ :]* ("| tr -d "("); do echo $f $(realpath $f); done'
+    linked = '$(ldd "$@" | grep -o "/[^ :]* (" | tr -d "(")'
+    script = f'for file in "$@" {linked}; do echo $file $(realpath $file); done'
     listing = subprocess.check_output(
         ["chroot", root, "sh", "-c", script, "-", *programs], text=True
     )

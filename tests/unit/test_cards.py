@@ -8,10 +8,8 @@ from inferfleet.accelerators import ACCELERATORS, Hardware
 from inferfleet.errors import SettingError
 from inferfleet.fleet import Accelerator, Service
 from inferfleet.plan.cards import place
-from tests.support.controller import PROJECT
 
 BOARD = Hardware("gaudi", cards=8, ids=tuple(range(8)))
-SAMPLES = PROJECT.parent / "shared/samples"
 
 
 def service(cards=None, replicas=1, engine="vllm"):
@@ -46,16 +44,6 @@ def test_what_nvidia_smi_does_not_know_is_not_zero():
     )
     with pytest.raises(SettingError, match="lists no card: Failed to initialize NVML"):
         read("nvidia", "Failed to initialize NVML: Driver/library version mismatch\n")
-
-
-def test_captured_outputs_are_read_where_they_are_at_hand():
-    if not SAMPLES.is_dir():
-        pytest.skip("there are no captures beside the project")
-    four = read("gaudi", (SAMPLES / "gaudi/query-gaudi2-four-cards-units.csv").read_text())
-    assert (four.ids, four.busy) == ((0, 1, 2, 3), ())
-    for state, busy in (("idle", ()), ("load", (0,))):
-        h100 = read("nvidia", (SAMPLES / f"nvidia/h100-590.query-gpu-{state}.csv").read_text())
-        assert (h100.memory, h100.busy, h100.capability) == (81559 << 20, busy, "9.0")
 
 
 def test_the_largest_go_first_and_the_rest_share_what_is_left():

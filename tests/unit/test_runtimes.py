@@ -1,0 +1,132 @@
+"""Wheels and images, as far as they are known without a host."""
+
+import subprocess
+from dataclasses import replace
+
+import pytest
+
+from inferfleet.cli.offline import load_offline
+from inferfleet.errors import SettingError
+from inferfleet.fleet import Runtime
+from inferfleet.fleet.lock import Target
+from inferfleet.plan.wheels import check_distinct, check_wheels, rank
+from inferfleet.probe.layout import Layout
+from tests.support.rendering import GAUDI, NVIDIA
+
+HOST = Target(arch="x86_64", glibc="2.35", python="3.10")
+DIGEST = "@sha256:" + "0" * 64
+
+
+@pytest.mark.parametrize(
+    ("tag", "refusal"),
+    [
+        ("py3-none-any", None),
+        ("cp38-abi3-manylinux1_x86_64", None),
+        ("cp310-cp310-linux_x86_64", None),
+        ("cp310-cp310-manylinux_2_35_x86_64", None),
+        ("cp312-cp312-linux_x86_64", 'is for Python 3.12, not 3.10. Set runtime.python: "3.12"'),
+        ("cp310-cp310-manylinux_2_39_x86_64", "does not run on .* with glibc 2.35"),
+        ("cp310-cp310-manylinux2014_aarch64", "does not run on Python 3.10 on Linux x86_64"),
+        ("cp310-cp310-musllinux_1_2_x86_64", "does not run"),
+        ("cp312-cp312-macosx_11_0_arm64", "does not run"),
+        ("py2-none-any", "does not run"),
+        ("any (1)", "is not named as a wheel is"),
+    ],
+)
+def test_a_wheel_must_suit_the_hosts(tag, refusal):
+    files = [f"engine-1.0-{tag}.whl"]
+    if refusal:
+        with pytest.raises(SettingError, match=refusal):
+            check_wheels(files, "3.10", HOST)
+    else:
+        assert rank(files[0], "3.10", HOST) is not None
+
+
+def test_the_closest_wheel_ranks_first():
+    tags = ["cp310-cp310-manylinux_2_28_x86_64", "cp310-cp310-manylinux1_x86_64", "py3-none-any"]
+
+    assert sorted(reversed(tags), key=lambda tag: rank(f"a-1-{tag}.whl", "3.10", HOST)) == tags
+
+
+def test_two_builds_of_one_package_are_refused():
+    with pytest.raises(SettingError, match="are both my-engine"):
+        check_distinct(["my_engine-1.0-py3-none-any.whl", "My_Engine-1.1-py3-none-any.whl"])
+
+
+@pytest.mark.parametrize(
+    ("written", "image", "site"),
+    [
+        ("python", "docker.io/library/python:latest", "https://registry-1.docker.io"),
+        ("vllm/vllm-openai:v0.30.0", "docker.io/vllm/vllm-openai:v0.30.0", None),
+        (f"ghcr.io/a/b{DIGEST}", f"ghcr.io/a/b{DIGEST}", "https://ghcr.io"),
+        (f"ghcr.io/a/b:1{DIGEST}", f"ghcr.io/a/b:1{DIGEST}", None),
+        ("http://mirror:5000/a/1.22.0/b:2", "mirror:5000/a/1.22.0/b:2", "http://mirror:5000"),
+        (
+            "docker.io.example.org/a",
+            "docker.io.example.org/a:latest",
+            "https://docker.io.example.org",
+        ),
+    ],
+)
+def test_an_image_is_named_as_docker_names_it(written, image, site):
+    parsed = Runtime(image=written).image
+
+    assert (str(parsed), parsed.site) == (image, site or parsed.site)
+
+
+@pytest.mark.parametrize(
+    ("runtime", "refusal"),
+    [
+        ({"image": "Team/Engine"}, "runtime.image: write [REGISTRY/]NAME"),
+        ({"image": "a/b:1; reboot"}, "runtime.image: write [REGISTRY/]NAME"),
+        ({"image": "vllm/vllm-openai"}, "runtime: the image's tag does not tell which vllm"),
+        ({"image": "a:1", "path": "/opt/a"}, "runtime.image: cannot be combined with path"),
+        ({"packages": "vllm=0.30"}, 'runtime.packages[0]: "vllm=0.30" is not a requirement'),
+        ({"packages": "--index-url x"}, "runtime.packages[0]: "),
+        ({"packages": "a-1-py3-none-any.whl"}, "runtime.packages[0]: this is a wheel"),
+        ({"wheels": "dist/*.whl"}, "runtime.wheels[0]: "),
+        ({"packages": "a", "indexes": "https://me:pw@x.org"}, "runtime.indexes[0]: keep the pass"),
+        ({"python": "3.10"}, "runtime.python: applies to packages and wheels"),
+    ],
+)
+def test_a_bad_runtime_is_refused_by_its_key(render, runtime, refusal):
+    assert render.refusal("vllm", NVIDIA, runtime=runtime).startswith(refusal)
+
+
+def test_a_tag_or_a_requirement_tells_the_release(render):
+    def flags(**runtime):
+        return render("vllm", NVIDIA, runtime=runtime).flags
+
+    old, new = flags(version="0.6.6"), flags(version="0.35.0")
+
+    assert flags(image="vllm/vllm-openai:v0.6.6") == flags(packages="vllm==0.6.6") == old != new
+
+
+@pytest.mark.parametrize(
+    ("accelerator", "engine", "options"),
+    [
+        (NVIDIA, "podman", {"--device=nvidia.com/gpu=all"}),
+        (NVIDIA, "docker", {"--gpus=all"}),
+        (GAUDI, "podman", {"--cap-add=sys_nice"}),
+        (GAUDI, "docker", {"--runtime=habana", "--env=HABANA_VISIBLE_DEVICES=all"}),
+    ],
+)
+def test_a_container_gets_the_cards_and_its_model_read_only(
+    render, tmp_path, accelerator, engine, options
+):
+    model = "/nas/it's $(a model)"
+    render("vllm", accelerator, runtime={"image": "a/b:0.26.0"}, model=f"{model}/weights")
+    blueprint = load_offline(str(tmp_path / "fleet.yaml"))[1]["llm"]
+    release = replace(blueprint, container_engine=engine).release(Layout())
+    for name, body in {engine: 'printf "%s\\n" "$@"', "nvidia-ctk": "", "id": "echo 999"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    (tmp_path / "container.sh").write_bytes(release.files["container.sh"].content)
+
+    argv = subprocess.check_output(
+        ["sh", tmp_path / "container.sh", "start", "0"], env={"PATH": f"{tmp_path}:/usr/bin:/bin"}
+    )
+
+    assert {*options, "--user=999:999", f"--volume={model}:{model}:ro"} <= {
+        *argv.decode().splitlines()
+    }
