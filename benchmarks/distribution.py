@@ -59,11 +59,6 @@ def write_model(folder: Path, megabytes: int) -> list[str]:
     return digests
 
 
-def bytes_sent() -> int:
-    """By this machine's own end of the bridge, which traffic between hosts does not pass."""
-    return int(Path(f"/sys/class/net/{lab.NAME}/statistics/tx_bytes").read_text())
-
-
 def peaks(pid: int) -> Iterator[int]:
     """The most memory that a process has had, and the same for all that descend from it."""
     with suppress(OSError, IndexError):
@@ -75,14 +70,14 @@ def peaks(pid: int) -> Iterator[int]:
 
 def measure(controller: Controller, playbook: str, megabytes: int) -> Cost:
     (controller.folder / "send.py").write_text(playbook)
-    sent, start, memory = bytes_sent(), time.monotonic(), 0
+    sent, start, memory = lab.bytes_sent(), time.monotonic(), 0
     process = controller.start(controller.playbook_argv("send.py", "-y"))
     while process.poll() is None:
         memory = max(memory, sum(peaks(process.pid)))
         time.sleep(0.05)
     seconds = time.monotonic() - start
     controller.finish(process)
-    return Cost((bytes_sent() - sent) / MB / megabytes, memory / MB, seconds)
+    return Cost((lab.bytes_sent() - sent) / MB / megabytes, memory / MB, seconds)
 
 
 def compare(hosts: Sequence[lab.LabHost], folder: Path, megabytes: int) -> dict[str, Cost]:

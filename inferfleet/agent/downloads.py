@@ -62,15 +62,18 @@ def is_reachable(url: str) -> bool:
 
 def download_file(path: Path, entry: Entry, headers: Mapping[str, str], meter: Meter) -> None:
     """Tries again for as long as each of the last few tries got further."""
-    stalls = 0
+    stalls, has_old_part = 0, path.exists()
     while (offset := bytes_held(path, entry)) is not None:
         try:
             fill(path, entry, offset, meter.count(_blocks(entry, offset, headers)))
         except Failure:
             got_further = (bytes_held(path, entry) or 0) > offset
             stalls = 0 if got_further else stalls + 1
-            if stalls == TRIES or not (offset or path.exists()):
+            # It has failed its hash, and been deleted. Only an old part can excuse that.
+            is_wrong = not path.exists()
+            if stalls == TRIES or (is_wrong and not has_old_part):
                 raise
+            has_old_part &= not is_wrong
 
 
 def _blocks(entry: Entry, offset: int, headers: Mapping[str, str]) -> Iterator[bytes]:

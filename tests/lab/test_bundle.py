@@ -40,7 +40,8 @@ def test_a_bundle_takes_bare_hosts_to_a_real_model_and_the_lock_rebuilds_it(
         offline.env[name] = str(offline.folder / "empty")
 
     with lab.island() as offline.prefix:
-        offline.shell("! curl --silent --max-time 5 https://huggingface.co")
+        routes = offline.shell("ip route").splitlines()
+        assert [route.split()[0] for route in routes] == [f"{lab.NETWORK}.0/24"]
         served = offline.serve()
 
     def releases(controller):

@@ -71,7 +71,7 @@ def test_a_missing_program_is_named(hosts, fleet_of):
 
 def test_one_host_that_fails_does_not_hide_behind_the_others(hosts, fleet_of):
     controller = fleet_of(hosts[:2])
-    script = 'test $(hostname) = iflab2 && exit 7; exec python3 engine.py --port "$0"'
+    script = f'test $(hostname) = {hosts[1].name} && exit 7; exec python3 engine.py --port "$0"'
     controller.write(command=["sh", "-c", script, "{port}"])
 
     outcome = controller.serve("--parallel", "1", status=1)
@@ -85,14 +85,14 @@ def test_a_host_that_cannot_be_staged_leaves_every_old_server_running(hosts, fle
     controller = fleet_of(hosts[:2])
     controller.write()
     controller.serve()
-    (controller.folder / "model/weights.bin").write_bytes(bytes(3_000_000))
-    hosts[1].run("mount -t tmpfs -o size=1m tmpfs /opt/inferfleet/models")
+    (controller.folder / "model/weights.bin").write_bytes(b"other weights")
+    hosts[1].run("mount --bind -o ro /opt/inferfleet/models /opt/inferfleet/models")
     try:
         failed = controller.serve(status=1)
     finally:
         hosts[1].run("umount /opt/inferfleet/models")
 
-    assert "needs 3 MB, and /opt/inferfleet/models has 1 MB free" in failed.output
+    assert "Read-only file system" in failed.output
     assert f"{hosts[0].address}: not switched, because {hosts[1].address} failed" in failed.output
     assert [len(observe.starts(host)) for host in hosts[:2]] == [1, 1]
 

@@ -1,13 +1,15 @@
 """How models reach hosts, and what happens when that goes wrong."""
 
 import random
+import signal
+import time
+from contextlib import contextmanager
 
 import pytest
 
 from tests.lab import observe
 from tests.support import lab
 from tests.support.hub import serving_hub
-from tests.support.lab import wait_until
 
 pytestmark = pytest.mark.lab
 
@@ -16,6 +18,19 @@ MB = 10**6
 
 def weights(seed, megabytes):
     return random.Random(seed).randbytes(MB) * megabytes
+
+
+@contextmanager
+def paused_in_mid_transfer(controller):
+    enough = lab.bytes_sent() + 2 * MB
+    serving = controller.start(controller.playbook_argv("serve", "-y"))
+    while lab.bytes_sent() < enough and serving.poll() is None:
+        time.sleep(0.002)
+    serving.send_signal(signal.SIGSTOP)
+    try:
+        yield serving
+    finally:
+        serving.send_signal(signal.SIGCONT)
 
 
 def test_hosts_download_a_gated_model_themselves_and_resume_it(hosts, fleet_of):
@@ -36,7 +51,7 @@ def test_hosts_download_a_gated_model_themselves_and_resume_it(hosts, fleet_of):
         assert hub.token not in served.output
         assert host.run(f"grep -rl {hub.token} /opt /var/log /tmp /run", check=False) == ""
 
-        hub.files["model.safetensors"], hub.cut_after = weights(2, 1), None
+        hub.files["model.safetensors"] = weights(2, 2)
         hub.damaged.add("model.safetensors")
         controller.write(model=f"{hub.repository}@{hub.commit}")
         assert "model.safetensors fails its hash" in controller.serve(status=1).output
@@ -68,7 +83,7 @@ def test_hosts_pass_a_model_on_and_one_that_cannot_be_reached_is_done_without(ho
     third.run(f"rm -r /opt/inferfleet/models/{model}")
     second.run(
         "nft 'table inet site { chain c { type filter hook input priority 0; "
-        f"ip saddr {third.address} tcp dport != 22 reject; }}; }}'"
+        f"ip saddr {third.address} tcp dport != 22 drop; }}; }}'"
     )
     try:
         served = controller.serve()
@@ -92,9 +107,6 @@ def test_a_bad_hash_a_cut_and_a_full_disk_leave_the_server_answering_and_resume(
         assert observe.unit(host, "MainPID") == pid
         assert observe.answers(host, controller.port)
 
-    def draft_bytes():
-        return int(host.run(f"cat {store}/.*.part/*.bin | wc -c"))
-
     for name, seed in (("a.bin", 1), ("b.bin", 2)):
         (model / name).write_bytes(weights(seed, 40))
     controller.inferfleet("bundle")
@@ -103,37 +115,19 @@ def test_a_bad_hash_a_cut_and_a_full_disk_leave_the_server_answering_and_resume(
     model.rmdir()
     fails_with(f"{store} has 31 MB free, and needs 80 MB", controller.serve(status=1))
 
-    # Slow, so that the disk can fill and the link be cut in the middle of the first file.
     host.run(f"mount -o remount,size=200m {store}")
-    lab.run(
-        "tc",
-        "qdisc",
-        "add",
-        "dev",
-        host.name,
-        "root",
-        "tbf",
-        "rate",
-        "80mbit",
-        "burst",
-        "256k",
-        "latency",
-        "50ms",
-    )
-    serving = controller.start(controller.playbook_argv("serve", "-y"))
-    wait_until(lambda: draft_bytes() > MB)
-    host.run(f"mount -o remount,size=20m {store}")
+    with paused_in_mid_transfer(controller) as serving:
+        host.run(f"cat /dev/zero >{store}/filler", check=False)
     fails_with("MB more, and /opt/inferfleet/models has 0 MB free", controller.finish(serving, 1))
+    host.run(f"rm {store}/filler")
 
-    host.run(f"mount -o remount,size=200m {store}")
-    serving = controller.start(controller.playbook_argv("serve", "-y"))
-    wait_until(lambda: draft_bytes() > 25 * MB)
-    host.run("mv /home/ops/.ssh /home/ops/away; pkill -9 -u ops sshd")
+    with paused_in_mid_transfer(controller) as serving:
+        host.run("mv /home/ops/.ssh /home/ops/away; pkill -9 -u ops sshd")
     fails_with("The host keeps what it has: run again to resume", controller.finish(serving, 1))
     host.run("mv /home/ops/away /home/ops/.ssh")
-    lab.run("tc", "qdisc", "delete", "dev", host.name, "root")
 
-    held = draft_bytes()
+    held = int(host.run(f"cat {store}/.*.part/*.bin | wc -c"))
+    assert held > MB
     (damaged,) = controller.folder.glob("fleet.bundle/files/*/b.bin")
     damaged.write_bytes(weights(3, 40))
     refused = controller.serve(status=1)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
 
 from tests.support.web import serving
 
@@ -30,7 +31,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def answer(self):
         hub, path = self.server, self.path.partition("?")[0]
-        name = path.removeprefix(f"/{hub.repository}/resolve/{hub.commit}/")
+        name = unquote(path).removeprefix(f"/{hub.repository}/resolve/{hub.commit}/")
         status, body = 200, hub.files.get(name)
         start = int(self.headers.get("Range", "bytes=0-")[6:-1])
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":

@@ -208,6 +208,11 @@ def _mac(number):
     return f"02:00:00:00:{WORKER:02x}:{number:02x}"
 
 
+def bytes_sent():
+    """By this machine's own end of the bridge, which traffic between hosts does not pass."""
+    return int(Path(f"/sys/class/net/{NAME}/statistics/tx_bytes").read_text())
+
+
 def hosts(count=HOSTS):
     return [LabHost(number) for number in range(1, count + 1)]
 
