@@ -44,8 +44,9 @@ def address_of(name: str) -> str:
 def transport_of(host: Host) -> paramiko.Transport:
     client = getattr(host.connector, "client", None)
     transport: paramiko.Transport | None = client and client.get_transport()
-    if transport is None or not transport.is_active():
-        raise LinkLost("the connection was lost, and the host does not answer again.")
+    # After a refused login it is still active, but would open no channel.
+    if transport is None or not transport.is_authenticated():
+        raise LinkLost("the connection was lost, and the host does not let us in again.")
     return transport
 
 

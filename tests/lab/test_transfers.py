@@ -123,10 +123,11 @@ def test_a_bad_hash_a_cut_and_a_full_disk_leave_the_server_answering_and_resume(
 
     with paused_in_mid_transfer(controller) as serving:
         host.run("mv /home/ops/.ssh /home/ops/away; pkill -9 -u ops sshd")
-    fails_with("The host keeps what it has: run again to resume", controller.finish(serving, 1))
+    cut = controller.finish(serving, 1)
+    fails_with("does not let us in again. The host keeps what it has: run again to resume", cut)
     host.run("mv /home/ops/away /home/ops/.ssh")
 
-    held = int(host.run(f"cat {store}/.*.part/*.bin | wc -c"))
+    held = int(host.run(f"cat {store}/.*.part/?.bin | wc -c"))
     assert held > MB
     (damaged,) = controller.folder.glob("fleet.bundle/files/*/b.bin")
     damaged.write_bytes(weights(3, 40))

@@ -75,7 +75,11 @@ def test_fastdeploys_wheels_for_gaudi_get_their_own_python_index_and_order(
     unreachable = "paddleformers @ https://example.invalid/paddleformers-0.1-py3-none-any.whl"
     build_wheel(folder / "wheels", "fastdeploy_intel_hpu", "2.4.0", files, [unreachable], tag)
     # Its plug-in replaces a file of Paddle's, and so must be installed after it.
-    plug_in = {"paddle_custom_device/__init__.py": "", "paddle/device.py": "KIND = 'intel_hpu'"}
+    plug_in = {
+        "paddle/device.py": "KIND = 'intel_hpu'",
+        "paddle_custom_device/__init__.py": "",
+        "paddle_custom_device/intel_hpu/libcustom_tpc_perf_lib.so": "",
+    }
     build_wheel(folder / "web", "paddle_intel_hpu", "0.0.2", plug_in, tag=tag)
     paddle = {"paddle/__init__.py": "from . import device; assert device.KIND == 'intel_hpu'"}
     paddle["paddle/device.py"] = "KIND = 'cpu'"
