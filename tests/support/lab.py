@@ -41,7 +41,9 @@ SETTINGS = {
         '[storage]\ndriver="vfs"\nrunroot="/run/containers/storage"\n'
         'graphroot="/var/lib/containers/storage"\n'
     ),
-    "etc/docker/daemon.json": '{"bridge": "none", "iptables": false, "ip-forward": false}',
+    "etc/docker/daemon.json": (
+        '{"storage-driver": "vfs", "bridge": "none", "iptables": false, "ip-forward": false}'
+    ),
     "etc/dnf/plugins/local.conf": "[main]\nenabled=0\n",
     "etc/dnf/vars/releasever": "9",
     "etc/apt/sources.list": "",
