@@ -86,7 +86,7 @@ def try_runtime(layout: Layout, name: str, release: str, script: str) -> str:
     container = layout.service(name).release(release) / CONTAINER_SCRIPT
     options: dict[str, Any] = {"patience": TRIAL_SECONDS, "text": script}
     if container.exists():
-        reply = ask([str(container), "run", "sh", "-s"], **options)
+        reply = ask([str(container), "run", "/bin/sh", "-s"], **options)
     else:
         reply = ask_as_engine(layout, ["sh", "-s"], None, {}, **options)
     if reply["status"] != 0:

@@ -29,9 +29,12 @@ def layer(files):
     """`files` maps paths in the image to those on this machine."""
     buffer = io.BytesIO()
     with tarfile.open(fileobj=buffer, mode="w", dereference=True) as archive:
-        scratch = tarfile.TarInfo("tmp")
-        scratch.type, scratch.mode = tarfile.DIRTYPE, 0o1777
-        archive.addfile(scratch)
+        # Docker would keep a folder that is not listed for root alone.
+        parents = {str(parent) for name in files for parent in Path(name).parents[:-1]}
+        for name in sorted({"/tmp", *parents}):
+            folder = tarfile.TarInfo(name.lstrip("/"))
+            folder.type, folder.mode = tarfile.DIRTYPE, 0o1777 if name == "/tmp" else 0o755
+            archive.addfile(folder)
         for name, path in files.items():
             archive.add(path, name.lstrip("/"))
     return buffer.getvalue()
