@@ -13,7 +13,7 @@ from pathlib import Path
 from tests.support.web import serving
 
 _OCI = "application/vnd.oci.image"
-_SHELL = ("/bin/sh", "/usr/bin/mktemp", "/usr/bin/rm")
+_SHELL = ("/bin/sh", *(f"/usr/bin/{name}" for name in ("dirname", "mktemp", "realpath", "rm")))
 # What uv, which comes from outside, is linked with.
 _LIBRARIES = (
     "libc.so.6",
