@@ -118,6 +118,7 @@ VENDOR = Vendor(
     source=source,
     recipe=recipe,
     problems=nvidia_health.problems,
+    card_users=nvidia_health.card_users,
     holders=("nvidia-dcgm", "nvidia-imex", "nvidia-fabricmanager", "nvidia-persistenced"),
     container_program=("nvidia-ctk", ("docker", "podman")),
 )

@@ -60,6 +60,8 @@ class Vendor:
     # Takes the version, the survey's `machine`, and the container engine if an image is used.
     recipe: Callable[[System, str, Mapping[str, Any], str | None], Recipe]
     problems: Callable[[System], Iterator[Problem]]
+    # Names the programs that are using cards, where the vendor's tool can tell.
+    card_users: Callable[[System], list[str]] | None = None
     # Services that keep the module in use.
     holders: tuple[str, ...] = ()
     # The program that containers need, and the engines that cannot do without it.

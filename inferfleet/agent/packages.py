@@ -9,12 +9,11 @@ from pathlib import Path
 
 from inferfleet.agent.system import delete, run, write_file
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.layout import Layout, read_text
+from inferfleet.probe.layout import DRIVER_HEADER, Layout, read_text
 from inferfleet.probe.packages import VERSION_LOCKS, installed_packages
 
 MAX_KEY_BYTES = 1 << 20
 
-_HEADER = "# Written by inferfleet, for the accelerators' driver.\n"
 _APT = Path("/etc/apt")
 
 
@@ -42,7 +41,7 @@ def add_repository(
             # So that any version can be named, without a module stream for each branch.
             *("module_hotfixes=1", "skip_if_unavailable=0", ""),
         ]
-        text = _HEADER + "\n".join(lines)
+        text = DRIVER_HEADER + "\n".join(lines)
         write_file(Path(f"/etc/yum.repos.d/inferfleet-{name}.repo"), text.encode())
         return
     ours = _APT / f"sources.list.d/inferfleet-{name}.list"
@@ -54,7 +53,7 @@ def add_repository(
         return
     key = _APT / f"keyrings/inferfleet-{name}.{'asc' if b'BEGIN PGP' in contents[0] else 'gpg'}"
     write_file(key, contents[0])
-    write_file(ours, f"{_HEADER}deb [signed-by={key}] {url} {suite}\n".encode())
+    write_file(ours, f"{DRIVER_HEADER}deb [signed-by={key}] {url} {suite}\n".encode())
 
 
 def _plain(url: str) -> str:
@@ -88,7 +87,7 @@ def prefer(layout: Layout, name: str, patterns: list[str], versions: list[str]) 
         f"Package: {' '.join(patterns)}\nPin: version {version}\nPin-Priority: {1010 - place}\n"
         for place, version in enumerate(versions)
     )
-    write_file(path, (_HEADER + "\n".join(stanzas)).encode())
+    write_file(path, (DRIVER_HEADER + "\n".join(stanzas)).encode())
     return str(path)
 
 

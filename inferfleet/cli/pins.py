@@ -23,7 +23,7 @@ from inferfleet.fleet.lock import (
     load_lock,
     lock_path,
 )
-from inferfleet.fleet.versions import agree, parse_version
+from inferfleet.fleet.versions import parse_version
 from inferfleet.plan.checks import check_fleet
 from inferfleet.plan.drivers import Driver
 from inferfleet.plan.locks import model_request, runtime_request, target_of
@@ -48,19 +48,16 @@ def write_lock(file: FleetFile, update: bool = False, platforms: Sequence[str] =
         if pin := _pin_driver(group.accelerator, seen, kept):
             drivers[name] = pin
     for name, service in fleet.services.items():
-        hosts = fleet.groups[service.group].hosts
-        seen, had = (
-            [surveys[h] for h in hosts if h in surveys],
-            old.services.get(name, ServicePins()),
-        )
+        hosts, had = fleet.groups[service.group].hosts, old.services.get(name, ServicePins())
+        seen = [surveys[host] for host in hosts if host in surveys]
         targets = [*map(_target, platforms), *(target_of(one.machine) for one in seen)]
         if len(seen) < len(hosts) and not platforms:
             targets += [pin.target for pin in had.runtimes]
-        running = [] if update else [one.service(name) for one in seen]
+        running = [one.service(name) for one in seen]
+        if update:
+            had, running = ServicePins(), []
         with file.at("services", name):
-            services[name] = _pin_service(
-                service, targets, ServicePins() if update else had, running
-            )
+            services[name] = _pin_service(service, targets, had, running)
     lock = Lock(version=1, drivers=drivers, services=services)
     _save(lock, path)
     return lock
@@ -97,13 +94,14 @@ def _pin_driver(
     if not vendor:
         return None
     drivers = [Driver(vendor, accelerator, host) for host in hosts]
-    found = [d.installed if agree(d.installed or "", d.loaded or "") else d.loaded for d in drivers]
+    found = [driver.running_package or driver.loaded for driver in drivers]
     # A distribution's suffix, and NVIDIA's revision, would not carry over to another host.
     running = {_portable(version, accelerator.kind) for version in found if version}
+    if kept and kept.asked != asked:
+        kept = None
     if not asked:
-        version = max(running, key=parse_version, default=None)
-        return DriverPin(version=version) if version else (kept and not kept.asked and kept) or None
-    if kept and kept.asked == asked and kept.version != asked:
+        return DriverPin(version=max(running, key=parse_version)) if running else kept
+    if kept and kept.version != asked:
         return kept
     fuller = (version for version in running if version.startswith((f"{asked}.", f"{asked}-")))
     version = max(fuller, key=parse_version, default=asked)

@@ -12,9 +12,13 @@ from inferfleet.errors import SettingError
 from inferfleet.fleet import Accelerator
 from inferfleet.fleet.versions import agree, is_release_of, parse_version
 from inferfleet.plan.survey import Survey
-from inferfleet.probe.layout import BLACKLIST_FILE, DOCKER_FILE, MODULES_FILE, SYSCTL_FILE
-
-_HEADER = "# Written by inferfleet, for the accelerators' driver.\n"
+from inferfleet.probe.layout import (
+    BLACKLIST_FILE,
+    DOCKER_FILE,
+    DRIVER_HEADER,
+    MODULES_FILE,
+    SYSCTL_FILE,
+)
 
 
 @dataclass(frozen=True)
@@ -56,6 +60,11 @@ class Driver:
         """The version of the package that holds the kernel module."""
         names = (name for name in self.packages if "dkms" in name or name == self.vendor.name)
         return next((self.packages[name].upstream for name in names), None)
+
+    @property
+    def running_package(self) -> str | None:
+        """The installed version, if that is what is loaded. Only it names the build."""
+        return self.installed if agree(self.installed or "", self.loaded or "") else None
 
     @property
     def can_be_managed(self) -> bool:
@@ -119,7 +128,8 @@ class Driver:
             BLACKLIST_FILE: [f"blacklist {module}" for module in recipe.blacklist],
             SYSCTL_FILE: [f"vm.nr_hugepages = {pages}"] if pages else [],
         }
-        return {path: _HEADER + "\n".join(text) + "\n" for path, text in lines.items() if text}
+        texts = {path: "".join(f"{line}\n" for line in some) for path, some in lines.items()}
+        return {path: DRIVER_HEADER + text for path, text in texts.items() if text}
 
     @property
     def is_unsettled(self) -> bool:
@@ -134,6 +144,10 @@ class Driver:
             or (runtime and runtime[1] not in system.files.get(DOCKER_FILE, ""))
             or any(problem.check == "fabric" for problem in self.vendor.problems(system))
         )
+
+    def asking(self, **settings: object) -> "Driver":
+        """The same host, as if the fleet file said this."""
+        return replace(self, accelerator=self.accelerator.model_copy(update=settings))
 
     def hardware(self) -> Hardware:
         """As it will be once the driver is in. Raises SettingError."""

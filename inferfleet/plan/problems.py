@@ -1,9 +1,7 @@
 """What is wrong with a host itself, whichever service is to run on it."""
 
 from collections.abc import Collection, Iterator, Mapping
-from dataclasses import replace
 
-from inferfleet.accelerators.nvidia_health import card_users
 from inferfleet.errors import Problem, SettingError
 from inferfleet.fleet import Service
 from inferfleet.fleet.versions import agree
@@ -78,17 +76,15 @@ def _missing_cards(driver: Driver) -> Iterator[Problem]:
 def _strangers(driver: Driver, is_error: bool) -> Iterator[Problem]:
     try:
         # All of them: a process on any card keeps the module loaded.
-        everything = replace(
-            driver, accelerator=driver.accelerator.model_copy(update={"count": None})
-        )
-        busy = everything.hardware().busy
+        busy = driver.asking(count=None).hardware().busy
     except SettingError:
         return
     held = {
         card for replicas in driver.host.held_cards.values() for one in replicas for card in one
     }
     if cards := sorted(set(busy) - held):
-        who = "" if held else ", ".join(card_users(driver.system)[:3])
+        users = driver.vendor.card_users
+        who = ", ".join(users(driver.system)[:3]) if users and not held else ""
         cause = f"{who or 'another program'} is using card {', '.join(map(str, cards))}."
         fix = "Stop it: the driver must change." if is_error else "Stop it, if you need them."
         yield Problem("busy", cause, fix, is_error)

@@ -19,6 +19,7 @@ CONTAINER_SCRIPT = "container.sh"
 IMAGE_NAME = "localhost/inferfleet"
 BATCH_SUFFIX = ".batch"
 # A managed driver's settings.
+DRIVER_HEADER = "# Written by inferfleet, for the accelerators' driver.\n"
 MODULES_FILE = "/etc/modules-load.d/inferfleet.conf"
 BLACKLIST_FILE = "/etc/modprobe.d/inferfleet.conf"
 SYSCTL_FILE = "/etc/sysctl.d/90-inferfleet.conf"

@@ -177,13 +177,9 @@ def _load(plan: HostPlan, driver: Driver) -> None:
 
 def _restore(plan: HostPlan, old: Driver, services: list[str]) -> str:
     """Say what the host is left with."""
-    was = old.installed if old.installed and agree(old.installed, old.loaded or "") else None
-    back = replace(
-        old, accelerator=old.accelerator.model_copy(update={"driver": was or old.loaded})
-    )
     try:
-        back = _look_again(plan, back)
-        if not old.loaded or (back.needs_install and not was):
+        back = _look_again(plan, old.asking(driver=old.running_package or old.loaded))
+        if not old.loaded or (back.needs_install and not old.running_package):
             return "Its services stay stopped: the old driver was not one that can be put back."
         if back.needs_install:
             _swap(plan, back, driver_packages.download(plan, back))
