@@ -52,6 +52,7 @@ class System(BaseModel):
     kernels: dict[str, Module] = {}
     packages: dict[str, Package] = {}
     refuses_modules: bool = False
+    has_old_podman: bool = False
     closed_devices: list[str] = []
     files: dict[str, str] = {}
     answers: dict[str, dict[str, Any]] = {}
@@ -59,6 +60,12 @@ class System(BaseModel):
     @property
     def title(self) -> str:
         return f"{self.id} {self.version} on {self.arch}"
+
+    @property
+    def chosen_engine(self) -> str:
+        """The container engine that it has, or would get. Ubuntu 22.04's Podman is too old."""
+        is_jammy = (self.id, self.version) == ("ubuntu", "22.04")
+        return self.container_engine or ("docker" if is_jammy else "podman")
 
     def output(self, name: str) -> str:
         return str(self.answers.get(name, {}).get("output", ""))

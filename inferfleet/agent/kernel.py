@@ -33,7 +33,8 @@ def unload(layout: Layout, services: list[str], modules: list[str]) -> str | Non
             for name in reversed(active):
                 run("systemctl", "start", name, check=False)
             return str(failure)
-    write_json(_STOPPED, {"services": active[::-1]})
+    earlier = read_json(_STOPPED).get("services", [])
+    write_json(_STOPPED, {"services": list(dict.fromkeys([*earlier, *reversed(active)]))})
     return None
 
 

@@ -1,11 +1,15 @@
 """Reads images from a registry, so that the controller needs neither Podman nor Docker."""
 
+import base64
 import hashlib
 import json
 import os
 import re
+import subprocess
 import urllib.error
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode, urlsplit
@@ -101,13 +105,27 @@ def _login(registry: str) -> Headers:
     files = [
         Path(os.environ.get("REGISTRY_AUTH_FILE") or f"{runtime}/containers/auth.json"),
         Path(f"/run/containers/{os.getuid()}/auth.json"),
+        Path.home() / ".config/containers/auth.json",
         Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker", "config.json"),
     ]
     names = [registry]
     if registry == "registry-1.docker.io":
         names = ["docker.io", "https://index.docker.io/v1/"]
-    for file in (file for file in files if os.access(file, os.R_OK)):
-        for name in names:
-            if secret := read_json(file).get("auths", {}).get(name, {}).get("auth"):
-                return {"Authorization": f"Basic {secret}"}
+    for file, name in product((file for file in files if os.access(file, os.R_OK)), names):
+        settings = read_json(file)
+        helper = settings.get("credHelpers", {}).get(name) or settings.get("credsStore")
+        stored = settings.get("auths", {}).get(name, {}).get("auth")
+        if secret := stored or (helper and _ask_helper(helper, name)):
+            return {"Authorization": f"Basic {secret}"}
     return {}
+
+
+def _ask_helper(helper: str, registry: str) -> str | None:
+    """Desktops and clouds keep a login in a program of their own."""
+    with suppress(OSError, ValueError, KeyError):
+        argv = [f"docker-credential-{helper}", "get"]
+        login = json.loads(
+            subprocess.run(argv, input=registry.encode(), capture_output=True).stdout
+        )
+        return base64.b64encode(f"{login['Username']}:{login['Secret']}".encode()).decode()
+    return None

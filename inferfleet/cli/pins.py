@@ -27,6 +27,7 @@ from inferfleet.fleet.versions import parse_version
 from inferfleet.plan.checks import check_fleet
 from inferfleet.plan.drivers import Driver
 from inferfleet.plan.locks import model_request, runtime_request, target_of
+from inferfleet.plan.models import Model
 from inferfleet.plan.survey import SeenService, Survey
 from inferfleet.probe.layout import read_json
 from inferfleet.results.table import name_hosts
@@ -93,10 +94,7 @@ def _pin_driver(
     vendor, asked = ACCELERATORS[accelerator.kind].vendor, accelerator.driver
     if not vendor:
         return None
-    drivers = [Driver(vendor, accelerator, host) for host in hosts]
-    found = [driver.running_package or driver.loaded for driver in drivers]
-    # A distribution's suffix, and NVIDIA's revision, would not carry over to another host.
-    running = {_portable(version, accelerator.kind) for version in found if version}
+    running = [one for host in hosts if (one := Driver(vendor, accelerator, host).running)]
     if kept and kept.asked != asked:
         kept = None
     if not asked:
@@ -108,10 +106,6 @@ def _pin_driver(
     if "." not in version or (accelerator.kind == "gaudi" and len(parse_version(version)) < 3):
         _warn(f"driver {asked} stands for more than one version. Write all of it.")
     return DriverPin(asked=asked, version=version)
-
-
-def _portable(version: str, kind: str) -> str:
-    return version.partition(".el")[0] if kind == "gaudi" else version.partition("-")[0]
 
 
 def _pin_service(
@@ -136,7 +130,8 @@ def _pin_model(
     if not asked or (had and had.asked == asked and had.commit):
         return had if asked else None
     models = (seen.manifest.get("model", {}) for seen in running)
-    pin = pin_model(service, next((m["commit"] for m in models if m.get("asked") == asked), None))
+    served = next((Model.from_manifest(m) for m in models if m.get("asked") == asked), None)
+    pin = pin_model(service, served)
     if pin.convert and not pin.commit:
         try:
             work(service.model.name, "check_convertible", folder=str(model_folder(service)))

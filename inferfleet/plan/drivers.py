@@ -62,9 +62,18 @@ class Driver:
         return next((self.packages[name].upstream for name in names), None)
 
     @property
-    def running_package(self) -> str | None:
-        """The installed version, if that is what is loaded. Only it names the build."""
-        return self.installed if agree(self.installed or "", self.loaded or "") else None
+    def runs_its_packages(self) -> bool:
+        return agree(self.installed or "", self.loaded or "")
+
+    @property
+    def running(self) -> str | None:
+        """The loaded version, as a fleet file would name it. Only a package tells the build."""
+        version = self.installed if self.runs_its_packages else self.loaded
+        return version and version.partition(".el" if self.accelerator.kind == "gaudi" else "-")[0]
+
+    @property
+    def card_users(self) -> list[str]:
+        return self.vendor.card_users(self.system) if self.vendor.card_users else []
 
     @property
     def can_be_managed(self) -> bool:
@@ -81,7 +90,7 @@ class Driver:
             return True
         is_cut_short = not all(package.whole for package in self.packages.values())
         has_no_tool = "No such file" in self.host.machine["cards"]["output"]
-        is_stale = bool(self.installed) and not agree(self.installed or "", self.loaded)
+        is_stale = bool(self.installed) and not self.runs_its_packages
         return is_cut_short or has_no_tool or is_stale
 
     @property
@@ -91,7 +100,7 @@ class Driver:
 
     @cached_property
     def recipe(self) -> Recipe:
-        engine = self.system.container_engine or "podman" if self.uses_image else None
+        engine = self.system.chosen_engine if self.uses_image else None
         return self.vendor.recipe(self.system, self.wanted or "", self.host.machine, engine)
 
     @property
@@ -142,8 +151,14 @@ class Driver:
             or not all(package.held for package in self.packages.values())
             or any(system.files.get(path) != text.strip() for path, text in self.files.items())
             or (runtime and runtime[1] not in system.files.get(DOCKER_FILE, ""))
-            or any(problem.check == "fabric" for problem in self.vendor.problems(system))
+            or self.lacks_fabric
+            # Its own: the kernel's may be built in.
+            or any(self.vendor.name in name for name in {*self.recipe.load} - {*system.modules})
         )
+
+    @property
+    def lacks_fabric(self) -> bool:
+        return any(problem.check == "fabric" for problem in self.vendor.problems(self.system))
 
     def asking(self, **settings: object) -> "Driver":
         """The same host, as if the fleet file said this."""

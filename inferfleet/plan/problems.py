@@ -40,6 +40,11 @@ def driver_problems(driver: Driver) -> Iterator[Problem]:
             f"the engine's account cannot open {', '.join(system.closed_devices[:3])}.",
             'Give the devices a group, as with the udev rule GROUP="render", MODE="0660".',
         )
+    program, engines = driver.vendor.container_program
+    is_needed = driver.uses_image and system.chosen_engine in engines
+    if is_needed and system.chosen_engine == "podman" and system.has_old_podman:
+        cause = "Podman before 4.1 cannot give these cards to a container."
+        yield Problem("containers", cause, "Install Docker, or a newer Podman.")
     if driver.needs_install:
         return
     if not any(problem.check == "driver" for problem in found):
@@ -47,8 +52,6 @@ def driver_problems(driver: Driver) -> Iterator[Problem]:
     yield from _strangers(driver, is_error=False)
     yield from _kernels(driver)
     yield from _system(driver, is_error=False) if system.pci else ()
-    program, engines = driver.vendor.container_program
-    is_needed = driver.uses_image and (system.container_engine or "podman") in engines
     if is_needed and program not in system.programs and not driver.is_unsettled:
         cause = f"containers cannot use the cards without {program}."
         yield Problem("containers", cause, "Install it, or set accelerator.driver.")
@@ -82,12 +85,12 @@ def _strangers(driver: Driver, is_error: bool) -> Iterator[Problem]:
     held = {
         card for replicas in driver.host.held_cards.values() for one in replicas for card in one
     }
-    if cards := sorted(set(busy) - held):
-        users = driver.vendor.card_users
-        who = ", ".join(users(driver.system)[:3]) if users and not held else ""
-        cause = f"{who or 'another program'} is using card {', '.join(map(str, cards))}."
+    who = "" if held else ", ".join(driver.card_users[:3])
+    # However little memory it takes, a process keeps the module loaded.
+    if (cards := sorted(set(busy) - held)) or (who and is_error):
+        where = f"card {', '.join(map(str, cards))}" if cards else "a card"
         fix = "Stop it: the driver must change." if is_error else "Stop it, if you need them."
-        yield Problem("busy", cause, fix, is_error)
+        yield Problem("busy", f"{who or 'another program'} is using {where}.", fix, is_error)
 
 
 def _kernels(driver: Driver) -> Iterator[Problem]:
@@ -108,8 +111,9 @@ def host_packages(services: Mapping[str, Service], host: Survey, closes_ports: b
     if host.supervisor != "systemd" or not system.manager:
         return []
     has_image = any(service.runtime.image for service in services.values())
+    engine = {"docker": "docker.io"}.get(system.chosen_engine, system.chosen_engine)
     needs = {
-        "podman": has_image and not system.container_engine,
+        engine: has_image and not system.container_engine,
         "nftables": closes_ports and "nft" not in system.programs,
     }
     return [name for name, is_needed in needs.items() if is_needed]

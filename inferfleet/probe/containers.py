@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 
 from inferfleet.probe.layout import IMAGE_NAME, Layout, finished_items
@@ -17,10 +18,20 @@ def has_program(name: str) -> bool:
 
 
 def container_engine(layout: Layout) -> str | None:
-    """The one that already holds our images; else Podman, which needs no daemon."""
+    """The one that holds our images; else Podman, which needs no daemon, unless it is old."""
     engines = [name for name in ("podman", "docker") if has_program(name)]
     used = finished_items(layout.root / "images")
-    return next((name for name in engines if name in used), engines[0] if engines else None)
+    if held := [name for name in engines if name in used]:
+        return held[0]
+    if len(engines) == 2 and has_old_podman():
+        return "docker"
+    return engines[0] if engines else None
+
+
+def has_old_podman() -> bool:
+    """Before 4.1 it cannot take a vendor's description of the devices (CDI)."""
+    said = ask(["podman", "--version"])["output"] if has_program("podman") else ""
+    return bool(re.search(r"version ([1-3]\.|4\.0\.)", said))
 
 
 def our_images(layout: Layout) -> list[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from inferfleet.probe.containers import our_images
@@ -46,6 +47,10 @@ def _uses(service: ServiceFolder, release: str) -> Iterator[str]:
     manifest = read_json(service.release(release) / "release.json")
     yield from (f"{store}/{item}" for store, item in items_of(manifest))
     yield f"{CACHES}/{manifest.get('cache')}"
+    # A fleet file may name another service's item by its path.
+    for path in (manifest.get("model", {}).get("folder"), manifest.get("runtime", {}).get("path")):
+        with suppress(ValueError):
+            yield "/".join(Path(path or "").relative_to(service.layout.root).parts[:2])
 
 
 def _stored(layout: Layout, names: Sequence[str], dropped: set[str]) -> Iterator[str]:

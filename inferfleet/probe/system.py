@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from inferfleet.probe.containers import container_engine, has_program
+from inferfleet.probe.containers import container_engine, has_old_podman, has_program
 from inferfleet.probe.layout import (
     BLACKLIST_FILE,
     DOCKER_FILE,
@@ -91,6 +91,7 @@ def _driver_facts(
         "kernels": {kernel: _module_of(kernel, module) for kernel in _bootable_kernels()},
         "packages": installed_packages(manager, packages),
         "refuses_modules": _refuses_unsigned_modules(),
+        "has_old_podman": has_old_podman(),
         "closed_devices": [path for path in nodes if not _can_be_opened(layout, path)],
         "files": {path: _text(Path(path)) for path in paths},
         "answers": _ask_all(commands),

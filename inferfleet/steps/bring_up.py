@@ -10,13 +10,13 @@ from typing import Any
 from inferfleet.errors import Failure
 from inferfleet.plan.survey import Survey
 from inferfleet.probe.layout import items_of
-from inferfleet.steps.drivers import swap_driver
+from inferfleet.steps.drivers import start_again, swap_driver
 from inferfleet.steps.link import LinkLost
 from inferfleet.steps.planning import servers
 from inferfleet.steps.results import bring_home
 from inferfleet.steps.run import HostPlan
 from inferfleet.steps.server import Server
-from inferfleet.steps.staging import supervisord_item, try_runtime, write_release
+from inferfleet.steps.staging import supervisord_item, write_release
 
 PROOF_FORMAT = 1
 
@@ -58,12 +58,12 @@ class Task:
 
 def take_turns(tasks: list[Task]) -> None:
     """One after another, so that none is measured while another loads. Stops at a failure."""
-    plan = tasks[0].server.plan
+    plan, stopped = tasks[0].server.plan, []
     try:
         plan.agent.lock()
         if tasks[0].server.deployment.new_driver:
             with plan.timed("driver"):
-                swap_driver(plan)
+                stopped = swap_driver(plan)
         for task in tasks:
             plan.host.log(task.description)
             _attempt(task)
@@ -75,6 +75,8 @@ def take_turns(tasks: list[Task]) -> None:
         plan.fail(f"{lost} Run again to finish what was begun.")
     except Failure as failure:
         plan.fail(failure)
+        with suppress(Failure):
+            start_again(plan, stopped)
         # pyinfra gives a failed host no later step, so what did pass is fetched now.
         for task in tasks:
             if task.server.proof and not task.server.standing.results:
@@ -163,8 +165,6 @@ def _switch(server: Server) -> None:
     plan, deployment, standing = server.plan, server.deployment, server.standing
     if server.is_replanned and not deployment.release_is_in_place:
         write_release(server)
-    if server.is_replanned and deployment.has_new_runtime:
-        try_runtime(server)
     standing.state = "switching"
     standing.previous = plan.agent.call("switch", **start_order(server))
     server.restarts = [0] * server.service.replicas

@@ -55,7 +55,7 @@ def _examine(run: Run, look: Callable[[HostPlan], Iterator[Problem]]) -> dict[st
 
 def _driver_alone(plan: HostPlan) -> Iterator[Problem]:
     driver = driver_of(plan)
-    if not (driver and driver.needs_install):
+    if not (driver and driver.wanted):
         return
     yield from install_problems(driver, plan.services)
     yield from _key_problems(plan)
@@ -64,7 +64,7 @@ def _driver_alone(plan: HostPlan) -> Iterator[Problem]:
             driver.hardware()
     except Failure as failure:
         yield Problem.of("cards", str(failure))
-    if is_serving(plan):
+    if driver.needs_install and is_serving(plan):
         cause = f"it is serving, and driver {driver.wanted} would stop that."
         yield Problem("busy", cause, "Run serve, which changes it in the rollout, or stop first.")
 

@@ -1,6 +1,7 @@
 """The packages of one version of a driver: found, downloaded, installed and held."""
 
 import base64
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -39,6 +40,17 @@ def download(plan: HostPlan, driver: Driver) -> Order:
     _install_build_needs(plan, driver)
     packages.install(plan, order.wanted, download_only=True, preferences=order.preferences)
     return order
+
+
+def is_offered(plan: HostPlan, driver: Driver) -> bool:
+    module = driver.recipe.packages[0]
+    versions = _offers(plan, driver, [module])[module]
+    return any(is_release_of(one.rpartition(":")[2], driver.wanted or "") for one in versions)
+
+
+def _offers(plan: HostPlan, driver: Driver, names: Iterable[str]) -> dict[str, list[str]]:
+    on_apt = driver.system.manager == "apt"
+    return packages.offered(plan, names, driver.source.url if on_apt else driver.vendor.name)
 
 
 def install(plan: HostPlan, driver: Driver, order: Order) -> None:
@@ -102,7 +114,7 @@ def _fetch_keys(plan: HostPlan, urls: list[str]) -> list[str]:
 def _order(plan: HostPlan, driver: Driver, names: list[str], installed: list[str]) -> Order:
     source, on_apt = driver.source, driver.system.manager == "apt"
     everything = dict.fromkeys([*names, *installed, *driver.missing_tools])
-    offers = packages.offered(plan, everything, source.url if on_apt else driver.vendor.name)
+    offers = _offers(plan, driver, everything)
     # A partial version is settled once, so that all packages get the same.
     version = driver.wanted or ""
     if not driver.needs_install:

@@ -11,8 +11,7 @@ from inferfleet.errors import Failure
 from inferfleet.fleet import LOCAL
 from inferfleet.fleet.versions import agree
 from inferfleet.plan.drivers import Driver
-from inferfleet.plan.problems import host_packages
-from inferfleet.steps import driver_packages, packages
+from inferfleet.steps import driver_packages
 from inferfleet.steps.changes import Change, apply
 from inferfleet.steps.checking import check_drivers
 from inferfleet.steps.console import progress
@@ -21,20 +20,15 @@ from inferfleet.steps.link import LinkLost
 from inferfleet.steps.planning import driver_of, is_serving, replan, servers
 from inferfleet.steps.reboot import reboot
 from inferfleet.steps.run import HostPlan
+from inferfleet.steps.staging import try_runtime, write_release
 from inferfleet.steps.surveying import survey_again
 
 
 def stage_driver(plan: HostPlan) -> OperationMeta:
     """Install the driver on an idle host, and download it to one that serves."""
-    closes_ports = any(s.deployment.blueprint.closed_ports == "required" for s in servers(plan))
-    changes = []
-    if names := host_packages(plan.services, plan.seen, closes_ports):
-        changes.append(
-            Change(f"install {' and '.join(names)}", partial(_add_packages, plan, names))
-        )
-    driver = driver_of(plan)
+    driver, changes = driver_of(plan), []
     if driver and driver.needs_install and is_serving(plan):
-        changes.append(Change(f"download driver {driver.wanted}", partial(_download, plan)))
+        changes.append(Change(f"download driver {driver.wanted}", partial(_prepare_swap, plan)))
     elif driver and driver.needs_install:
         changes.append(Change(_installing(driver), partial(_install_and_replan, plan)))
     return apply(plan, "Stage the driver", changes + _settling(plan, driver))
@@ -52,8 +46,8 @@ def install_driver(plan: HostPlan) -> OperationMeta:
     return added
 
 
-def swap_driver(plan: HostPlan) -> None:
-    """Stop the host's services and change the driver. If that fails, put both back."""
+def swap_driver(plan: HostPlan) -> list[str]:
+    """Stop the host's services, which it returns, and change the driver. A failure undoes both."""
     old, order = _driver(plan), _download(plan)
     stopping = [name for name in plan.services if not plan.seen.service(name).stopped]
     plan.host.log(_installing(old))
@@ -62,12 +56,23 @@ def swap_driver(plan: HostPlan) -> None:
         plan.standing(name).state = "stopped"
     try:
         _swap(plan, old, order)
+        replan(plan)
+        for server in (one for one in servers(plan) if one.deployment.has_new_runtime):
+            write_release(server)
+            try_runtime(server)
     except LinkLost:
         raise
     except Failure as failure:
         outcome = _restore(plan, old, stopping)
-        raise Failure(f"cannot install driver {old.wanted}: {failure}\n{outcome}") from None
-    replan(plan)
+        raise Failure(f"cannot serve on driver {old.wanted}: {failure}\n{outcome}") from None
+    return stopping
+
+
+def start_again(plan: HostPlan, services: list[str]) -> None:
+    """Those that the swap has stopped, and that nothing has been done about since."""
+    for name in (name for name in services if plan.standing(name).state == "stopped"):
+        plan.agent.call("start_again", name=name)
+        plan.standing(name).state = "starting"
 
 
 def _installing(driver: Driver) -> str:
@@ -97,14 +102,21 @@ def _look_again(plan: HostPlan, driver: Driver) -> Driver:
     return now
 
 
-def _add_packages(plan: HostPlan, names: list[str]) -> None:
-    packages.refresh(plan)
-    packages.install(plan, dict.fromkeys(names))
-
-
 def _download(plan: HostPlan) -> Order:
     work = partial(driver_packages.download, plan, _driver(plan))
     return plan.run.once(("driver", plan.host.name), work)
+
+
+def _prepare_swap(plan: HostPlan) -> None:
+    _download(plan)
+    old = _driver(plan)
+    if not (old.runs_its_packages and driver_packages.is_offered(plan, _way_back(old))):
+        cause = f"The repository cannot put driver {old.loaded} back"
+        plan.run.warn([f"{plan.host.print_prefix}{cause}, so a failed swap would stop serving."])
+
+
+def _way_back(old: Driver) -> Driver:
+    return old.asking(driver=old.running)
 
 
 def _install(plan: HostPlan) -> None:
@@ -117,14 +129,28 @@ def _install_and_replan(plan: HostPlan) -> None:
 
 
 def _settle(plan: HostPlan) -> None:
-    driver = _driver(plan)
-    driver_packages.add_missing(plan, driver)
-    _configure(plan, replace(driver, host=survey_again(plan)))
-    plan.agent.call("load", modules=[], services=driver.recipe.services)
+    driver_packages.add_missing(plan, _driver(plan))
+    driver = _look_again(plan, _driver(plan))
+    _configure(plan, driver)
+    hold = partial(driver_packages.hold, plan, driver)
+    load = partial(plan.agent.call, "load", modules=driver.recipe.load, services=[])
+    starts = (
+        partial(plan.agent.call, "load", modules=[], services=[name])
+        for name in driver.recipe.services
+    )
+    for step in (hold, load, *starts):
+        try:
+            step()
+        except Failure as failure:
+            # The driver works, so these need not keep a fleet from serving.
+            if isinstance(failure, LinkLost) or not plan.run.serves:
+                raise
+            plan.run.warn([f"{plan.host.print_prefix}Driver {driver.wanted}: {failure}"])
+    if _look_again(plan, driver).lacks_fabric:
+        raise Failure("the fabric manager does not start. See its journal.")
 
 
 def _configure(plan: HostPlan, driver: Driver) -> None:
-    driver_packages.hold(plan, driver)
     pages, runtime = driver.huge_pages, driver.recipe.docker_runtime
     plan.agent.call("configure", files=driver.files, huge_pages=pages, docker_runtime=runtime)
 
@@ -138,8 +164,11 @@ def _swap(plan: HostPlan, driver: Driver, order: Order) -> None:
             f"the old module is in use ({stuck}). No package of the driver was changed. "
             "Stop what uses the cards, or set accelerator.reboot: true."
         )
+    if stuck and (users := _look_again(plan, driver).card_users):
+        raise Failure(f"{', '.join(users[:3])} is using a card. Stop it: a reboot would.")
     driver_packages.install(plan, driver, order)
     driver = _look_again(plan, driver)
+    driver_packages.hold(plan, driver)
     _configure(plan, driver)
     if not stuck:
         try:
@@ -178,14 +207,12 @@ def _load(plan: HostPlan, driver: Driver) -> None:
 def _restore(plan: HostPlan, old: Driver, services: list[str]) -> str:
     """Say what the host is left with."""
     try:
-        back = _look_again(plan, old.asking(driver=old.running_package or old.loaded))
-        if not old.loaded or (back.needs_install and not old.running_package):
+        back = _look_again(plan, _way_back(old))
+        if not old.loaded or (back.needs_install and not old.runs_its_packages):
             return "Its services stay stopped: the old driver was not one that can be put back."
         if back.needs_install:
             _swap(plan, back, driver_packages.download(plan, back))
-        for name in services:
-            plan.agent.call("start_again", name=name)
-            plan.standing(name).state = "starting"
+        start_again(plan, services)
     except Failure as failure:
         return f"Its services stay stopped, as driver {old.loaded} could not be put back: {failure}"
     return f"The host has driver {old.loaded} as before, and its services have been started again."

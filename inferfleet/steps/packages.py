@@ -19,6 +19,8 @@ SHOWN_LINES = 8
 _CAUSES = r"Error!|make\.log|Depends:|Conflicts:|Breaks:"
 # Unattended upgrades often have the lock just after a boot.
 _APT = ("-o", "DPkg::Lock::Timeout=600", "--allow-change-held-packages", "--ignore-hold")
+# Or Ubuntu would restart the services that use an upgraded library, engines among them.
+_ENV = {"NEEDRESTART_SUSPEND": "1"}
 _DNF = ("--disableplugin=versionlock", "--allowerasing", "--setopt=install_weak_deps=False")
 
 
@@ -80,7 +82,7 @@ def _perform(plan: HostPlan, operation: Callable[..., Any], title: str, **argume
     try:
         # The rollout's greenlets have no current host.
         with ctx_host.use(host):
-            operation(name=title, _sudo=plan.seen.system.through_sudo, **arguments)
+            operation(name=title, _sudo=plan.seen.system.through_sudo, _env=_ENV, **arguments)
     except NestedOperationError as error:
         outcome = host.state.get_op_data_for_host(host, error.args[0]).operation_meta
         causes = [line for line in outcome.stdout_lines if re.search(_CAUSES, line)]

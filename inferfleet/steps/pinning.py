@@ -20,7 +20,7 @@ from inferfleet.errors import Failure, SettingError, suggest
 from inferfleet.fleet import Service
 from inferfleet.fleet.lock import Blob, ImagePin, ModelPin, RuntimePin, Target
 from inferfleet.plan.locks import model_request, runtime_request, suits
-from inferfleet.plan.models import DESCRIPTION_FILES, select_files
+from inferfleet.plan.models import DESCRIPTION_FILES, Model, select_files
 from inferfleet.plan.runtimes import conda_platform, wanted_packages
 from inferfleet.plan.shapes import CONFIG, read_shape
 from inferfleet.plan.wheels import (
@@ -129,11 +129,11 @@ def _in_order(service: Service, names: Iterable[str]) -> list[str]:
     return sorted(names, key=lambda n: (n in engines, first.index(n) if n in first else len(first)))
 
 
-def pin_model(service: Service, commit: str | None = None) -> ModelPin:
-    """For a hub model, `commit` stands in for the revision."""
+def pin_model(service: Service, served: Model | None = None) -> ModelPin:
+    """A hub model that hosts have `served` keeps its commit and its files, and so its name."""
     try:
         if service.model.where == "hub":
-            return _pin_hub_model(service, commit or service.model.revision)
+            return _pin_hub_model(service, served)
         return _pin_local_model(service)
     except Failure as failure:
         raise SettingError(str(failure), "model") from None
@@ -151,11 +151,13 @@ def _pin_local_model(service: Service) -> ModelPin:
     )
 
 
-def _pin_hub_model(service: Service, revision: str | None) -> ModelPin:
+def _pin_hub_model(service: Service, served: Model | None) -> ModelPin:
     repository = service.model.location
+    revision = served.commit if served else service.model.revision
     found = work(repository, "list_repository", repository=repository, revision=revision)
     where = {"repository": repository, "commit": found["commit"]}
-    selection = select_files(service, ENGINES[service.engine], found["files"])
+    engine = ENGINES[service.engine]
+    selection = served.selection if served else select_files(service, engine, found["files"])
     if selection.convert:
         # The small files settle it, before the weights are downloaded.
         files = [file for file in selection.files if file in DESCRIPTION_FILES]

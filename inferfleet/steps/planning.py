@@ -160,7 +160,7 @@ def _blueprint(
     machine = seen.machine | {"images": seen.images}
     environment = plan_environment(service, engine, machine, seen.queries.get(name), pin)
     files = run.once(("files", name), lambda: attachments(service))
-    model, container = find_model(plan, name), seen.system.container_engine or "podman"
+    model, container = find_model(plan, name), seen.system.chosen_engine
     return Blueprint(name, service, hardware, environment, model, files, placing[name], container)
 
 

@@ -6,8 +6,9 @@ from pyinfra.api.operation import OperationMeta
 
 from inferfleet.errors import Failure, SettingError
 from inferfleet.plan.locks import target_of
+from inferfleet.plan.problems import host_packages
 from inferfleet.plan.runtimes import check_trial
-from inferfleet.steps import parcels
+from inferfleet.steps import packages, parcels
 from inferfleet.steps.changes import Change, apply
 from inferfleet.steps.console import progress
 from inferfleet.steps.planning import is_serving, servers
@@ -20,7 +21,10 @@ from inferfleet.steps.transfer import send_release
 
 def install_runtimes(plan: HostPlan) -> OperationMeta:
     """Install each engine's image and environment where they are lacking."""
-    changes = [
+    closes_ports = any(s.deployment.blueprint.closed_ports == "required" for s in servers(plan))
+    names = host_packages(plan.services, plan.seen, closes_ports) if servers(plan) else []
+    changes = [Change(f"install {name}", partial(_add_package, plan, name)) for name in names]
+    changes += [
         Change(f"install {noun} {item}", partial(install, server, item))
         for store, noun, install in (
             ("images", "image", _get_image),
@@ -83,6 +87,11 @@ def _lacking(plan: HostPlan, wanted: str) -> dict[str, Server]:
     return {item: server for server, store, item in items if store == wanted}
 
 
+def _add_package(plan: HostPlan, name: str) -> None:
+    packages.refresh(plan)
+    packages.install(plan, {name: None})
+
+
 def _install_supervisord(plan: HostPlan) -> None:
     deliver(plan, "", plan.run.once("supervisord", parcels.supervisord_parcel))
 
@@ -99,8 +108,8 @@ def _build(server: Server, item: str) -> None:
     run, environment = plan.run, server.deployment.blueprint.environment
     pin = environment.pin
     if item == environment.base or not (pin and pin.python):
-        packages = environment.packages or ["python"]
-        deliver(plan, server.name, parcels.conda_parcel(plan, service, item, packages, pin))
+        wanted = environment.packages or ["python"]
+        deliver(plan, server.name, parcels.conda_parcel(plan, service, item, wanted, pin))
         return
     target = target_of(plan.seen.machine)
     deliver(plan, "", run.once(("uv", target.arch), partial(parcels.uv_parcel, target)))
@@ -129,8 +138,9 @@ def _get_image(server: Server, item: str) -> None:
         return
     source = f"{image.registry}/{image.name}@{pin.image.digest}"
     site = None if in_bundle(plan.run.file, pin.image.config) else image.site
+    size = sum(layer.size for layer in pin.image.layers)
     with progress(f"[{plan.host.name}] {item}"):
-        refusal = plan.agent.call("pull_image", item=item, source=source, site=site)
+        refusal = plan.agent.call("pull_image", item=item, source=source, site=site, size=size)
     if refusal is None:
         return
     plan.host.log(f"did not pull {image}: {refusal}")

@@ -45,7 +45,8 @@ def test_a_wheel_must_suit_the_hosts(tag, refusal):
 def test_the_closest_wheel_ranks_first():
     tags = ["cp310-cp310-manylinux_2_28_x86_64", "cp310-cp310-manylinux1_x86_64", "py3-none-any"]
 
-    assert sorted(tags[::-1], key=lambda tag: rank(f"a-1-{tag}.whl", "3.10", HOST)) == tags
+    best, good, plain = (rank(f"a-1-{tag}.whl", "3.10", HOST) for tag in tags)
+    assert best < good < plain
 
 
 def test_two_builds_of_one_package_are_refused():
