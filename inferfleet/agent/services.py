@@ -50,8 +50,10 @@ def install(
         if problem := port_problem(address, port):
             raise Failure(f"{problem}, and the old engine is stopped. Change port or bind.")
     _remember_previous(service, release)
+    has_retired = link_name(service.previous) == link_name(service.current)
+    previous_pin = service.state().get("pin" if has_retired else "previous_pin")
     state = {"format": STATE_FORMAT, "started": time.time(), "replicas": len(manifest["ports"])}
-    write_json(service.state_file, {**state, **origin})
+    write_json(service.state_file, {**state, **origin, "previous_pin": previous_pin})
     point(service.current, service.release(release))
     write_file(service.secrets_file, secrets.encode(), mode=0o600, owner=engine_owner(layout))
 

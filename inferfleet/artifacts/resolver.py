@@ -30,10 +30,12 @@ def resolve_wheels(
     indexes: list[str],
     python: str,
     target: dict[str, str],
+    preferred: dict[str, str] | None = None,
 ) -> dict[str, dict[str, Any]]:
     """Each package's wheel, by its name. Those on this machine are left out.
 
     `requirements` go by name too, and `no_deps` names those whose dependencies are not wanted.
+    A `preferred` version is kept where the requirements allow it.
     """
     place = Target(**target)
     glibc = max(
@@ -46,7 +48,9 @@ def resolve_wheels(
     alone = [line for name, line in requirements.items() if name in no_deps]
     together = [line for name, line in requirements.items() if name not in no_deps]
     report("resolving")
-    packages = _compile(together, no_deps, options) + _compile(alone, [], [*options, "--no-deps"])
+    earlier = _pylock(preferred or {})
+    packages = _compile(together, no_deps, options, earlier)
+    packages += _compile(alone, [], [*options, "--no-deps"], earlier)
     ours = {name for name, line in requirements.items() if " @ file:" in line}
     return {
         package["name"]: _best_wheel(package, python, place).model_dump()
@@ -55,24 +59,35 @@ def resolve_wheels(
     }
 
 
-def _compile(lines: Sequence[str], excluded: Sequence[str], options: Sequence[str]) -> list[Any]:
+def _pylock(versions: Mapping[str, str]) -> str:
+    """uv keeps the versions that its output file already has."""
+    packages = (f'[[packages]]\nname = "{n}"\nversion = "{v}"\n' for n, v in versions.items())
+    return 'lock-version = "1.0"\ncreated-by = "uv"\n' + "".join(packages)
+
+
+def _compile(
+    lines: Sequence[str], excluded: Sequence[str], options: Sequence[str], earlier: str
+) -> list[Any]:
     if not lines:
         return []
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "wanted.in").write_text("\n".join(lines))
         Path(folder, "excluded.in").write_text("\n".join(excluded))
+        Path(folder, "pylock.toml").write_text(earlier)
         argv = [
             *(uv.find_uv_bin(), "pip", "compile", "wanted.in", "--excludes=excluded.in", *options),
             # Hosts compile nothing, and a build here would be for this machine.
             *("--only-binary=:all:", "--format=pylock.toml", "--quiet", "--color=never"),
             *("--output-file=pylock.toml", "--no-python-downloads", f"--python={sys.executable}"),
+            # Or a wheel that was rebuilt at its URL would keep the hash in uv's cache.
+            "--refresh",
         ]
         done = subprocess.run(argv, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True)
         if done.returncode:
             raise Failure(
                 f"uv finds no set of wheels:\n{done.stderr.decode(errors='replace').strip()}\n"
-                "Change packages, indexes or no_deps; for a package that is published only as "
-                "source, build a wheel and list it under wheels."
+                "Check the runtime's names, versions and URLs. For a package that is published "
+                "only as source, build a wheel and list it under wheels."
             )
         packages = tomllib.loads(Path(folder, "pylock.toml").read_text()).get("packages", [])
         for package in packages:

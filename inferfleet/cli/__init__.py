@@ -6,7 +6,16 @@ from inferfleet.cli import inspect, locking, playbooks
 from inferfleet.errors import Failure
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+class _Commands(click.Group):
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            # click's own status would be that of a failure.
+            raise SystemExit(130) from None
+
+
+@click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="inferfleet")
 def cli() -> None:
     """Take hosts from a bare OS to a warmed, measured LLM endpoint.

@@ -13,7 +13,7 @@ from inferfleet.artifacts.local import digest_of
 from inferfleet.cli.pins import write_lock
 from inferfleet.errors import Failure
 from inferfleet.fleet import FleetFile
-from inferfleet.fleet.lock import Blob, Lock, load_lock
+from inferfleet.fleet.lock import Blob, Lock, load_lock, lock_notes
 from inferfleet.plan.checks import check_fleet
 from inferfleet.steps.console import Report, progress
 from inferfleet.steps.locking import fresh_lock
@@ -25,11 +25,14 @@ Locate = Callable[[Sequence[Blob]], Paths]
 def write_bundle(file: FleetFile, folder: Path) -> None:
     """A second run adds only what is missing or damaged, and drops what the lock has dropped."""
     check_fleet(file)
+    for note in lock_notes(file):
+        click.echo(f"warning: {note}", err=True)
     lock = (load_lock(file) and fresh_lock(file)) or write_lock(file)
     shelves = folder / "files"
     wanted = {shelves / blob.shelf: blob for blobs, _ in _parts(file, lock) for blob in blobs}
     try:
-        if any(folder.glob("*")) and not (folder / "fleet.lock").exists():
+        names = {path.name for path in folder.glob("[!.]*")} - {"lost+found"}
+        if names and names != {"files", "fleet.lock"}:
             raise Failure(f"{folder} holds other files. Name a new or an empty folder.")
         shelves.mkdir(parents=True, exist_ok=True)
         (folder / "fleet.lock").write_text(lock.text(), encoding="utf-8")

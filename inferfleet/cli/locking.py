@@ -8,8 +8,8 @@ import click
 
 def _platform(context: click.Context, option: click.Option, texts: tuple[str, ...]) -> list[str]:
     for text in texts:
-        if not re.fullmatch(r"manylinux_2_\d\d_\w+", text):
-            raise click.BadParameter("write it as in manylinux_2_35_x86_64, where 2_35 is glibc.")
+        if not re.fullmatch(r"manylinux_2_\d\d_(x86_64|aarch64)", text):
+            raise click.BadParameter("write manylinux_2_35_x86_64 or _aarch64; 2_35 is glibc.")
     return list(texts)
 
 

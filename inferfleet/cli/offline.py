@@ -8,12 +8,11 @@ from inferfleet.artifacts.local import attachments, local_model, local_shape, lo
 from inferfleet.engines import ENGINES
 from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import FleetFile, Service, fleet_path, load_fleet
-from inferfleet.fleet.lock import load_lock
+from inferfleet.fleet.lock import load_lock, lock_notes
 from inferfleet.fleet.secrets import read_secrets
 from inferfleet.plan.batches import prompts_of
 from inferfleet.plan.checks import check_blueprint, check_fleet
 from inferfleet.plan.fit import is_fitted
-from inferfleet.plan.locks import staleness
 from inferfleet.plan.models import Model
 from inferfleet.plan.preview import preview
 from inferfleet.plan.releases import Blueprint
@@ -24,13 +23,17 @@ def load_offline(given: str | None) -> tuple[FleetFile, dict[str, Blueprint], li
     """The file, each service's blueprint, and the warnings."""
     file = load_fleet(fleet_path(given))
     warnings = check_fleet(file)
-    blueprints = {}
+    blueprints, is_locked = {}, load_lock(file) is not None
+    # Then wheels and models need not be here themselves.
+    is_bundled = is_locked and file.bundle.is_dir()
     for name, service in file.fleet.services.items():
         kind = file.fleet.groups[service.group].accelerator.kind
         with file.at("services", name):
-            blueprints[name] = preview(file, name, attachments(service), _model_here(service, kind))
+            model = None if is_bundled and not service.model.is_here else _model_here(service, kind)
+            blueprints[name] = preview(file, name, attachments(service), model)
             warnings += file.warnings(name, check_blueprint(blueprints[name], is_preview=True))
-            _check_wheels(service)
+            if not is_bundled:
+                _check_wheels(service)
             if service.batch:
                 prompts_of(service, service.batch)
         # Only a warning, so that a file can be checked where its secrets are not at hand.
@@ -39,9 +42,20 @@ def load_offline(given: str | None) -> tuple[FleetFile, dict[str, Blueprint], li
                 read_secrets(service, ENGINES[service.engine].key_variable)
         except Failure as failure:
             warnings.append(str(failure))
-    if lock := load_lock(file):
-        warnings += [file.document.message(*doubt) for doubt in staleness(lock, file.fleet)]
+    if is_locked:
+        warnings += [*lock_notes(file), *_staleness(file)]
     return file, blueprints, list(dict.fromkeys(warnings))
+
+
+def _staleness(file: FleetFile) -> list[str]:
+    # Imported here, so that a fleet without a lock does not wait for pyinfra.
+    from inferfleet.steps.locking import fresh_lock
+
+    try:
+        fresh_lock(file)
+    except Failure as failure:
+        return str(failure).splitlines()
+    return []
 
 
 def _check_wheels(service: Service) -> None:

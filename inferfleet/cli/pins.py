@@ -3,7 +3,7 @@
 import os
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import click
@@ -26,7 +26,7 @@ from inferfleet.fleet.lock import (
 from inferfleet.fleet.versions import parse_version
 from inferfleet.plan.checks import check_fleet
 from inferfleet.plan.drivers import Driver
-from inferfleet.plan.locks import model_request, runtime_request, target_of
+from inferfleet.plan.locks import model_request, requests_of, runtime_request, target_of
 from inferfleet.plan.models import Model
 from inferfleet.plan.survey import SeenService, Survey
 from inferfleet.probe.layout import read_json
@@ -40,7 +40,7 @@ def write_lock(file: FleetFile, update: bool = False, platforms: Sequence[str] =
     path, fleet = lock_path(file), file.fleet
     if path == file.path:
         raise Failure(f"{path} would be its own lock file. Rename it to end in .yaml.")
-    old = load_lock(file) or Lock(version=1)
+    old = (path.exists() and load_lock(file)) or Lock(version=1)
     surveys = {} if platforms or not _needs_hosts(file) else _ask_hosts(file)
     drivers, services = {}, {}
     for name, group in fleet.groups.items():
@@ -54,6 +54,8 @@ def write_lock(file: FleetFile, update: bool = False, platforms: Sequence[str] =
         targets = [*map(_target, platforms), *(target_of(one.machine) for one in seen)]
         if len(seen) < len(hosts) and not platforms:
             targets += [pin.target for pin in had.runtimes]
+        if name not in old.services:
+            had = _before_renaming(service, old, fleet.services)
         running = [one.service(name) for one in seen]
         if update:
             had, running = ServicePins(), []
@@ -62,6 +64,14 @@ def write_lock(file: FleetFile, update: bool = False, platforms: Sequence[str] =
     lock = Lock(version=1, drivers=drivers, services=services)
     _save(lock, path)
     return lock
+
+
+def _before_renaming(service: Service, old: Lock, names: Collection[str]) -> ServicePins:
+    """The pins of a service that has left the file, if it asked for the same."""
+    for pins in (pins for name, pins in old.services.items() if name not in names):
+        if requests_of(pins) == (runtime_request(service), model_request(service)):
+            return pins
+    return ServicePins()
 
 
 def _needs_hosts(file: FleetFile) -> bool:
@@ -115,7 +125,7 @@ def _pin_service(
     if runtime_request(service):
         if not targets:
             _warn("locking for manylinux_2_28_x86_64. For other hosts, pass --platform.")
-        known = [*had.runtimes, *(seen.pin for seen in running if seen.pin)]
+        known = [*had.runtimes, *(pin for seen in running for pin in seen.pins)]
         # The oldest system first, as what suits that may suit the others too.
         for target in sorted(targets or [Target()], key=lambda one: parse_version(one.glibc)):
             pin = pin_runtime(service, target, [*runtimes, *known])

@@ -119,6 +119,14 @@ def lock_path(file: FleetFile) -> Path:
     return file.path.with_suffix(".lock")
 
 
+def lock_notes(file: FleetFile) -> list[str]:
+    """A forgotten bundle must not decide unseen what a fleet runs."""
+    copy = file.bundle / "fleet.lock"
+    if copy.exists() and not lock_path(file).exists():
+        return [f"{lock_path(file)} is not here, so its copy {copy} is used."]
+    return []
+
+
 def load_lock(file: FleetFile) -> Lock | None:
     """The one beside the fleet file or, failing that, the copy in its bundle."""
     places = [lock_path(file), file.bundle / "fleet.lock"]

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from pydantic import AfterValidator, BeforeValidator, ValidationInfo
@@ -65,7 +65,9 @@ def _file_source(text: Any, info: ValidationInfo) -> FileSource:
         return text
     if not isinstance(text, str) or not text:
         raise ValueError("write a path or a URL.")
-    if "://" in text:
+    if text.startswith("file:/"):
+        text = unquote(urlsplit(text).path)
+    elif "://" in text:
         return FileSource(_url(text))
     return FileSource(str(text), local_path(".", info))
 

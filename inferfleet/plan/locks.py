@@ -53,7 +53,7 @@ def suits(pin: RuntimePin, target: Target, service: Service) -> bool:
         return False
     if service.runtime.image:
         return True
-    has_python = bool(pin.conda) or pin.python == target.python
+    has_python = bool(pin.conda) or target.python in (pin.python, None)
     return has_python and parse_version(pin.target.glibc) <= parse_version(target.glibc)
 
 
@@ -64,11 +64,17 @@ def staleness(lock: Lock, fleet: Fleet) -> Iterator[Doubt]:
         if (had := pin.asked if pin else None) != group.accelerator.driver:
             yield ("groups", name, "accelerator", "driver"), _stale(had)
     for name, service in fleet.services.items():
-        pins = lock.services.get(name, ServicePins())
-        if (had := pins.runtimes[0].asked if pins.runtimes else None) != runtime_request(service):
-            yield ("services", name, "runtime"), _stale(had)
-        if (had := pins.model.asked if pins.model else None) != model_request(service):
-            yield ("services", name, "model"), _stale(had)
+        runtime, model = requests_of(lock.services.get(name, ServicePins()))
+        if runtime != runtime_request(service):
+            yield ("services", name, "runtime"), _stale(runtime)
+        if model != model_request(service):
+            yield ("services", name, "model"), _stale(model)
+
+
+def requests_of(pins: ServicePins) -> tuple[str | None, str | None]:
+    """The runtime and the model that they were written for."""
+    runtime = pins.runtimes[0].asked if pins.runtimes else None
+    return runtime, pins.model.asked if pins.model else None
 
 
 def _stale(had: str | None) -> str:

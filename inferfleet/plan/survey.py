@@ -35,8 +35,13 @@ class SeenService(BaseModel):
     exposed: bool = False
     # The batch that has stopped it, and will start it again.
     paused_by: str | None = None
-    # What its runtime was resolved to.
+    # What the runtimes of its current and its previous release were resolved to.
     pin: RuntimePin | None = None
+    previous_pin: RuntimePin | None = None
+
+    @property
+    def pins(self) -> list[RuntimePin]:
+        return [pin for pin in (self.pin, self.previous_pin) if pin]
 
     @property
     def is_batch(self) -> bool:

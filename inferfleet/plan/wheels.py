@@ -22,6 +22,8 @@ _OLD_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
 def read_name(file: str) -> tuple[str, str, frozenset[tags.Tag]]:
     """The package, its version and the wheel's tags."""
     try:
+        if not re.fullmatch(r"[\w.+!-]+", file):
+            raise InvalidWheelFilename
         name, version, _, wheel_tags = parse_wheel_filename(file)
     except (InvalidWheelFilename, ValueError):
         message = f"{file} is not named as a wheel is, NAME-VERSION-PYTHON-ABI-PLATFORM.whl. "

@@ -166,6 +166,7 @@ def _service(service: ServiceFolder) -> dict[str, Any]:
         "replicas": replicas,
         "proof": service.current_proof() or None,
         "pin": state.get("pin"),
+        "previous_pin": state.get("previous_pin"),
         "paused_by": state.get("paused_by"),
         "exposed": is_exposed(service, [i for i, seen in enumerate(replicas) if seen["running"]]),
     }

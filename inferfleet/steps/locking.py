@@ -3,7 +3,7 @@
 from inferfleet.artifacts.local import local_wheels
 from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import Accelerator, FleetFile, Service
-from inferfleet.fleet.lock import Lock, RuntimePin, ServicePins, load_lock
+from inferfleet.fleet.lock import Lock, RuntimePin, ServicePins, load_lock, lock_notes
 from inferfleet.plan.locks import RELOCK, runtime_request, staleness, suits, target_of
 from inferfleet.probe.layout import BATCH_SUFFIX
 from inferfleet.steps.pinning import changed_wheels, pin_model, pin_runtime
@@ -51,6 +51,7 @@ def _has_wheels(service: Service, has_bundle: bool) -> bool:
 
 
 def lock_of(run: Run) -> Lock | None:
+    run.warn(lock_notes(run.file))
     return run.once("lock file", lambda: fresh_lock(run.file))
 
 
@@ -84,12 +85,13 @@ def runtime_pin(plan: HostPlan, name: str) -> RuntimePin | None:
     if not (service.runtime.has_wheels or service.runtime.image):
         return None
 
+    def holds(pin: RuntimePin) -> bool:
+        return suits(pin, target, service) and not changed_wheels(service, pin)
+
     def resolve() -> RuntimePin:
         holders = (name, name + BATCH_SUFFIX)
         seen = (other.seen.service(one) for other in run.plans.values() for one in holders)
-        return pin_runtime(service, target, [one.pin for one in seen if one.pin])
+        return pin_runtime(service, target, [pin for one in seen for pin in one.pins])
 
-    own = plan.seen.service(name).pin
-    if own and suits(own, target, service) and not changed_wheels(service, own):
-        return own
-    return run.once(("runtime", name, target), resolve)
+    own = next(filter(holds, plan.seen.service(name).pins), None)
+    return own or run.once(("runtime", name, target), resolve)

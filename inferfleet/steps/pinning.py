@@ -35,13 +35,16 @@ from inferfleet.steps.console import progress
 from inferfleet.steps.worker import work
 
 
-def pin_runtime(service: Service, target: Target, known: Iterable[RuntimePin] = ()) -> RuntimePin:
-    """One of the `known` pins if it still holds, so that nothing upstream restarts a fleet."""
+def pin_runtime(service: Service, target: Target, known: Sequence[RuntimePin] = ()) -> RuntimePin:
+    """One of the `known` pins if it still holds, so that nothing upstream restarts a fleet.
+
+    Otherwise it keeps what it can of the first of them.
+    """
     for pin in known:
         if suits(pin, target, service) and not changed_wheels(service, pin):
             return pin
     try:
-        return _resolve(service, target)
+        return _resolve(service, target, known)
     except Failure as failure:
         raise SettingError(str(failure), "runtime") from None
 
@@ -53,14 +56,17 @@ def changed_wheels(service: Service, pin: RuntimePin) -> list[str]:
     return sorted({name for name, _ in here ^ pinned})
 
 
-def _resolve(service: Service, target: Target) -> RuntimePin:
+def _resolve(service: Service, target: Target, known: Sequence[RuntimePin]) -> RuntimePin:
     runtime = service.runtime
     pin = RuntimePin(asked=runtime_request(service) or "", target=target)
+    old = next((one for one in known if one.target.arch == target.arch), pin)
     if packages := wanted_packages(service, ENGINES[service.engine]):
         return pin.model_copy(update={"conda": _solve(packages, target)})
     if runtime.has_wheels:
-        pin = _with_wheels(pin, service)
-    if runtime.image and not runtime.image.is_on_hosts:
+        pin = _with_wheels(pin, service, old)
+    if old.image and old.asked.endswith(f"image {runtime.image}"):
+        pin = pin.model_copy(update={"image": old.image})
+    elif runtime.image and not runtime.image.is_on_hosts:
         found = work(
             runtime.image.name, "resolve_image", image=asdict(runtime.image), arch=target.arch
         )
@@ -73,7 +79,7 @@ def _solve(packages: Sequence[str], target: Target) -> list[Blob]:
     return [Blob(**one) for one in work(packages[0], "solve_conda", packages=packages, **request)]
 
 
-def _with_wheels(pin: RuntimePin, service: Service) -> RuntimePin:
+def _with_wheels(pin: RuntimePin, service: Service, old: RuntimePin) -> RuntimePin:
     runtime, target, local = service.runtime, pin.target, local_wheels(service)
     if runtime.image:
         target = target.model_copy(update={"glibc": IMAGE_GLIBC})
@@ -87,13 +93,17 @@ def _with_wheels(pin: RuntimePin, service: Service) -> RuntimePin:
         message = f"{name} is not among the packages or wheels. {suggest(name, wanted)}"
         raise SettingError(message, "runtime", "no_deps")
     request = {"no_deps": no_deps, "indexes": runtime.indexes, "target": target.model_dump()}
+    request["preferred"] = dict(read_name(wheel.name)[:2] for wheel in old.all_wheels)
     found = work("wheels", "resolve_wheels", requirements=wanted, python=python, **request)
     blobs = {name: Blob(**blob) for name, blob in found.items()}
     blobs |= {read_name(file)[0]: blob_of(path) for file, path in local.items()}
-    needs_python = not runtime.image and python != target.python
+    conda: list[Blob] = []
+    if not runtime.image and python != target.python:
+        is_same = (old.python, old.target) == (python, target)
+        conda = (is_same and old.conda) or _solve([f"python {python}.* *_cp*"], target)
     update = {
         "python": python,
-        "conda": _solve([f"python {python}.* *_cp*"], target) if needs_python else [],
+        "conda": conda,
         "dependencies": [blobs[name] for name in sorted(blobs) if name not in wanted],
         "wheels": [blobs[name] for name in _in_order(service, wanted) if name in blobs],
     }

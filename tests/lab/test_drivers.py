@@ -4,7 +4,9 @@ import pytest
 
 from tests.lab import observe
 from tests.support import bare
+from tests.support.lab import wait_until
 from tests.support.repositories import KERNEL, NEXT_KERNEL
+from tests.support.wheels import engine_wheel
 
 pytestmark = pytest.mark.lab
 
@@ -143,6 +145,30 @@ def test_serve_takes_a_bare_host_and_swaps_its_driver_only_in_the_rollout(machin
     assert observe.answers(host, controller.port)
 
 
+def test_a_failure_after_the_swap_leaves_the_other_service_running(machine):
+    host, controller = machine("nvidia", "debian")
+    other = controller.service(port=controller.port + 1)
+
+    def serve(version, status=0, **settings):
+        controller.group["accelerator"]["driver"] = version
+        controller.write_services(llm=controller.service(**settings), other=other)
+        return controller.serve(status=status)
+
+    serve("580.95.05")
+    engine_wheel(controller.folder, first="import not_on_this_driver")
+    undone = serve("595.91.07", status=1, runtime={"wheels": "*.whl"})
+    assert "fails its import check" in undone.output
+    assert "cannot put driver" not in undone.output
+    assert_has(host, "debian", "580.95.05")
+    wait_until(lambda: all(observe.answers(host, controller.port + n) for n in (0, 1)))
+
+    serve(
+        "595.91.07", status=1, checks=[{"prompt": "The capital of France is", "contains": "Rome"}]
+    )
+    assert_has(host, "debian", "595.91.07")
+    wait_until(lambda: observe.answers(host, other["port"]))
+
+
 def test_a_repository_that_the_key_has_not_signed_is_refused(machine, mirror):
     host, controller = machine("gaudi", "ubuntu")
     controller.group["accelerator"]["driver"] = "1.22.0-740"
@@ -201,3 +227,9 @@ def test_cards_that_do_not_load_fail_the_install_whatever_the_packages_say(machi
     controller.write()
     controller.pyinfra("drivers", "-y")
     assert_has(host, "debian", "580.95.05")
+
+    host.run("modprobe --remove nvidia_uvm")
+    controller.pyinfra("drivers", "-y")
+    assert "nvidia_uvm" in host.run("ls /sys/module")
+    bare.change(host, working=0)
+    controller.pyinfra("drivers", "-y", status=1)

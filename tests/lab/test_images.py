@@ -110,6 +110,9 @@ def test_a_host_that_reaches_the_registry_pulls_and_old_images_go(hosts, spend, 
 
 def test_wheels_are_layered_on_a_gaudi_image_under_docker(machine, python_layer):
     host, controller = machine("gaudi", "ubuntu")
+    settings = host.path("/etc/docker/daemon.json")
+    plain = {"insecure-registries": [f"{lab.GATEWAY}/32"]}
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | plain))
     host.run("rm /usr/bin/podman; systemctl start docker")
     controller.group["accelerator"]["driver"] = "1.22.0-740"
     engine_wheel(controller.folder, first="import from_the_image")
@@ -122,10 +125,15 @@ def test_wheels_are_layered_on_a_gaudi_image_under_docker(machine, python_layer)
 
     (container,) = json.loads(host.run("docker inspect inferfleet-llm-0"))
     assert container["HostConfig"]["Runtime"] == "habana"
-    assert json.loads(host.path("/etc/docker/daemon.json").read_text())["bridge"] == "none"
+    assert json.loads(settings.read_text())["bridge"] == "none"
     assert "habanalabs-container-runtime" in host.run("apt-mark showhold")
     assert observe.starts(host)[0]["env"]["HABANA_VISIBLE_MODULES"] == "0,1"
     controller.serve()
     assert len(observe.starts(host)) == 1
-    controller.pyinfra("stop", "-y")
-    assert host.run("docker ps --all --quiet") == ""
+
+    with serving_image([python_layer], lab.GATEWAY) as registry:
+        controller.write(runtime={"image": registry.image})
+        controller.serve()
+    assert len(images(host, "docker")) == 2
+    controller.pyinfra("remove", "-y")
+    assert (host.run("docker ps --all --quiet"), images(host, "docker")) == ("", [])

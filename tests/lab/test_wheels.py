@@ -63,6 +63,21 @@ def test_a_local_wheel_serves_with_its_dependencies_from_pypi(hosts, fleet_of, r
     assert first not in runtimes
 
 
+def test_undoing_a_change_goes_back_to_the_same_wheels(hosts, fleet_of):
+    host, controller = hosts[0], fleet_of(hosts[:1])
+    publish(controller.folder / "index", "kernels")
+    with serving_folder(controller.folder / "index") as web:
+        controller.env["UV_DEFAULT_INDEX"] = web.url
+        releases = []
+        for requirement in ("kernels", "kernels>1", "kernels"):
+            controller.write(runtime={"packages": requirement})
+            controller.serve()
+            releases.append(observe.link(host, "current"))
+            publish(controller.folder / "index", "kernels", "2.0")
+
+    assert releases[0] == releases[2] != releases[1]
+
+
 def test_fastdeploys_wheels_for_gaudi_get_their_own_python_index_and_order(
     hosts, recipe, real_model
 ):

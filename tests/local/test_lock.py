@@ -1,13 +1,17 @@
 """`lock` and `bundle`, against an index, a hub and a registry on this machine."""
 
 import hashlib
+import os
+import shutil
 
 import pytest
 import yaml
 
 from inferfleet.errors import Failure
 from inferfleet.fleet import load_fleet
+from inferfleet.plan.models import Model, Selection
 from inferfleet.steps.locking import fresh_lock
+from inferfleet.steps.pinning import pin_model
 from tests.support.controller import Controller
 from tests.support.hub import serving_hub
 from tests.support.registry import serving_image
@@ -67,6 +71,12 @@ def test_pins_stay_until_an_update_and_a_bundle_holds_them_all(tmp_path):
         newer = publish(index, "kernels", "2.0")
         hub.files["model.safetensors"] = b"tuned"
         assert lock(controller) == first
+        registry.push([b"newer"])
+        more = runtime | {"packages": "kernels<9"}
+        controller.write(engine="vllm", command=None, model=hub.repository, runtime=more)
+        (kept,) = lock(controller)["services"]["llm"]["runtimes"]
+        assert (kept["image"], kept["wheels"][0]) == (pin["image"], pin["dependencies"][0])
+        controller.write(engine="vllm", command=None, model=hub.repository, runtime=runtime)
         second = lock(controller, "--update")["services"]["llm"]
         assert second["runtimes"][0]["dependencies"][0]["name"] == newer.name
         assert second["model"]["commit"] == hub.commit != model["commit"]
@@ -90,6 +100,7 @@ def test_a_lock_is_stale_where_the_fleet_file_or_a_model_has_changed(locked):
 
     (locked.folder / "model/weights.bin").write_bytes(b"retrained")
     assert "model: the lock file is stale: weights.bin is new, gone or changed" in refusal(locked)
+    assert refusal(locked) in invoke("validate", locked.folder / "fleet.yaml").stderr
 
     locked.group["accelerator"]["driver"] = "595.91.07"
     locked.write(runtime={"packages": "a"})
@@ -129,5 +140,46 @@ def test_a_bundle_mends_itself_and_keeps_out_of_other_folders(locked):
     invoke("bundle", fleet)
 
     assert copy.read_bytes() == b"weights"
-    with pytest.raises(Failure, match="holds other files"):
-        invoke("bundle", fleet, "--out", locked.folder / "model")
+    for folder in (locked.folder / "model", locked.folder):
+        with pytest.raises(Failure, match="holds other files"):
+            invoke("bundle", fleet, "--out", folder)
+
+
+def test_a_bundle_stands_in_for_the_model_and_the_lock_but_not_for_a_new_lock(locked):
+    fleet = locked.folder / "fleet.yaml"
+    invoke("bundle", fleet)
+    (locked.folder / "fleet.lock").unlink()
+    shutil.rmtree(locked.folder / "model")
+
+    assert "fleet.lock is not here, so its copy" in invoke("validate", fleet).stderr
+    with pytest.raises(Failure, match="model does not exist"):
+        invoke("lock", fleet, f"--platform={INTEL}")
+
+
+def test_wheels_by_url_are_pinned_as_they_are_now(tmp_path):
+    here, there = build_wheel(tmp_path / "a b", "here"), build_wheel(tmp_path / "web", "there")
+    # Caches trust a file the longer, the older it is.
+    os.utime(there, (0, 0))
+    controller = Controller(tmp_path, ["a"])
+    with serving_folder(there.parent) as web:
+        wheels = [here.as_uri(), f"{web.url}/{there.name}"]
+        controller.write(runtime={"image": "localhost/base", "python": "3.12", "wheels": wheels})
+        lock(controller)
+        build_wheel(there.parent, "there", files={"there.py": "# Rebuilt."})
+        (pin,) = lock(controller, "--update")["services"]["llm"]["runtimes"]
+
+    digests = [hashlib.sha256(path.read_bytes()).hexdigest() for path in (here, there)]
+    assert [wheel["sha256"] for wheel in pin["wheels"]] == digests
+
+
+def test_a_served_model_is_locked_with_the_files_that_it_has(tmp_path, monkeypatch):
+    controller, files = Controller(tmp_path, ["a"]), {"README.md": b"", "model.safetensors": b"w"}
+    with serving_hub("owner/name", files) as hub:
+        monkeypatch.setenv("HF_ENDPOINT", hub.url)
+        monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+        controller.write(engine="vllm", command=None, model=hub.repository)
+        service = load_fleet(tmp_path / "fleet.yaml").fleet.services["llm"]
+
+        pin = pin_model(service, Model("name-1", Selection(tuple(files)), commit=hub.commit))
+
+    assert [blob.name for blob in pin.files] == list(files)

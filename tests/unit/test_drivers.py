@@ -55,6 +55,15 @@ def reading(field, value):
         ({"listing": "", "pci": [GPU | {"driver": "nouveau"}]}, "error, driver: nouveau has"),
         ({"image": True}, "error, containers: containers cannot use the cards without nvidia-ctk"),
         ({"wanted": "595", "supervisor": "supervisord"}, "error, driver: the host has driver 580"),
+        (
+            {"image": True, "programs": ["nvidia-ctk"], "container_engine": "podman"}
+            | {"has_old_podman": True},
+            "error, containers: Podman before 4.1",
+        ),
+        (
+            {"wanted": "595", "answers": {"processes": "pid, process_name\n41, small.py"}},
+            "error, busy: small.py (pid 41) is using a card",
+        ),
         ({"wanted": "595", "id": "arch"}, "error, system: NVIDIA has no packages for arch"),
         (
             {
@@ -138,6 +147,17 @@ def test_a_driver_from_a_run_file_is_left_as_it_is():
     found = driver("nvidia", "580.95.05", files=files)
 
     assert (found.needs_install, found.is_unsettled) == (False, False)
+
+
+def test_a_running_driver_is_named_without_its_distributions_suffix():
+    package = {"nvidia-dkms-580-open": {"version": "580.95.05-0ubuntu0.24.04.1"}}
+
+    assert driver("nvidia", packages=package).running == "580.95.05"
+
+
+def test_a_bare_ubuntu_22_04_gets_docker_as_its_podman_is_too_old():
+    assert System(**UBUNTU).chosen_engine == "docker"
+    assert System(**UBUNTU | {"version": "24.04"}).chosen_engine == "podman"
 
 
 def test_huge_pages_are_never_lowered():

@@ -5,12 +5,15 @@ from dataclasses import replace
 
 import pytest
 
+from inferfleet.agent.system import write_json
+from inferfleet.artifacts import registry
 from inferfleet.cli.offline import load_offline
 from inferfleet.errors import SettingError
 from inferfleet.fleet import Runtime
 from inferfleet.fleet.lock import Target
 from inferfleet.plan.wheels import check_distinct, check_wheels, rank
-from inferfleet.probe.layout import Layout
+from inferfleet.probe.layout import MARKER, Layout
+from inferfleet.probe.leftovers import leftovers
 from tests.support.rendering import GAUDI, NVIDIA
 
 HOST = Target(arch="x86_64", glibc="2.35", python="3.10")
@@ -47,6 +50,33 @@ def test_the_closest_wheel_ranks_first():
 
     best, good, plain = (rank(f"a-1-{tag}.whl", "3.10", HOST) for tag in tags)
     assert best < good < plain
+
+
+def test_a_browsers_second_download_is_called_misnamed():
+    with pytest.raises(SettingError, match="is not named as a wheel is"):
+        rank("a-1-py3-none-any (1).whl", "3.10", HOST)
+
+
+def test_a_registrys_login_may_come_from_a_helper(tmp_path, monkeypatch):
+    (tmp_path / "config.json").write_text('{"credHelpers": {"registry.example": "vault"}}')
+    helper = tmp_path / "docker-credential-vault"
+    helper.write_text("""#!/bin/sh\necho '{"Username": "me", "Secret": "sesame"}'\n""")
+    helper.chmod(0o755)
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    monkeypatch.setenv("PATH", str(tmp_path))
+
+    assert registry._login("registry.example") == {"Authorization": "Basic bWU6c2VzYW1l"}
+    assert registry._login("other.example") == {}
+
+
+def test_a_model_that_another_service_names_by_its_path_is_not_pruned(tmp_path):
+    layout = Layout(root=tmp_path)
+    write_json(layout.stored("models", "m") / MARKER, {"service": "first"})
+    assert leftovers(layout, ["first"]) == ["models/m"]
+
+    model = {"id": "other", "folder": str(layout.stored("models", "m"))}
+    write_json(layout.service("second").release("r") / "release.json", {"model": model})
+    assert leftovers(layout, ["first"]) == []
 
 
 def test_two_builds_of_one_package_are_refused():
