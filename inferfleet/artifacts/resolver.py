@@ -61,8 +61,8 @@ def resolve_wheels(
 
 def _pylock(versions: Mapping[str, str]) -> str:
     """uv keeps the versions that its output file already has."""
-    packages = (f'[[packages]]\nname = "{n}"\nversion = "{v}"\n' for n, v in versions.items())
-    return 'lock-version = "1.0"\ncreated-by = "uv"\n' + "".join(packages)
+    packages = ", ".join(f'{{name = "{n}", version = "{v}"}}' for n, v in versions.items())
+    return f'lock-version = "1.0"\ncreated-by = "uv"\npackages = [{packages}]\n'
 
 
 def _compile(
