@@ -1,27 +1,19 @@
 """Installs the driver: at once on an idle host, and in the rollout on one that serves."""
 
-import time
-from dataclasses import replace
 from functools import partial
 
-import gevent
 from pyinfra.api.operation import OperationMeta
 
 from inferfleet.errors import Failure
-from inferfleet.fleet import LOCAL
-from inferfleet.fleet.versions import agree
 from inferfleet.plan.drivers import Driver
-from inferfleet.steps import driver_packages
+from inferfleet.steps import driver_change, driver_packages
 from inferfleet.steps.changes import Change, apply
 from inferfleet.steps.checking import check_drivers
-from inferfleet.steps.console import progress
 from inferfleet.steps.driver_packages import Order
 from inferfleet.steps.link import LinkLost
 from inferfleet.steps.planning import driver_of, is_serving, replan, servers
-from inferfleet.steps.reboot import reboot
 from inferfleet.steps.run import HostPlan
 from inferfleet.steps.staging import try_runtime, write_release
-from inferfleet.steps.surveying import survey_again
 
 
 def stage_driver(plan: HostPlan) -> OperationMeta:
@@ -55,7 +47,7 @@ def swap_driver(plan: HostPlan) -> list[str]:
         plan.agent.call("stop", name=name)
         plan.standing(name).state = "stopped"
     try:
-        _swap(plan, old, order)
+        driver_change.swap(plan, old, order)
         replan(plan)
         for server in (one for one in servers(plan) if one.deployment.has_new_runtime):
             write_release(server)
@@ -86,20 +78,14 @@ def _installing(driver: Driver) -> str:
 def _settling(plan: HostPlan, driver: Driver | None) -> list[Change]:
     if not (driver and driver.is_unsettled):
         return []
-    return [Change(f"hold and configure driver {driver.wanted}", partial(_settle, plan))]
+    settle = partial(driver_change.settle, plan, driver)
+    return [Change(f"hold and configure driver {driver.wanted}", settle)]
 
 
 def _driver(plan: HostPlan) -> Driver:
     driver = driver_of(plan)
     assert driver, "only a host with cards has a driver to change"
     return driver
-
-
-def _look_again(plan: HostPlan, driver: Driver) -> Driver:
-    plan.seen = survey_again(plan)
-    now = replace(driver, host=plan.seen)
-    plan.run.drivers[plan.host.name] = now.loaded
-    return now
 
 
 def _download(plan: HostPlan) -> Order:
@@ -120,7 +106,7 @@ def _way_back(old: Driver) -> Driver:
 
 
 def _install(plan: HostPlan) -> None:
-    _swap(plan, _driver(plan), _download(plan))
+    driver_change.swap(plan, _driver(plan), _download(plan))
 
 
 def _install_and_replan(plan: HostPlan) -> None:
@@ -128,90 +114,14 @@ def _install_and_replan(plan: HostPlan) -> None:
     replan(plan)
 
 
-def _settle(plan: HostPlan) -> None:
-    driver_packages.add_missing(plan, _driver(plan))
-    driver = _look_again(plan, _driver(plan))
-    _configure(plan, driver)
-    hold = partial(driver_packages.hold, plan, driver)
-    load = partial(plan.agent.call, "load", modules=driver.recipe.load, services=[])
-    starts = (
-        partial(plan.agent.call, "load", modules=[], services=[name])
-        for name in driver.recipe.services
-    )
-    for step in (hold, load, *starts):
-        try:
-            step()
-        except Failure as failure:
-            # The driver works, so these need not keep a fleet from serving.
-            if isinstance(failure, LinkLost) or not plan.run.serves:
-                raise
-            plan.run.warn([f"{plan.host.print_prefix}Driver {driver.wanted}: {failure}"])
-    if _look_again(plan, driver).lacks_fabric:
-        raise Failure("the fabric manager does not start. See its journal.")
-
-
-def _configure(plan: HostPlan, driver: Driver) -> None:
-    pages, runtime = driver.huge_pages, driver.recipe.docker_runtime
-    plan.agent.call("configure", files=driver.files, huge_pages=pages, docker_runtime=runtime)
-
-
-def _swap(plan: HostPlan, driver: Driver, order: Order) -> None:
-    recipe, may_reboot = driver.recipe, driver.accelerator.reboot and plan.host.name != LOCAL
-    modules = [*recipe.unload, *recipe.blacklist]
-    stuck = plan.agent.call("unload", services=driver.vendor.holders, modules=modules)
-    if stuck and not may_reboot:
-        raise Failure(
-            f"the old module is in use ({stuck}). No package of the driver was changed. "
-            "Stop what uses the cards, or set accelerator.reboot: true."
-        )
-    if stuck and (users := _look_again(plan, driver).card_users):
-        raise Failure(f"{', '.join(users[:3])} is using a card. Stop it: a reboot would.")
-    driver_packages.install(plan, driver, order)
-    driver = _look_again(plan, driver)
-    driver_packages.hold(plan, driver)
-    _configure(plan, driver)
-    if not stuck:
-        try:
-            return _load(plan, driver)
-        except LinkLost:
-            raise
-        except Failure as failure:
-            if not may_reboot:
-                raise Failure(f"{failure} A reboot may help: see accelerator.reboot.") from None
-            plan.host.log(str(failure))
-    reboot(plan)
-    return _load(plan, driver)
-
-
-def _load(plan: HostPlan, driver: Driver) -> None:
-    """It is believed only when the module is the wanted one, and shows every card."""
-    plan.agent.call("load", modules=driver.recipe.load, services=driver.recipe.services)
-    deadline = time.monotonic() + driver.vendor.start_seconds
-    with progress(f"[{plan.host.name}] waiting for the cards") as report:
-        while True:
-            now = _look_again(plan, driver)
-            count = driver.accelerator.count or len(now.vendor.cards(now.system))
-            if not agree(driver.wanted or "", now.loaded or ""):
-                raise Failure(
-                    f"the loaded module is {now.loaded or 'not the vendor one'}. See dkms status."
-                )
-            if len(now.listed) >= count:
-                break
-            if time.monotonic() > deadline:
-                raise Failure(f"the driver shows {len(now.listed)} of {count} cards. See dmesg.")
-            report("up", len(now.listed), count)
-            gevent.sleep(2)
-    plan.host.log(f"driver {now.loaded} is loaded, and shows {len(now.listed)} cards")
-
-
 def _restore(plan: HostPlan, old: Driver, services: list[str]) -> str:
     """Say what the host is left with."""
     try:
-        back = _look_again(plan, _way_back(old))
+        back = driver_change.look_again(plan, _way_back(old))
         if not old.loaded or (back.needs_install and not old.runs_its_packages):
             return "Its services stay stopped: the old driver was not one that can be put back."
         if back.needs_install:
-            _swap(plan, back, driver_packages.download(plan, back))
+            driver_change.swap(plan, back, driver_packages.download(plan, back))
         start_again(plan, services)
     except Failure as failure:
         return f"Its services stay stopped, as driver {old.loaded} could not be put back: {failure}"
