@@ -81,9 +81,10 @@ def download(layout: Layout, store: str, item: str, headers: dict[str, dict[str,
     from inferfleet.agent.downloads import download_file, is_reachable
 
     draft = Draft(layout, store, item)
-    sites = {name: site_of(draft.files[name].get("url")) for name in draft.missing()}
+    missing = draft.missing()
+    sites = {name: site_of(draft.files[name].get("url")) for name in missing}
     reachable = {site for site in set(sites.values()) if site and is_reachable(site)}
-    wanted = {name: start for name, start in draft.missing().items() if sites[name] in reachable}
+    wanted = {name: start for name, start in missing.items() if sites[name] in reachable}
     meter = Meter("downloading", draft.size_of(wanted))
     with draft.watching_the_disk():
         for name in wanted:

@@ -8,7 +8,6 @@ import tomllib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
-from urllib.parse import unquote, urlsplit
 
 import uv
 
@@ -18,7 +17,7 @@ from inferfleet.artifacts.files import measure, netrc_headers
 from inferfleet.errors import Failure
 from inferfleet.fleet.lock import Blob, Target
 from inferfleet.fleet.versions import parse_version
-from inferfleet.plan.wheels import rank
+from inferfleet.plan.wheels import file_name, rank
 
 # The minor releases of glibc that uv can resolve for.
 _GLIBCS = (17, 28, *range(31, 41))
@@ -98,9 +97,7 @@ def _compile(
 
 
 def _best_wheel(package: Mapping[str, Any], python: str, target: Target) -> Blob:
-    files = {
-        unquote(urlsplit(file["url"]).path.rpartition("/")[2]): file for file in package["files"]
-    }
+    files = {file_name(file["url"]): file for file in package["files"]}
     ranks = {name: rank(name, python, target) for name in files if name.endswith(".whl")}
     usable = sorted((place, name) for name, place in ranks.items() if place is not None)
     if not usable:

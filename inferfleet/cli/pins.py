@@ -9,9 +9,8 @@ from pathlib import Path
 import click
 
 from inferfleet.accelerators import ACCELERATORS
-from inferfleet.artifacts.local import model_folder
 from inferfleet.cli.playbooks import pyinfra_argv
-from inferfleet.errors import Failure, SettingError
+from inferfleet.errors import Failure
 from inferfleet.fleet import Accelerator, FleetFile, Service
 from inferfleet.fleet.lock import (
     DriverPin,
@@ -31,8 +30,7 @@ from inferfleet.plan.models import Model
 from inferfleet.plan.survey import SeenService, Survey
 from inferfleet.probe.layout import read_json
 from inferfleet.results.table import name_hosts
-from inferfleet.steps.pinning import pin_model, pin_runtime, with_shape
-from inferfleet.steps.worker import work
+from inferfleet.steps.pinning import check_local_conversion, pin_model, pin_runtime, with_shape
 
 
 def write_lock(file: FleetFile, update: bool = False, platforms: Sequence[str] = ()) -> Lock:
@@ -142,11 +140,7 @@ def _pin_model(
     models = (seen.manifest.get("model", {}) for seen in running)
     served = next((Model.from_manifest(m) for m in models if m.get("asked") == asked), None)
     pin = pin_model(service, served)
-    if pin.convert and not pin.commit:
-        try:
-            work(service.model.name, "check_convertible", folder=str(model_folder(service)))
-        except Failure as failure:
-            raise SettingError(str(failure), "model") from None
+    check_local_conversion(service, pin)
     return with_shape(service, pin)
 
 

@@ -45,10 +45,10 @@ def ask_as_engine(
     path = env.get("PATH") or (SYSTEM_PATH if under_systemd else os.environ.get("PATH", ""))
     inherited = {} if under_systemd else {"HOME": os.path.expanduser("~")}
     env = {**inherited, **env, "PATH": f"{runtime}/bin:{path}" if runtime else path}
-    return ask(argv, env=env, **options, **(engine_account() if under_systemd else {}))
+    return ask(argv, env=env, **options, **(_engine_account() if under_systemd else {}))
 
 
-def engine_account() -> dict[str, Any]:
+def _engine_account() -> dict[str, Any]:
     try:
         entry = pwd.getpwnam(ACCOUNT)
     except KeyError:

@@ -104,5 +104,5 @@ def plain(text: str) -> str:
 
 
 def _one_line(text: str) -> str:
-    line = " ".join(_CONTROL.sub("", text).split())
+    line = " ".join(plain(text).split())
     return line if len(line) <= 200 else line[:200] + "..."

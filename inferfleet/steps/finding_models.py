@@ -3,18 +3,15 @@
 from dataclasses import replace
 from itertools import product
 
-from inferfleet.artifacts.local import model_folder
 from inferfleet.engines import ENGINES
-from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet.lock import ModelPin
 from inferfleet.plan.fit import is_fitted
 from inferfleet.plan.models import Model, hub_request, model_on_host, pinned_model
 from inferfleet.plan.shapes import CONFIG, read_shape
 from inferfleet.probe.layout import BATCH_SUFFIX
 from inferfleet.steps.locking import locked_pins
-from inferfleet.steps.pinning import pin_model, with_shape
+from inferfleet.steps.pinning import check_local_conversion, pin_model, with_shape
 from inferfleet.steps.run import HostPlan, Run
-from inferfleet.steps.worker import work
 
 
 def find_model(plan: HostPlan, name: str) -> Model:
@@ -47,12 +44,8 @@ def _pin(run: Run, name: str) -> ModelPin | None:
         return None
     pin = pin_model(service)
     item = pinned_model(service, pin).id
-    on_a_host = any(item in plan.seen.stores["models"] for plan in run.plans.values())
-    if pin.convert and not pin.commit and not on_a_host:
-        try:
-            work(service.model.name, "check_convertible", folder=str(model_folder(service)))
-        except Failure as failure:
-            raise SettingError(str(failure), "model") from None
+    if not any(item in plan.seen.stores["models"] for plan in run.plans.values()):
+        check_local_conversion(service, pin)
     return with_shape(service, pin) if _needs_shape(run, name) else pin
 
 

@@ -6,7 +6,7 @@ from inferfleet.fleet import Accelerator, FleetFile, Service
 from inferfleet.fleet.lock import Lock, RuntimePin, ServicePins, load_lock, lock_notes
 from inferfleet.plan.locks import RELOCK, runtime_request, staleness, suits, target_of
 from inferfleet.probe.layout import BATCH_SUFFIX
-from inferfleet.steps.pinning import changed_wheels, pin_model, pin_runtime
+from inferfleet.steps.pinning import changed_wheels, pin_model, pin_runtime, still_holding
 from inferfleet.steps.run import HostPlan, Run
 
 
@@ -51,8 +51,11 @@ def _has_wheels(service: Service, has_bundle: bool) -> bool:
 
 
 def lock_of(run: Run) -> Lock | None:
-    run.warn(lock_notes(run.file))
-    return run.once("lock file", lambda: fresh_lock(run.file))
+    def read() -> Lock | None:
+        run.warn(lock_notes(run.file))
+        return fresh_lock(run.file)
+
+    return run.once("lock file", read)
 
 
 def locked_pins(run: Run, name: str) -> ServicePins | None:
@@ -85,13 +88,10 @@ def runtime_pin(plan: HostPlan, name: str) -> RuntimePin | None:
     if not (service.runtime.has_wheels or service.runtime.image):
         return None
 
-    def holds(pin: RuntimePin) -> bool:
-        return suits(pin, target, service) and not changed_wheels(service, pin)
-
     def resolve() -> RuntimePin:
         holders = (name, name + BATCH_SUFFIX)
         seen = (other.seen.service(one) for other in run.plans.values() for one in holders)
         return pin_runtime(service, target, [pin for one in seen for pin in one.pins])
 
-    own = next(filter(holds, plan.seen.service(name).pins), None)
+    own = still_holding(service, target, plan.seen.service(name).pins)
     return own or run.once(("runtime", name, target), resolve)

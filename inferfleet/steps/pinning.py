@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -27,6 +26,7 @@ from inferfleet.plan.wheels import (
     IMAGE_GLIBC,
     check_distinct,
     check_wheels,
+    file_name,
     python_for,
     read_name,
 )
@@ -40,13 +40,19 @@ def pin_runtime(service: Service, target: Target, known: Sequence[RuntimePin] = 
 
     Otherwise it keeps what it can of the first of them.
     """
-    for pin in known:
-        if suits(pin, target, service) and not changed_wheels(service, pin):
-            return pin
+    if pin := still_holding(service, target, known):
+        return pin
     try:
         return _resolve(service, target, known)
     except Failure as failure:
         raise SettingError(str(failure), "runtime") from None
+
+
+def still_holding(
+    service: Service, target: Target, pins: Sequence[RuntimePin]
+) -> RuntimePin | None:
+    suitable = (pin for pin in pins if suits(pin, target, service))
+    return next((pin for pin in suitable if not changed_wheels(service, pin)), None)
 
 
 def changed_wheels(service: Service, pin: RuntimePin) -> list[str]:
@@ -117,7 +123,7 @@ def _listed_wheels(service: Service) -> dict[str, str]:
         if source.folder:
             files |= {name: path.as_uri() for name, path in local_wheels(service, index).items()}
         else:
-            files[unquote(urlsplit(source.written).path.rpartition("/")[2])] = source.written
+            files[file_name(source.written)] = source.written
     return files
 
 
@@ -159,6 +165,15 @@ def _pin_local_model(service: Service) -> ModelPin:
         convert=selection.convert,
         files=[blob_of(folder / name, name) for name in selection.files],
     )
+
+
+def check_local_conversion(service: Service, pin: ModelPin) -> None:
+    """A hub model's is checked as it is pinned."""
+    if pin.convert and not pin.commit:
+        try:
+            work(service.model.name, "check_convertible", folder=str(model_folder(service)))
+        except Failure as failure:
+            raise SettingError(str(failure), "model") from None
 
 
 def _pin_hub_model(service: Service, served: Model | None) -> ModelPin:
