@@ -44,6 +44,15 @@ class Deployment:
         return [(store, item) for store, item in items if item not in self.host.stores[store]]
 
     @property
+    def stored_items(self) -> dict[str, str]:
+        """The release's own item in each store: its runtime, and not the Python beneath that."""
+        return dict(items_of(self.blueprint.manifest()))
+
+    def lacks(self, store: str) -> str | None:
+        item = self.stored_items.get(store)
+        return None if item in self.host.stores[store] else item
+
+    @property
     def has_new_runtime(self) -> bool:
         """Whether inferfleet installs one that the service has not run on."""
         environment, old = self.blueprint.environment, self.seen.manifest.get("runtime", {})

@@ -60,6 +60,15 @@ def host_serving(plan, replica=None, **differences):
     return host(llm=seen | differences)
 
 
+def test_a_playbook_can_ask_what_a_host_lacks():
+    plan = blueprint()
+    bare = host().model_copy(update={"stores": {"models": [], "runtimes": []}})
+
+    assert Deployment(plan, {}, bare).stored_items["models"] == plan.model.id
+    assert Deployment(plan, {}, bare).lacks("models") == plan.model.id
+    assert Deployment(plan, {}, host()).lacks("models") is None
+
+
 def test_a_release_has_one_id_wherever_it_is_installed():
     system = blueprint().release(Layout())
     personal = blueprint().release(Layout(Path("/home/me/data"), "supervisord"))
