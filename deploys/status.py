@@ -1,7 +1,5 @@
-"""Show what each host runs, and fail unless every service is serving. Changes nothing."""
+"""Show what each replica runs and answers, and what has drifted. Changes nothing."""
 
 from inferfleet import steps
 
-plan = steps.survey()
-
-steps.require_serving(plan)
+steps.report_status()

@@ -131,10 +131,4 @@ def _warm_again(service: ServiceFolder, timeout: float, report: Callable[..., No
         report(f"bringing back {service.name}: {text}", done, total)
 
     restarts = [process_state(service, replica).restarts for replica in service.replicas()]
-    subject, quirks = Subject(service, restarts, timeout, tell), dict(proof["dialect"])
-    known = {key: quirks.pop(key) for key in ("fixed_length", "extra")}
-    del quirks["model"]
-    dialect = run_task(subject, "ready", {**known, "quirks": quirks})
-    summary = run_task(subject, "warm_up", {"dialect": dialect, "load": proof["workload"]})
-    if summary["failed"]:
-        raise Failure(f"its warm-up failed: {next(iter(summary['error_counts']))}")
+    run_task(Subject(service, restarts, timeout, tell), "verify", {"proof": proof})

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import subprocess
 import sys
@@ -22,7 +23,18 @@ from inferfleet.probe.layout import Layout, ServiceFolder, read_json, read_text
 
 def follow(layout: Layout, name: str, job: dict[str, Any]) -> Any:
     """Start `job`, unless it is already under way or done, and wait for its result."""
-    service = layout.service(name)
+    attend(layout, name, job, math.inf)
+    folder = _folder(layout.service(name))
+    outcome = read_json(folder / "outcome.json")
+    if "result" not in outcome:
+        output = read_text(folder / "output.log")
+        raise Failure(outcome.get("error") or f"the probe was stopped. {output}".strip())
+    return outcome["result"]
+
+
+def attend(layout: Layout, name: str, job: dict[str, Any], seconds: float) -> bool:
+    """Like `follow`, but gives the link back after `seconds`. Returns whether the job has ended."""
+    service, deadline = layout.service(name), time.monotonic() + seconds
     folder = _folder(service)
     if read_json(folder / "job.json") != job:
         # One job at a time: what an interrupted run left going would spoil a measurement.
@@ -30,17 +42,13 @@ def follow(layout: Layout, name: str, job: dict[str, Any]) -> Any:
         _start(service, job)
     shown = None
     while not wait_for(lambda: _has_ended(folder), REPORT_SECONDS):
-        if wire.hung_up.is_set():
-            return None
+        if wire.hung_up.is_set() or time.monotonic() > deadline:
+            return False
         progress = read_json(folder / "progress.json")
         if progress and progress != shown:
             wire.report(**progress)
             shown = progress
-    outcome = read_json(folder / "outcome.json")
-    if "result" not in outcome:
-        output = read_text(folder / "output.log")
-        raise Failure(outcome.get("error") or f"the probe was stopped. {output}".strip())
-    return outcome["result"]
+    return True
 
 
 def wait_out(layout: Layout, name: str) -> Any:

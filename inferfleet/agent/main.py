@@ -10,6 +10,10 @@ from typing import Any
 
 from inferfleet.agent import (
     batches,
+    checkpoints,
+    draining,
+    gateways,
+    history,
     images,
     jobs,
     kernel,
@@ -21,17 +25,23 @@ from inferfleet.agent import (
     runtimes,
     services,
     store,
+    takeover,
     wire,
 )
 from inferfleet.probe.evidence import evidence
+from inferfleet.probe.gateways import require_reach, routes, streams
+from inferfleet.probe.history import read_history
 from inferfleet.probe.layout import Layout
+from inferfleet.probe.pulse import list_cards, real_answers, replica_states
 from inferfleet.probe.queries import SYSTEM_PATH
 from inferfleet.probe.room import shortfalls
-from inferfleet.probe.survey import survey
+from inferfleet.probe.survey import survey, survey_services
 from inferfleet.probe.system import boot_id
+from inferfleet.probe.tailing import read_logs
 
 VERBS: list[Callable[..., Any]] = [
-    survey,
+    *(survey, survey_services),
+    *(list_cards, real_answers, replica_states, read_logs, read_history),
     evidence,
     shortfalls,
     boot_id,
@@ -46,16 +56,19 @@ VERBS: list[Callable[..., Any]] = [
     *(runtimes.build_runtime, runtimes.try_runtime),
     releases.put_release,
     pruning.prune,
-    services.start_again,
-    services.switch,
-    services.install,
-    services.close_ports,
-    services.set_proof,
-    services.stop,
-    services.remove,
-    services.uninstall,
-    jobs.follow,
-    jobs.wait_out,
+    history.note,
+    *(checkpoints.open_checkpoint, checkpoints.close_checkpoint),
+    *(checkpoints.check_return, checkpoints.go_back),
+    *(gateways.set_gateway, gateways.stop_gateway, gateways.remove_gateway),
+    *(routes, streams, require_reach),
+    *(takeover.replace, takeover.restore, takeover.are_listening),
+    draining.await_requests,
+    *(services.require_staged, services.halt, services.await_ports),
+    *(services.install, services.switch, services.start_again),
+    *(services.admit_gateway, services.close_ports),
+    *(services.set_proof, services.store_proof),
+    *(services.stop, services.remove, services.uninstall),
+    *(jobs.attend, jobs.follow, jobs.wait_out),
     batches.put_prompts,
     batches.read_outputs,
 ]

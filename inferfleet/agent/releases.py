@@ -16,12 +16,14 @@ def put_release(
     layout: Layout, name: str, release: str, entries: list[dict[str, Any]], payload: Payload
 ) -> None:
     service = layout.service(name)
-    folder = service.release(release)
+    # The files that the service runs from stay as they are until the switch.
+    is_current = link_name(service.current) == release
+    folder = service.staged(release) if is_current else service.release(release)
     draft = draft_of(folder)
     delete(draft)
     draft.mkdir(parents=True)
     try:
-        (draft / MARKER).touch()
+        write_json(draft / MARKER, {entry["name"]: entry["sha256"] for entry in entries})
         for entry in entries:
             check_name(entry["name"])
             fill(draft / entry["name"], entry, 0, payload.blocks(entry["size"]))
@@ -30,8 +32,5 @@ def put_release(
         raise
     if (draft / "files").is_dir():
         hide_from_others(layout, draft / "files")
-    if link_name(service.current) == release:
-        # The engine may have started from an edited copy: it needs a restart, even by a later run.
-        write_json(service.state_file, {**service.state(), "stale": True})
     delete(folder)
     draft.rename(folder)

@@ -83,7 +83,9 @@ def build_runtime(
 def try_runtime(layout: Layout, name: str, release: str, script: str) -> str:
     """Run `script` as the engine would be run, and return what it prints."""
     engine_owner(layout)
-    container = layout.service(name).release(release) / CONTAINER_SCRIPT
+    service = layout.service(name)
+    folder = service.staged(release) if service.staged(release).exists() else None
+    container = (folder or service.release(release)) / CONTAINER_SCRIPT
     options: dict[str, Any] = {"patience": TRIAL_SECONDS, "text": script}
     if container.exists():
         reply = ask([str(container), "run", "/bin/sh", "-s"], **options)

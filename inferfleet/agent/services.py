@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import ipaddress
 import time
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from inferfleet.agent import images, jobs, pauses, store
+from inferfleet.agent import images, jobs, pauses, store, wire
 from inferfleet.agent.account import engine_owner, remove_account
+from inferfleet.agent.lock import OVERTAKEN
 from inferfleet.agent.supervision import start, supervisor
-from inferfleet.agent.system import delete, point, run, write_file, write_json
+from inferfleet.agent.system import delete, point, run, wait_for, write_file, write_json
+from inferfleet.probe.checkpoints import describe, read_checkpoint
 from inferfleet.probe.containers import our_images
 from inferfleet.probe.endpoint import port_problem
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.layout import CACHES, STORES, Layout, ServiceFolder, link_name, read_json
+from inferfleet.probe.layout import (
+    CACHES,
+    OPEN,
+    STORES,
+    Layout,
+    ServiceFolder,
+    link_name,
+    read_json,
+)
 
 STATE_FORMAT = 1
-
-_OVERTAKEN = "someone else has deployed here since the survey. Run again."
 
 
 def switch(layout: Layout, name: str, **order: Any) -> str | None:
@@ -28,34 +38,79 @@ def switch(layout: Layout, name: str, **order: Any) -> str | None:
 
 
 def install(
-    layout: Layout, name: str, release: str, secrets: str, needs: list[str], origin: dict[str, Any]
+    layout: Layout,
+    name: str,
+    release: str,
+    secrets: str,
+    needs: list[str],
+    origin: dict[str, Any],
+    is_staged: bool = False,
 ) -> None:
     """Stop what runs, and make `release` the one to start.
 
-    `needs` are the paths that it cannot start without; `origin` is kept in the state.
+    `needs` are the paths that it cannot start without; `origin` is kept in the state. With
+    `is_staged`, a copy of the release that waits in staged/ takes the place of the one there is.
     """
     service = layout.service(name)
-    manifest = read_json(service.release(release) / "release.json")
-    images_here = {f"images/{item}" for item in our_images(layout)}
-    if not manifest or not all(p in images_here or (layout.root / p).exists() for p in needs):
+    folder = require_staged(layout, name, release, needs, is_staged)
+    manifest = read_json(Path(folder, "release.json"))
+    halt(layout, name)
+    # Otherwise another program could answer in the engine's place, and pass for it.
+    if problem := await_ports(layout, manifest, 0):
+        raise Failure(f"{problem}, and the old engine is stopped. Change port or bind.")
+    previous_pin = _remember_previous(service, release)
+    state = {"format": STATE_FORMAT, "started": time.time(), "replicas": len(manifest["ports"])}
+    write_json(service.state_file, {**state, **origin, "previous_pin": previous_pin})
+    if Path(folder) != service.release(release):
+        delete(service.release(release))
+        service.release(release).parent.mkdir(exist_ok=True)
+        Path(folder).rename(service.release(release))
+    delete(service.staged(release).parent)
+    point(service.current, service.release(release))
+    write_file(service.secrets_file, secrets.encode(), mode=0o600, owner=engine_owner(layout))
+
+
+def require_staged(
+    layout: Layout, name: str, release: str, needs: list[str], is_staged: bool, **_: Any
+) -> str:
+    """Fail unless `install` has all that it needs. Returns the folder that holds the release."""
+    service = layout.service(name)
+    has_copy = is_staged and service.staged(release).exists()
+    folder = service.staged(release) if has_copy else service.release(release)
+    if not read_json(folder / "release.json") or lacking(layout, needs):
         raise Failure(
             f"release {release}, its runtime or its model is not on the host, so nothing was "
             "stopped. Run install_runtimes, fetch_models and write_releases before roll_out."
         )
-    jobs.cancel(service)
-    supervisor(layout).stop(service)
-    # Otherwise another program could answer in the engine's place, and pass for it.
-    own = [] if manifest.get("batch") else [(manifest["bind"], p) for p in manifest["ports"]]
-    for address, port in own + [("0.0.0.0", port) for port in manifest.get("internal_ports", [])]:
-        if problem := port_problem(address, port):
-            raise Failure(f"{problem}, and the old engine is stopped. Change port or bind.")
-    _remember_previous(service, release)
-    has_retired = link_name(service.previous) == link_name(service.current)
-    previous_pin = service.state().get("pin" if has_retired else "previous_pin")
-    state = {"format": STATE_FORMAT, "started": time.time(), "replicas": len(manifest["ports"])}
-    write_json(service.state_file, {**state, **origin, "previous_pin": previous_pin})
-    point(service.current, service.release(release))
-    write_file(service.secrets_file, secrets.encode(), mode=0o600, owner=engine_owner(layout))
+    return str(folder)
+
+
+def lacking(layout: Layout, needs: list[str]) -> list[str]:
+    images_here = {f"images/{item}" for item in our_images(layout)}
+    return [path for path in needs if path not in images_here and not (layout.root / path).exists()]
+
+
+def halt(layout: Layout, name: str) -> None:
+    """Stop the engines but leave them enabled, so that a reboot in the switch brings them back."""
+    jobs.cancel(layout.service(name))
+    supervisor(layout).stop(layout.service(name))
+
+
+def await_ports(layout: Layout, manifest: dict[str, Any], seconds: float) -> str | None:
+    """What still keeps a release from one of its ports after `seconds`, if anything does."""
+    ports = [] if manifest.get("batch") else [(manifest["bind"], p) for p in manifest["ports"]]
+    ports += [("0.0.0.0", port) for port in manifest.get("internal_ports", [])]
+
+    def problem() -> str | None:
+        return next(filter(None, (port_problem(*port) for port in ports)), None)
+
+    wait_for(lambda: not problem() or wire.hung_up.is_set(), seconds)
+    return problem()
+
+
+def admit_gateway(layout: Layout, name: str, address: str) -> None:
+    """Name the one address that may reach the replicas. It holds from the next start or reload."""
+    write_file(layout.service(name).gateway_file, f"{ipaddress.ip_address(address)}\n".encode())
 
 
 def start_again(layout: Layout, name: str) -> None:
@@ -68,24 +123,30 @@ def close_ports(layout: Layout, name: str) -> None:
     run("systemctl", "reload", layout.service(name).unit("*"))
 
 
-def _remember_previous(service: ServiceFolder, release: str) -> None:
-    """`previous` is somewhere to go back to, so only a release with a proof becomes it."""
-    current = link_name(service.current)
-    proved = {read_json(path).get("release") for path in service.path.glob("proofs/*/proof.json")}
-    if current and current != release and current in proved:
-        point(service.previous, service.release(current))
-    elif link_name(service.previous) == release:
+def _remember_previous(service: ServiceFolder, release: str) -> Any:
+    """`previous` is the last release with a proof from before the rollout. Returns its pin."""
+    before = read_checkpoint(service, OPEN) or describe(service)
+    has_retired = before["proof"] and before["release"] != release
+    previous = before["release"] if has_retired else before["previous"]
+    if previous and previous != release:
+        point(service.previous, service.release(previous))
+    else:
         delete(service.previous)
+    return before["state"].get("pin" if has_retired else "previous_pin")
 
 
 def set_proof(layout: Layout, name: str, release: str, proof: dict[str, Any] | None) -> None:
     """Record that the running release has passed, or, with None, that it is on trial."""
     service = layout.service(name)
     if link_name(service.current) != release:
-        raise Failure(_OVERTAKEN)
+        raise Failure(OVERTAKEN)
     if proof:
-        write_json(service.proof(proof["key"]) / "proof.json", proof)
+        store_proof(layout, name, proof)
     write_json(service.state_file, {**service.state(), "proof": proof and proof["key"]})
+
+
+def store_proof(layout: Layout, name: str, proof: dict[str, Any]) -> None:
+    write_json(layout.service(name).proof(proof["key"]) / "proof.json", proof)
 
 
 def stop(layout: Layout, name: str) -> None:
@@ -106,13 +167,13 @@ def remove(layout: Layout, name: str) -> None:
 
 def uninstall(layout: Layout) -> None:
     """Take away what services share. The lock goes last, so that a rerun finds what is left."""
-    if layout.services():
-        raise Failure(_OVERTAKEN)
+    if layout.services() or layout.gateways():
+        raise Failure(OVERTAKEN)
     remove_account(layout)
     images.remove_images(layout)
     for name in STORES:
         store.empty(layout, name)
-    for name in ("services", CACHES, "home", "lock"):
+    for name in ("services", "gateways", CACHES, "home", layout.history_file.name, "lock"):
         delete(layout.root / name)
     with suppress(OSError):
         layout.root.rmdir()

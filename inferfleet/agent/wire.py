@@ -2,12 +2,14 @@
 
 A request is a line of JSON, {"verb", "arguments", "size"}, and then `size` raw bytes. Each reply
 is a line of JSON after MARK, which sets it apart from whatever a login script or a library prints.
-It holds `progress`, `result` or `error`, or nothing at all as a sign of life.
+It holds `progress`, `result` or `error`, or nothing at all as a sign of life. The caller's
+sign of life is an empty line.
 """
 
 from __future__ import annotations
 
 import json
+import queue
 import sys
 import threading
 import time
@@ -25,6 +27,7 @@ BLOCK = 1 << 20
 
 _writing = threading.Lock()
 hung_up = threading.Event()
+last_heard = time.time()
 
 
 class Payload:
@@ -32,6 +35,8 @@ class Payload:
 
     def __init__(self, size: int) -> None:
         self.remaining = size
+        # Until then, standard input is the verb's to read.
+        self.taken = threading.Event()
 
     def blocks(self, size: int) -> Iterator[bytes]:
         while size:
@@ -40,6 +45,9 @@ class Payload:
                 raise EOFError
             size -= len(block)
             self.remaining -= len(block)
+            _hear()
+            if not self.remaining:
+                self.taken.set()
             yield block
 
 
@@ -78,9 +86,10 @@ def outcome_of(work: Callable[[], Any]) -> dict[str, Any]:
 
 def serve(verbs: Mapping[str, Callable[..., Any]]) -> None:
     """Answer requests until the other end hangs up. A verb that has begun runs to its end."""
-    for line in sys.stdin.buffer:
-        request = json.loads(line)
-        arguments, payload = request["arguments"], Payload(request["size"] or 0)
+    requests: queue.SimpleQueue[tuple[dict[str, Any], Payload] | None] = queue.SimpleQueue()
+    threading.Thread(target=_listen, args=(requests.put,), daemon=True).start()
+    for request, payload in iter(requests.get, None):
+        arguments = request["arguments"]
         if request["size"] is not None:
             arguments["payload"] = payload
         finished = threading.Event()
@@ -89,8 +98,29 @@ def serve(verbs: Mapping[str, Callable[..., Any]]) -> None:
         with suppress(EOFError):
             for _ in payload.blocks(payload.remaining):
                 pass
+        payload.taken.set()
         finished.set()
         _send(outcome)
+
+
+def _listen(hand_over: Callable[[Any], None]) -> None:
+    """Also while a verb is at work, so that the caller is heard, and missed as soon as it goes."""
+    with suppress(OSError, ValueError):
+        for line in sys.stdin.buffer:
+            _hear()
+            if line.strip():
+                request = json.loads(line)
+                payload = Payload(request["size"] or 0)
+                hand_over((request, payload))
+                if request["size"]:
+                    payload.taken.wait()
+    hung_up.set()
+    hand_over(None)
+
+
+def _hear() -> None:
+    global last_heard
+    last_heard = time.time()
 
 
 def _beat(finished: threading.Event) -> None:

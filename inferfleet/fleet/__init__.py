@@ -1,5 +1,6 @@
 """Reads and validates the fleet file."""
 
+from inferfleet.fleet.gateway import Gateway
 from inferfleet.fleet.hosts import LOCAL
 from inferfleet.fleet.load import FleetFile, fleet_path, load_fleet
 from inferfleet.fleet.spec import (
@@ -23,6 +24,7 @@ __all__ = [
     "Check",
     "Fleet",
     "FleetFile",
+    "Gateway",
     "Group",
     "ModelSource",
     "Rollout",

@@ -2,8 +2,14 @@
 
 import os
 import re
+from datetime import UTC, datetime
+
+from cryptography import x509
+from cryptography.exceptions import UnsupportedAlgorithm
+from cryptography.hazmat.primitives import serialization
 
 from inferfleet.errors import SettingError
+from inferfleet.fleet.gateway import Tls
 from inferfleet.fleet.spec import Service
 from inferfleet.fleet.values import Secret
 
@@ -23,6 +29,28 @@ def read_secrets(service: Service, key_variable: str) -> dict[str, str]:
         if not re.fullmatch(r"[!-~]+", key) or "," in key:
             raise SettingError("a key must be ASCII, without spaces or commas.", "api_key")
     return values
+
+
+def read_tls(tls: Tls) -> str:
+    """The certificates and their key, as the one PEM text that HAProxy takes."""
+    own, other = (("gateway", "tls", name) for name in ("certificate", "key"))
+    text = _read(Secret(file=tls.certificate), *own)
+    key_text = _read(tls.key, *other) if tls.key else text
+    try:
+        chain = x509.load_pem_x509_certificates(text.encode())
+    except ValueError:
+        raise SettingError(f"{tls.certificate} holds no certificate in PEM form.", *own) from None
+    try:
+        key = serialization.load_pem_private_key(key_text.encode(), password=None)
+    except (ValueError, TypeError, UnsupportedAlgorithm):
+        raise SettingError("name a private key in PEM form, with no password.", *other) from None
+    if key.public_key() != chain[0].public_key():
+        raise SettingError("it is not the key of the first certificate. Name that one.", *other)
+    if (end := chain[0].not_valid_after_utc) < datetime.now(UTC):
+        raise SettingError(f"it expired on {end:%Y-%m-%d}. Renew it.", *own)
+    pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
+    private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
+    return b"".join([*(one.public_bytes(pem) for one in chain), private]).decode()
 
 
 def _read(secret: Secret, *keys: str) -> str:

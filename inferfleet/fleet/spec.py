@@ -1,5 +1,6 @@
 """The fleet file's sections. docs/fleet-file.md describes every key."""
 
+import ipaddress
 import re
 from typing import Annotated, Any, Literal, Self
 
@@ -14,6 +15,7 @@ from pydantic import (
 )
 
 from inferfleet.errors import SettingError, suggest
+from inferfleet.fleet.gateway import Gateway
 from inferfleet.fleet.hosts import expand_hosts
 from inferfleet.fleet.sources import FileSetting, ImageSetting, RequirementText, Url
 from inferfleet.fleet.values import (
@@ -35,6 +37,7 @@ from inferfleet.fleet.values import (
     json_value,
     matching,
     one_or_many,
+    short_for,
 )
 
 # pyinfra's own groups, and the parameters of the constructor that receives ours as keywords.
@@ -68,16 +71,12 @@ class Repository(Section):
     key: FileSetting | None = None
 
 
-def _url_alone(value: Any) -> Any:
-    return {"url": value} if isinstance(value, str) else value
-
-
 class Accelerator(Section):
     kind: Choice = "cpu"
     model: Choice | None = None
     count: Count | None = None
     driver: DriverVersion | None = None
-    repository: Annotated[Repository, BeforeValidator(_url_alone)] | None = None
+    repository: Annotated[Repository, short_for("url")] | None = None
     reboot: bool = False
 
     @model_validator(mode="after")
@@ -87,14 +86,10 @@ class Accelerator(Section):
         return self
 
 
-def _kind_alone(value: Any) -> Any:
-    return {"kind": value} if isinstance(value, str) else value
-
-
 class Group(Section):
     hosts: Annotated[list[Text], Field(min_length=1), Many, AfterValidator(expand_hosts)]
     ssh: Ssh = Ssh()
-    accelerator: Annotated[Accelerator, BeforeValidator(_kind_alone)] = Accelerator()
+    accelerator: Annotated[Accelerator, short_for("kind")] = Accelerator()
 
 
 def _switch_or_names(value: Any) -> bool | list[str]:
@@ -135,12 +130,18 @@ class Runtime(Section):
         return self
 
 
+class Limits(Section):
+    ttft_ms: Annotated[float, Field(gt=0)] | None = None
+    tpot_ms: Annotated[float, Field(gt=0)] | None = None
+
+
 class Workload(Section):
     input_tokens: Count = 128
     output_tokens: Count = 64
     concurrency: Annotated[int, Field(ge=1, le=4096)] = 4
     requests: Count | None = None
     scenario: Annotated[Literal["offline", "server"], AnyCase] = "offline"
+    limits: Limits = Limits()
 
     @property
     def request_count(self) -> int:
@@ -183,6 +184,18 @@ class Rollout(Section):
     canary: Share = "1"
     wave: Share = "25%"
     max_slowdown: float | None = Field(0.10, ge=0, lt=1, json_schema_extra=NULL_MEANS_OFF)
+    drain_timeout: Annotated[float, Field(ge=0, le=86_400)] = 300
+    max_unreachable: Annotated[int, Field(ge=0)] = 0
+    allow_garbled: bool = False
+    # Shell commands that stop a server that inferfleet did not start, and start it again.
+    replaces: Text | None = None
+    restores: Text | None = None
+
+    @model_validator(mode="after")
+    def _restores_what_it_replaces(self) -> Self:
+        if self.restores and not self.replaces:
+            raise SettingError("there is nothing to restore. Add replaces.", "restores")
+        return self
 
 
 class Service(Section):
@@ -207,11 +220,26 @@ class Service(Section):
     request: dict[str, Json] = {}
     checks: Annotated[list[Check], Many] = []
     rollout: Rollout = Rollout()
+    gateway: Annotated[Gateway, short_for("host")] | None = None
     batch: Batch | None = None
 
     @property
     def ports(self) -> range:
         return range(self.port, self.port + self.replicas)
+
+    @property
+    def load(self) -> dict[str, int]:
+        """What a warm-up or a benchmark sends to each replica."""
+        sizes = self.workload.model_dump(include={"input_tokens", "output_tokens", "concurrency"})
+        if self.task == "embed":
+            sizes["output_tokens"] = 0
+        return sizes | {"requests": self.workload.request_count}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _listen_for_the_gateway(cls, data: Any) -> Any:
+        is_behind = isinstance(data, dict) and data.get("gateway") and not data.get("bind")
+        return {**data, "bind": "0.0.0.0"} if is_behind else data
 
     @field_validator("args")
     @classmethod
@@ -238,6 +266,14 @@ class Service(Section):
     def _is_consistent(self) -> Self:
         if self.ports[-1] > 65535:
             raise SettingError(f"{self.replicas} replicas would pass 65535. Lower it.", "port")
+        if self.gateway and not ipaddress.ip_address(self.bind).is_unspecified:
+            message = (
+                "behind a gateway, replicas listen on 0.0.0.0 or ::. Set gateway.bind instead."
+            )
+            raise SettingError(message, "bind")
+        if self.task == "embed" and self.workload.limits.tpot_ms:
+            message = "an embedding has no output tokens. Use ttft_ms for the whole reply."
+            raise SettingError(message, "workload", "limits", "tpot_ms")
         names = [path.name for path in self.files]
         for index, name in enumerate(names):
             if name in names[:index]:
@@ -286,6 +322,11 @@ class Fleet(Section):
             if host in self.groups[service.group].hosts
         }
 
+    def gateways_on(self, host: str) -> dict[str, Gateway]:
+        """By the names of their services."""
+        gateways = ((name, service.gateway) for name, service in self.services.items())
+        return {name: gateway for name, gateway in gateways if gateway and gateway.host == host}
+
     @field_validator("version")
     @classmethod
     def _is_known(cls, version: int) -> int:
@@ -318,4 +359,22 @@ class Fleet(Section):
                 if owner != name:
                     message = f'service "{owner}" has port {port} on these hosts. Choose another.'
                     raise SettingError(message, "services", name, "port")
+        return self
+
+    @model_validator(mode="after")
+    def _gateways_have_a_place(self) -> Self:
+        """A host that is in no group gets one, and is logged in to as the service's hosts are."""
+        for name, service in self.services.items():
+            if not (gateway := service.gateway):
+                continue
+            if gateway.host not in self.hosts:
+                ssh = self.groups[service.group].ssh
+                self.groups[f"{name}:gateway"] = Group(hosts=[gateway.host], ssh=ssh)
+            ports = {other: s.ports for other, s in self.services_on(gateway.host).items()}
+            fronts = {o: [g.front_port] for o, g in self.gateways_on(gateway.host).items()}
+            del fronts[name]
+            for owner, taken in (*ports.items(), *fronts.items()):
+                if gateway.front_port in taken:
+                    message = f'"{owner}" has port {gateway.front_port} there. Choose another.'
+                    raise SettingError(message, "services", name, "gateway", "port")
         return self

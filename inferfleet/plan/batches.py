@@ -56,6 +56,8 @@ class BatchBlueprint(Blueprint):
         changes = {
             "port": service.port + (PORT_SHIFT if service.port < 60000 else -PORT_SHIFT),
             "api_key": None,
+            "gateway": None,
+            "rollout": service.rollout.model_copy(update={"replaces": None, "restores": None}),
             "tensor_parallel": len(serving.cards[0]) // groups if serving.cards else None,
             "args": {k: v for k, v in service.args.items() if not k.endswith("-port")},
         }
@@ -79,6 +81,7 @@ class BatchBlueprint(Blueprint):
         ]
         # Synthetic prompts are run for their figures, which any setting may move.
         settings = service.model_dump(mode="json", include={"args", "workload", "replicas"})
+        del settings["workload"]["limits"]
         return content_id([facts, self.batch.prompts and [settings, service.tensor_parallel]])
 
     def launches(self, layout: Layout) -> list[Launch]:

@@ -1,7 +1,7 @@
 """Refuses what cannot work: first from the fleet file alone, then from a host's survey."""
 
 import ipaddress
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 from inferfleet.accelerators import ACCELERATORS, Hardware
 from inferfleet.engines import ENGINES
@@ -14,7 +14,7 @@ from inferfleet.plan.preview import hardware_of, preview
 from inferfleet.plan.problems import host_packages
 from inferfleet.plan.releases import Blueprint
 from inferfleet.plan.runtimes import wanted_packages
-from inferfleet.plan.survey import Survey
+from inferfleet.plan.survey import SeenService, Survey
 from inferfleet.probe.endpoint import in_use
 
 _OPT_IN = "If the network is trusted or firewalled, set open_internal_ports: true."
@@ -75,7 +75,10 @@ def _check_service(service: Service, hardware: Hardware) -> None:
 
 def _doubts(service: Service) -> Iterator[Doubt]:
     open_routes = ENGINES[service.engine].open_routes
-    if not ipaddress.ip_address(service.bind).is_loopback:
+    if service.gateway and not service.api_key:
+        yield ("gateway",), "anyone who can reach it can use the model. Set api_key."
+    is_guarded = service.gateway and not service.open_internal_ports
+    if not is_guarded and not ipaddress.ip_address(service.bind).is_loopback:
         if not service.api_key:
             yield ("bind",), "anyone who can reach the hosts can use the model. Set api_key."
         if open_routes:
@@ -83,11 +86,6 @@ def _doubts(service: Service) -> Iterator[Doubt]:
                 ("bind",),
                 f"a key does not guard {open_routes}. Put a firewall or proxy in front.",
             )
-    for key in ("canary", "wave"):
-        if key in service.rollout.model_fields_set:
-            yield ("rollout", key), "not applied: all hosts switch at once. Use --limit for waves."
-    if "max_slowdown" in service.rollout.model_fields_set and service.rollout.max_slowdown:
-        yield ("rollout", "max_slowdown"), "not applied: a slower release is not refused."
     # TGI's batches are shaped by it.
     if service.workload.scenario == "server" and service.engine != "tgi":
         yield ("workload", "scenario"), "not applied: the benchmark runs at a fixed concurrency."
@@ -135,14 +133,27 @@ def check_host(name: str, service: Service, host: Survey) -> None:
     check_runtime_path(service, host)
 
 
-def port_problems(name: str, service: Service, host: Survey) -> Iterator[SettingError]:
+def takes_over(service: Service, seen: SeenService) -> bool:
+    """Whether a server that the user started is to be stopped for it."""
+    was_running = seen.before and seen.before.running
+    return bool(service.rollout.replaces and seen.stopped and not was_running)
+
+
+def port_problems(
+    name: str, service: Service, host: Survey, leaving: Collection[str] = ()
+) -> Iterator[SettingError]:
+    """`leaving` are the services that the rollout stops for good."""
     for port in service.ports:
         problem = host.port_problems[port]
         holders = [other for other, seen in host.services.items() if seen.holds(service.bind, port)]
-        if problem and not (name in holders and problem == in_use(port)):
+        is_freed = (
+            {name, *leaving} & {*holders} if holders else takes_over(service, host.service(name))
+        )
+        if problem and not (is_freed and problem == in_use(port)):
             owner = f'service "{holders[0]}"' if holders else host.port_owners.get(port)
             by = f" by {owner}" if owner and problem == in_use(port) else ""
-            yield SettingError(f"{problem}{by}. Free it, or change port or bind.", "port")
+            advice = "" if holders else " To take over from a server, set rollout.replaces."
+            yield SettingError(f"{problem}{by}. Free it, or change port or bind.{advice}", "port")
 
 
 def check_runtime(service: Service, host: Survey) -> None:
@@ -162,9 +173,13 @@ def check_runtime_path(service: Service, host: Survey) -> None:
         raise SettingError(message, "runtime", "path")
 
 
-def check_ports(blueprint: Blueprint, host: Survey) -> Iterator[Doubt]:
+def check_ports(
+    blueprint: Blueprint, host: Survey, leaving: Collection[str] = ()
+) -> Iterator[Doubt]:
     """Its internal ports must be free once it has stopped, and the host able to close them."""
-    freed = host.service(blueprint.name).ports
+    freed = [port for name in (blueprint.name, *leaving) for port in host.service(name).ports]
+    if takes_over(blueprint.service, host.service(blueprint.name)):
+        freed = host.listening
     for launch in blueprint.usual_launches:
         for use, port in launch.internal_ports.items():
             if port in host.listening and port not in freed:
@@ -177,12 +192,16 @@ def check_ports(blueprint: Blueprint, host: Survey) -> Iterator[Doubt]:
     escapes = blueprint.container_engine != "podman" or not host.system.has_cgroup2
     if firewall and blueprint.environment.image and escapes:
         firewall = "named ports"
-    if not blueprint.closed_ports or firewall == "all ports":
+    is_enough = firewall == "all ports" or (firewall and not blueprint.engine.opens_ports)
+    if not blueprint.closed_ports or is_enough:
         return
     if firewall:
         cause = "the host's nftables cannot tell a service's sockets from others"
     else:
         cause = "closing them takes root, systemd and a working nft (package nftables)"
+    if blueprint.service.gateway and not firewall:
+        message = f"the replicas' ports are for the gateway alone, and {cause}. "
+        raise SettingError(f"{message}{_OPT_IN}", "gateway")
     if is_required and not firewall:
         message = f"{blueprint.service.engine} opens internal ports to the network, and {cause}. "
         raise SettingError(f"{message}{_OPT_IN}", "engine")

@@ -1,6 +1,5 @@
 """One service on one host: what it should be, and what that takes from where it stands."""
 
-import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,7 +8,7 @@ from inferfleet.engines import Launch
 from inferfleet.plan.ids import content_id, sha256
 from inferfleet.plan.releases import Blueprint, Release
 from inferfleet.plan.survey import SeenService, Survey
-from inferfleet.probe.layout import items_of
+from inferfleet.probe.layout import exports, items_of
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,7 @@ class Deployment:
 
     @property
     def secrets_file(self) -> str:
-        pairs = sorted(self.secrets.items())
-        return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in pairs)
+        return exports(self.secrets)
 
     @property
     def lacking(self) -> list[tuple[str, str]]:

@@ -12,8 +12,13 @@ _MANAGE = "Set accelerator.driver to have one installed, or install it yourself.
 _ENROL = "Enrol DKMS's key with mokutil --import at the console, or turn Secure Boot off."
 
 
-def install_problems(driver: Driver, ours: Collection[str]) -> Iterator[Problem]:
-    """Why the driver could not be changed. `ours` are the services that this run may stop."""
+def install_problems(
+    driver: Driver, ours: Collection[str], takes_over: bool = False
+) -> Iterator[Problem]:
+    """Why the driver could not be changed. `ours` are the services that this run may stop.
+
+    With `takes_over`, it also stops whatever else has the cards.
+    """
     if not driver.needs_install:
         return
     host, has = driver.host, f"has driver {driver.loaded}" if driver.loaded else "has no driver"
@@ -26,10 +31,10 @@ def install_problems(driver: Driver, ours: Collection[str]) -> Iterator[Problem]
     for name in (name for name in host.held_cards if name not in ours):
         cause = f'"{name}" is using cards, and the driver must change to {driver.wanted}.'
         yield Problem("busy", cause, "Stop it, or wait until it has ended.")
-    yield from _strangers(driver, is_error=True)
+    yield from () if takes_over else _strangers(driver, is_error=True)
 
 
-def driver_problems(driver: Driver) -> Iterator[Problem]:
+def driver_problems(driver: Driver, takes_over: bool = False) -> Iterator[Problem]:
     """Why an engine could not start on these cards, or might not do well."""
     system, found = driver.system, list(driver.vendor.problems(driver.system))
     mended = ["driver", "fabric"] if driver.needs_install else ["fabric"] * driver.is_unsettled
@@ -49,7 +54,7 @@ def driver_problems(driver: Driver) -> Iterator[Problem]:
         return
     if not any(problem.check == "driver" for problem in found):
         yield from _missing_cards(driver)
-    yield from _strangers(driver, is_error=False)
+    yield from () if takes_over else _strangers(driver, is_error=False)
     yield from _kernels(driver)
     yield from _system(driver, is_error=False) if system.pci else ()
     if is_needed and program not in system.programs and not driver.is_unsettled:

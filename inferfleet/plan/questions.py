@@ -1,22 +1,25 @@
 """What a survey must find out about a host, for the services that are to run there."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from inferfleet.accelerators import ACCELERATORS
 from inferfleet.engines import ENGINES
 from inferfleet.engines.settings import plain_env
-from inferfleet.fleet import Service
+from inferfleet.fleet import Gateway, Service
 from inferfleet.plan.shapes import CONFIG
 
 
-def questions(services: Mapping[str, Service], kind: str) -> dict[str, Any]:
+def questions(
+    services: Mapping[str, Service], kind: str, gateways: Iterable[Gateway] = ()
+) -> dict[str, Any]:
     """The arguments of probe/survey.py."""
     models = [s.model.location for s in services.values() if s.model.where == "host"]
     vendor, images = ACCELERATORS[kind].vendor, [s.runtime.image for s in services.values()]
     return {
         "paths": models + [f"{s.runtime.path}/bin" for s in services.values() if s.runtime.path],
-        "ports": [(s.bind, port) for s in services.values() for port in s.ports],
+        "ports": [(s.bind, port) for s in services.values() for port in s.ports]
+        + [(gateway.bind, gateway.front_port) for gateway in gateways],
         "texts": [f"{folder}/{CONFIG}" for folder in models],
         "card_query": ACCELERATORS[kind].query,
         "version_queries": {
@@ -28,5 +31,5 @@ def questions(services: Mapping[str, Service], kind: str) -> dict[str, Any]:
         "driver": vendor and vendor.questions,
         "images": [str(image) for image in images if image and image.is_on_hosts],
         "names": list(services),
-        "firewall": any(ENGINES[s.engine].opens_ports for s in services.values()),
+        "firewall": any(ENGINES[s.engine].opens_ports or s.gateway for s in services.values()),
     }

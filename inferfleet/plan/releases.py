@@ -57,9 +57,11 @@ class Blueprint:
     @property
     def closed_ports(self) -> str | None:
         """Whether other machines are kept from its internal ports: "required" or "if possible"."""
-        if self.service.open_internal_ports or not self.engine.opens_ports:
+        service = self.service
+        if service.open_internal_ports or not (self.engine.opens_ports or service.gateway):
             return None
-        return "required" if self.usual_launches[0].internal_ports else "if possible"
+        has_named = service.gateway or self.usual_launches[0].internal_ports
+        return "required" if has_named else "if possible"
 
     @cached_property
     def cache(self) -> str:
@@ -130,6 +132,7 @@ class Blueprint:
             files[f"launch-{replica}.sh"] = text_file(script, executable=True)
             if "closed_ports" in manifest and layout.supervisor == "systemd":
                 ports = {"api_port": self.service.ports[replica], "ports": launch.internal_ports}
+                ports |= {"gateway": "gateway" in manifest, "random": self.engine.opens_ports}
                 rules = render("close-ports.sh.j2", service=folder, replica=replica, **ports)
                 files[f"close-ports-{replica}.sh"] = text_file(rules, executable=True)
         if self.environment.image:
@@ -187,6 +190,7 @@ class Blueprint:
             "cards": [list(cards) for cards in self.cards],
             "internal_ports": [port for one in launches for port in one.internal_ports.values()],
             "closed_ports": self.closed_ports,
+            "gateway": bool(self.service.gateway),
             "cache": any(self.cache in value for value in first.env.values()) and self.cache,
             "log_folder": self.engine.log_folder,
             "logs": list(self.engine.logs),

@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from inferfleet.accelerators.system import System
 from inferfleet.fleet.lock import RuntimePin
+from inferfleet.plan.routing import Routing
 from inferfleet.probe.layout import Layout
 
 
@@ -17,6 +18,41 @@ class SeenReplica(BaseModel):
     pid: int
     restarts: int
     last_exit: str | None
+    uptime: float | None = None
+
+
+class Checkpoint(BaseModel):
+    """A service as it was before a rollout. One made of a `previous` link has no `rollout`."""
+
+    # The playbook that took it, and the run in which that rollout began.
+    kind: str = "serve"
+    rollout: str = ""
+    # What was current, and what to return to: the same, unless only `previous` had ever passed.
+    current: str | None
+    release: str | None
+    manifest: dict[str, Any]
+    proof: dict[str, Any] | None
+    state: dict[str, Any]
+    driver: str | None = None
+    running: bool = True
+    has_same_secrets: bool
+    # The run that has stopped a server of the user's, and which of our ports that had.
+    replaced_in: str | None = None
+    replaced_ports: list[int] = []
+
+
+class SeenGateway(BaseModel):
+    record: Routing | None = None
+    running: bool = False
+    enabled: bool = False
+    config: str = ""
+    unit: str = ""
+    # The layout that HAProxy has loaded, and the state of each replica in it.
+    layout: str | None = None
+    servers: dict[str, str] = {}
+    # The digests of the keys and certificates that it has.
+    keys: list[str] = []
+    certificates: list[str] = []
 
 
 class SeenService(BaseModel):
@@ -38,6 +74,19 @@ class SeenService(BaseModel):
     # What the runtimes of its current and its previous release were resolved to.
     pin: RuntimePin | None = None
     previous_pin: RuntimePin | None = None
+    # The digests that its files were written with, and whether systemd has the release's unit.
+    written: dict[str, str] = {}
+    unit_is_own: bool = True
+    # The first replica's launch script, and the digest of each secret.
+    launch: str = ""
+    secrets: dict[str, str] = {}
+    started: float | None = None
+    gateway_address: str | None = None
+    # Its checkpoints: that of a rollout that has not ended, and that of the last to change it.
+    before: Checkpoint | None = None
+    last: Checkpoint | None = None
+    # The latest proof of its release, which this start of it may not have passed.
+    passed: dict[str, Any] | None = None
 
     @property
     def pins(self) -> list[RuntimePin]:
@@ -124,6 +173,9 @@ class Survey(BaseModel):
     images: dict[str, str | None] = {}
     # What pruning would delete.
     leftovers: list[str] = []
+    gateways: dict[str, SeenGateway] = {}
+    # The operator who holds the lock.
+    deploying: str | None = None
 
     @property
     def layout(self) -> Layout:

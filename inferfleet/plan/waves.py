@@ -1,11 +1,35 @@
-"""The order in which servers are switched."""
+"""The order in which hosts are switched."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain, zip_longest
 from typing import TypeVar
+
+from inferfleet.fleet import Rollout
 
 Server = TypeVar("Server")
 
 
-def waves(servers: Sequence[Server]) -> list[list[Server]]:
-    """Cut servers, given in the fleet file's order, into waves. All of them make one wave."""
-    return [list(servers)] if servers else []
+def waves(
+    servers: Sequence[Server], canary: int = 0, wave: int | None = None
+) -> list[list[Server]]:
+    """Cut servers, given in the fleet file's order, into a canary and waves of at most `wave`."""
+    rest, size = servers[canary:], wave or len(servers) or 1
+    cut = [servers[:canary], *(rest[start : start + size] for start in range(0, len(rest), size))]
+    return [list(part) for part in cut if part]
+
+
+def sizes(settings: Iterable[Rollout], hosts: int) -> tuple[int, int]:
+    """The canary and the wave in a group of so many hosts. The most careful service decides."""
+    asked = [(_count(one.canary, hosts), max(1, _count(one.wave, hosts))) for one in settings]
+    return min((canary for canary, _ in asked if canary), default=0), min(w for _, w in asked)
+
+
+def side_by_side(groups: Iterable[list[list[Server]]]) -> list[list[Server]]:
+    """Groups share no service, so each one's first wave can go with the others'."""
+    return [list(chain(*filter(None, parts))) for parts in zip_longest(*groups)]
+
+
+def _count(share: str, hosts: int) -> int:
+    """A percentage is rounded down, so that no more is out of service than was allowed."""
+    number = int(share.removesuffix("%"))
+    return max(1, hosts * number // 100) if number and share.endswith("%") else number

@@ -88,9 +88,15 @@ class Client:
     dialect: Dialect
     patience: float
 
-    async def ask(self, prompt: str, max_tokens: int, chat: bool = False) -> tuple[Record, str]:
-        """Let the model stop where it likes, and return its text, or its embedding as JSON."""
-        return await self._send(*self.dialect.request(prompt, max_tokens, chat))
+    async def ask(
+        self, prompt: str, max_tokens: int, chat: bool = False, thinking: bool = False
+    ) -> tuple[Record, str]:
+        """Let the model stop where it likes, and return its text, or its embedding as JSON.
+
+        With `thinking`, the text begins with the model's reasoning.
+        """
+        record, stream = await self._send(*self.dialect.request(prompt, max_tokens, chat))
+        return record, stream.reasoning * thinking + stream.text
 
     async def generate(self, prompt: Prompt, tokens: int, **fields: Any) -> Record:
         """Ask for exactly `tokens` tokens, where the server allows that."""
@@ -102,7 +108,7 @@ class Client:
         record, _ = await self._send(route, body)
         return record
 
-    async def _send(self, route: str, body: dict[str, Any]) -> tuple[Record, str]:
+    async def _send(self, route: str, body: dict[str, Any]) -> tuple[Record, Embedding | Stream]:
         stream = Embedding() if route == EMBEDDINGS else Stream()
         if route in (CHAT, COMPLETIONS):
             body = {**body, "stream": True, "stream_options": {"include_usage": True}}
@@ -126,4 +132,4 @@ class Client:
             estimated=stream.estimated,
             finish_reason=stream.finish_reason,
         )
-        return record, stream.text
+        return record, stream

@@ -12,6 +12,7 @@ class Embedding:
     output_tokens = 0
     estimated = False
     finish_reason = None
+    reasoning = ""
 
     def __init__(self) -> None:
         # The vector, as JSON.

@@ -3,10 +3,14 @@
 from __future__ import annotations
 
 import errno
+import http.client
 import socket
+from contextlib import closing, suppress
 from dataclasses import dataclass, field
 
 from inferfleet.probe.layout import ServiceFolder
+
+HEALTH_TIMEOUT = 5
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -31,6 +35,15 @@ def endpoints(service: ServiceFolder) -> list[Endpoint]:
     address = own_address(manifest["bind"])
     key = service.secrets().get(manifest["key_variable"])
     return [Endpoint(address, port, manifest["health_route"], key) for port in manifest["ports"]]
+
+
+def is_healthy(endpoint: Endpoint) -> bool:
+    """Ask the health route, which runs no model, so this puts no load on a server."""
+    connection = http.client.HTTPConnection(endpoint.address, endpoint.port, HEALTH_TIMEOUT)
+    with suppress(OSError, http.client.HTTPException), closing(connection):
+        connection.request("GET", endpoint.health_route, headers=endpoint.headers)
+        return connection.getresponse().status == 200
+    return False
 
 
 def own_address(bind: str) -> str:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 import os
 import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -25,6 +27,8 @@ BLACKLIST_FILE = "/etc/modprobe.d/inferfleet.conf"
 SYSCTL_FILE = "/etc/sysctl.d/90-inferfleet.conf"
 DOCKER_FILE = "/etc/docker/daemon.json"
 UNIT_FOLDER = Path("/etc/systemd/system")
+# A service's checkpoints: as it was before the rollout under way, and before the last whole one.
+OPEN, LAST = "open", "last"
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,14 @@ class Layout:
     def home(self) -> Path:
         return self.root / "home"
 
+    @property
+    def lock_file(self) -> Path:
+        return self.root / "lock"
+
+    @property
+    def history_file(self) -> Path:
+        return self.root / "history.jsonl"
+
     def stored(self, store: str, item: str) -> Path:
         """An item of a shared store."""
         return self.root / store / item
@@ -54,6 +66,50 @@ class Layout:
 
     def services(self) -> list[ServiceFolder]:
         return [self.service(name) for name in finished_items(self.root / "services")]
+
+    def gateway(self, name: str) -> GatewayFolder:
+        return GatewayFolder(self.root / "gateways" / name)
+
+    def gateways(self) -> list[GatewayFolder]:
+        return [self.gateway(name) for name in finished_items(self.root / "gateways")]
+
+
+@dataclass(frozen=True)
+class GatewayFolder:
+    path: Path
+
+    @property
+    def unit(self) -> str:
+        return f"inferfleet-{self.path.name}.gateway.service"
+
+    @property
+    def unit_file(self) -> Path:
+        return UNIT_FOLDER / self.unit
+
+    @property
+    def config_file(self) -> Path:
+        return self.path / "haproxy.cfg"
+
+    @property
+    def record_file(self) -> Path:
+        return self.path / "gateway.json"
+
+    @property
+    def keys_file(self) -> Path:
+        return self.path / "keys.map"
+
+    @property
+    def sockets(self) -> Path:
+        return Path("/run", self.unit.removesuffix(".service"))
+
+    def certificate(self, digest: str) -> Path:
+        return self.path / f"tls-{digest}.pem"
+
+    def keys(self) -> dict[str, str]:
+        """Each API key that it knows, by its digest."""
+        return dict(
+            line.split(" ", 1) for line in read_text(self.keys_file).splitlines() if " " in line
+        )
 
 
 @dataclass(frozen=True)
@@ -82,6 +138,11 @@ class ServiceFolder:
         return self.path / "state.json"
 
     @property
+    def gateway_file(self) -> Path:
+        """Holds the address from which its gateway connects."""
+        return self.path / "gateway-address"
+
+    @property
     def unit_file(self) -> Path:
         return UNIT_FOLDER / self.unit("")
 
@@ -93,6 +154,13 @@ class ServiceFolder:
 
     def release(self, release: str) -> Path:
         return self.path / "releases" / release
+
+    def staged(self, release: str) -> Path:
+        """Where another copy of the current release waits for the switch."""
+        return self.path / "staged" / release
+
+    def checkpoint(self, which: str) -> Path:
+        return self.path / "checkpoints" / which
 
     def proof(self, key: str) -> Path:
         return self.path / "proofs" / key
@@ -119,8 +187,26 @@ class ServiceFolder:
         return range(self.state().get("replicas", 0))
 
     def secrets(self) -> dict[str, str]:
-        words = shlex.split(read_text(self.secrets_file))
-        return dict(word.split("=", 1) for word in words if "=" in word)
+        return read_exports(self.secrets_file)
+
+
+def digest_of(secret: str) -> str:
+    return hashlib.sha256(secret.encode()).hexdigest()
+
+
+def exports(variables: Mapping[str, str]) -> str:
+    pairs = sorted(variables.items())
+    return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in pairs)
+
+
+def read_exports(path: Path) -> dict[str, str]:
+    text = read_text(path)
+    try:
+        words = shlex.split(text)
+    except ValueError:
+        # Edited by hand. It shows as drift, and the next deploy writes it again.
+        words = text.split()
+    return dict(word.split("=", 1) for word in words if "=" in word)
 
 
 def finished_items(folder: Path) -> list[str]:

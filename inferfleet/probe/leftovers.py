@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from inferfleet.probe.checkpoints import read_checkpoint
 from inferfleet.probe.containers import our_images
 from inferfleet.probe.layout import (
     CACHES,
     MARKER,
+    OPEN,
     Layout,
     ServiceFolder,
     finished_items,
@@ -30,6 +32,7 @@ def leftovers(layout: Layout, names: Sequence[str]) -> list[str]:
     old: list[Path] = []
     for service in layout.services():
         kept = {link_name(service.current), link_name(service.previous)}
+        kept |= {read_checkpoint(service, OPEN).get(key) for key in ("release", "previous")}
         for release in finished_items(service.path / "releases"):
             is_old = service.name in names and release not in kept
             (dropped if is_old else needed).update(_uses(service, release))

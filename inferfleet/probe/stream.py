@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 MAX_ERROR = 2000
+NO_TOKENS = "the reply holds no tokens"
 _CUT_SHORT = ("abort", "error", "recover_stop")
 
 
@@ -13,6 +14,7 @@ class Stream:
     def __init__(self, shows_ids: bool = False, input_tokens: int | None = None) -> None:
         self.shows_ids = shows_ids
         self.text = ""
+        self.reasoning = ""
         self.arrivals: list[float] = []
         self.finish_reason: str | None = None
         self.input_tokens = input_tokens
@@ -49,7 +51,7 @@ class Stream:
         if self.finish_reason in _CUT_SHORT:
             return f"the engine gave up: finish reason {self.finish_reason}"
         if not self.output_tokens:
-            return "the reply holds no tokens"
+            return NO_TOKENS
         # Tokens that decode to nothing may have come with the finish reason alone.
         self.arrivals = self.arrivals or [self._finished_at]
         return None
@@ -99,6 +101,7 @@ class Stream:
         delta = choice.get("delta") or {}
         text = choice["text"] if "text" in choice else delta.get("content")
         self.text += text or ""
+        self.reasoning += delta.get("reasoning") or delta.get("reasoning_content") or ""
         if choice.get("finish_reason"):
             self.finish_reason, self._finished_at = str(choice["finish_reason"]), now
         if text or any(delta.get(key) for key in ("reasoning", "reasoning_content", "tool_calls")):

@@ -6,11 +6,12 @@ import os
 import re
 import signal
 import subprocess
+import time
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from inferfleet.probe.layout import ServiceFolder, read_text
+from inferfleet.probe.layout import OPEN, ServiceFolder, read_exports, read_text
 from inferfleet.probe.logs import mask
 
 MAX_LOG_BYTES = 4 * 1024 * 1024
@@ -31,21 +32,24 @@ class ProcessState:
 
 def process_state(service: ServiceFolder, replica: int) -> ProcessState:
     if service.layout.supervisor == "systemd":
-        return _systemd_state(service.unit(replica))
+        return unit_state(service.unit(replica))
     return _supervisord_state(service.supervisord(replica))
 
 
 def engine_log(service: ServiceFolder, replica: int) -> str:
     """The end of what the engine has printed since it was deployed, with secrets masked."""
     if service.layout.supervisor == "systemd":
-        text = _journal(service.unit(replica), since=service.state().get("started", 0))
+        _output("journalctl", "--sync")
+        since = f"--since=@{service.state().get('started', 0):.6f}"
+        text = journal(service.unit(replica), since, f"--lines={MAX_LOG_LINES}")
     else:
         text = tail(service.supervisord(replica) / "engine.log")
     return mask_secrets(service, text)[-MAX_LOG_BYTES:]
 
 
 def mask_secrets(service: ServiceFolder, text: str) -> str:
-    return mask(text, service.secrets().values())
+    before = read_exports(service.checkpoint(OPEN) / service.secrets_file.name)
+    return mask(text, [*service.secrets().values(), *before.values()])
 
 
 def _output(*argv: str) -> str:
@@ -53,7 +57,7 @@ def _output(*argv: str) -> str:
     return done.stdout.decode(errors="replace")
 
 
-def _systemd_state(unit: str) -> ProcessState:
+def unit_state(unit: str) -> ProcessState:
     names = "UnitFileState,SubState,MainPID,NRestarts,ExecMainCode,ExecMainStatus"
     lines = _output("systemctl", "show", f"--property={names}", unit).splitlines()
     shown = dict(line.split("=", 1) for line in lines)
@@ -72,10 +76,16 @@ def _signal(number: int) -> str:
     return next((known.name for known in signal.Signals if known == number), f"signal {number}")
 
 
-def _journal(unit: str, since: float) -> str:
-    _output("journalctl", "--sync")
-    options = ["--quiet", "--all", "--output=cat", f"--lines={MAX_LOG_LINES}"]
-    return _output("journalctl", *options, f"--unit={unit}", f"--since=@{since:.6f}")
+def journal(unit: str, *options: str) -> str:
+    return _output("journalctl", "--quiet", "--all", "--output=cat", f"--unit={unit}", *options)
+
+
+def uptime(pid: int) -> float | None:
+    """In seconds. By the boot clock, since a container's /proc/uptime may count from its start."""
+    fields = read_text(Path(f"/proc/{pid}/stat")).rpartition(")")[2].split()
+    if not fields:
+        return None
+    return time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
 
 
 def _supervisord_state(folder: Path) -> ProcessState:

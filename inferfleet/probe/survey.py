@@ -3,33 +3,39 @@
 from __future__ import annotations
 
 import hashlib
-import http.client
 import os
 import re
 import sys
 from collections.abc import Sequence
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
+from inferfleet.probe.checkpoints import latest_proof, show_checkpoint
 from inferfleet.probe.containers import image_id, our_images
-from inferfleet.probe.endpoint import Endpoint, endpoints, port_problem
+from inferfleet.probe.endpoint import endpoints, is_healthy, port_problem
+from inferfleet.probe.gateways import describe_gateway
+from inferfleet.probe.history import deploying
 from inferfleet.probe.layout import (
+    LAST,
+    MARKER,
+    OPEN,
     STORES,
     Layout,
     ServiceFolder,
+    digest_of,
     finished_items,
     link_name,
+    read_json,
     read_text,
 )
 from inferfleet.probe.leftovers import leftovers
 from inferfleet.probe.ports import closable_ports, is_exposed, listening_ports, port_owners
 from inferfleet.probe.queries import ask, ask_as_engine
-from inferfleet.probe.supervisors import process_state
+from inferfleet.probe.supervisors import mask_secrets, process_state, uptime
 from inferfleet.probe.system import describe_system
 
-HEALTH_TIMEOUT = 5
 MAX_TEXT_BYTES = 8 << 20
 
 
@@ -56,7 +62,7 @@ def survey(
     return {
         "root": str(layout.root),
         "supervisor": layout.supervisor,
-        "installed": (layout.root / "lock").exists() or bool(layout.services()),
+        "installed": layout.lock_file.exists() or bool(layout.services()),
         "machine": {**_machine(), **({"cards": ask(card_query)} if card_query else {})},
         "system": describe_system(layout, driver),
         "stores": {**stores, "images": our_images(layout)},
@@ -65,12 +71,21 @@ def survey(
         "paths": {path: list_files(Path(path)) for path in paths},
         "port_problems": problems,
         "port_owners": port_owners([port for port, problem in problems.items() if problem]),
-        "services": {service.name: _service(service) for service in layout.services()},
+        **survey_services(layout),
+        "deploying": deploying(layout),
         "system_services": [service.name for service in out_of_reach],
         "texts": {path: small_text(Path(path)) for path in texts},
         "queries": {name: ask_as_engine(layout, **query) for name, query in queries},
         "listening": listening_ports(),
         "firewall": closable_ports(layout) if firewall else None,
+    }
+
+
+def survey_services(layout: Layout) -> dict[str, Any]:
+    """The part of the survey that a deploy changes."""
+    return {
+        "services": {service.name: _service(service) for service in layout.services()},
+        "gateways": {gateway.path.name: describe_gateway(gateway) for gateway in layout.gateways()},
     }
 
 
@@ -151,8 +166,9 @@ def _service(service: ServiceFolder) -> dict[str, Any]:
     replicas = []
     for replica in service.replicas():
         process = process_state(service, replica)
-        answers = process.running and replica in reachable and _answers(reachable[replica])
-        replicas.append({**asdict(process), "answers": answers})
+        answers = process.running and replica in reachable and is_healthy(reachable[replica])
+        replicas.append({**asdict(process), "answers": answers, "uptime": uptime(process.pid)})
+    passed = latest_proof(service, link_name(service.current))
     files = (path for path in service.current.rglob("*") if path.is_file())
     return {
         "fleet": state.get("fleet"),
@@ -162,6 +178,16 @@ def _service(service: ServiceFolder) -> dict[str, Any]:
         "digests": {str(file.relative_to(service.current)): file_digest(file) for file in files},
         "unit_digest": file_digest(service.unit_file),
         "secrets_digest": file_digest(service.secrets_file),
+        "written": read_json(service.current / MARKER),
+        "unit_is_own": file_digest(service.unit_file)
+        == file_digest(service.current / "unit.service"),
+        "launch": mask_secrets(service, read_text(service.current / "launch-0.sh")),
+        "secrets": {name: digest_of(value) for name, value in service.secrets().items()},
+        "started": state.get("started"),
+        "gateway_address": read_text(service.gateway_file).strip() or None,
+        "before": show_checkpoint(service, OPEN),
+        "last": show_checkpoint(service, LAST),
+        "passed": (passed and read_json(service.proof(passed) / "proof.json")) or None,
         "stale": state.get("stale", False),
         "replicas": replicas,
         "proof": service.current_proof() or None,
@@ -170,12 +196,3 @@ def _service(service: ServiceFolder) -> dict[str, Any]:
         "paused_by": state.get("paused_by"),
         "exposed": is_exposed(service, [i for i, seen in enumerate(replicas) if seen["running"]]),
     }
-
-
-def _answers(endpoint: Endpoint) -> bool:
-    """Ask the health route, which runs no model, so a survey puts no load on a server."""
-    connection = http.client.HTTPConnection(endpoint.address, endpoint.port, HEALTH_TIMEOUT)
-    with suppress(OSError, http.client.HTTPException), closing(connection):
-        connection.request("GET", endpoint.health_route, headers=endpoint.headers)
-        return connection.getresponse().status == 200
-    return False

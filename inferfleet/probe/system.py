@@ -24,7 +24,7 @@ from inferfleet.probe.layout import (
 from inferfleet.probe.packages import installed_packages, package_manager
 from inferfleet.probe.queries import ask
 
-PROGRAMS = ("habana-container-runtime", "nft", "nvidia-ctk")
+PROGRAMS = ("habana-container-runtime", "haproxy", "nft", "nvidia-ctk")
 DEVICES = (
     *("/dev/accel/accel*", "/dev/infiniband/uverbs*"),
     *("/dev/nvidia[0-9]*", "/dev/nvidiactl", "/dev/nvidia-uvm"),

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
+from inferfleet.probe.asking import answer, garble_complaint, pass_check, take_samples
 from inferfleet.probe.client import Client, Dialect, Record
 from inferfleet.probe.endpoint import endpoints
 from inferfleet.probe.engine_logs import explain
@@ -22,9 +23,12 @@ from inferfleet.probe.metrics import read_counters, speculation_figures
 from inferfleet.probe.ready import wait_until_generating
 from inferfleet.probe.summary import summarize
 from inferfleet.probe.supervisors import is_alive, process_state
+from inferfleet.probe.traffic import requests_of_others
 
 WATCH_SECONDS = 0.5
 MAX_PATIENCE = 600
+SIGHTING_SECONDS = 0.05
+OTHERS_SHARE = 0.1
 
 
 @dataclass(frozen=True)
@@ -63,11 +67,28 @@ async def ask(
     subject: Subject, dialect: dict[str, Any], prompt: str, max_tokens: int, chat: bool
 ) -> list[str]:
     clients = subject.clients(dialect)
-    replies = await asyncio.gather(*(client.ask(prompt, max_tokens, chat) for client in clients))
-    for record, _ in replies:
-        if record.error:
-            raise Failure(f"no answer to {json.dumps(prompt, ensure_ascii=False)}: {record.error}")
-    return [text for _, text in replies]
+    return list(await asyncio.gather(*(answer(one, prompt, max_tokens, chat) for one in clients)))
+
+
+async def sample(subject: Subject, dialect: dict[str, Any], load: dict[str, int]) -> list[Any]:
+    """Each replica's replies to the prompts by which garbled output is found."""
+    clients = subject.clients(dialect)
+    return list(await asyncio.gather(*(take_samples(client, load) for client in clients)))
+
+
+async def verify(subject: Subject, proof: dict[str, Any]) -> dict[str, Any]:
+    """Take a release that has started again through what its own proof asked, but for measuring."""
+    quirks = {key: value for key, value in proof["dialect"].items() if key != "model"}
+    dialect = await ready(subject, quirks.pop("fixed_length"), quirks.pop("extra"), quirks)
+    for check in proof.get("answers", []):
+        await asyncio.gather(*(pass_check(client, check) for client in subject.clients(dialect)))
+    for replies in await sample(subject, dialect, proof["workload"]) if "samples" in proof else ():
+        if fault := garble_complaint(replies, dialect["api"]):
+            raise Failure(fault)
+    summary = await warm_up(subject, dialect, proof["workload"])
+    if summary["failed"]:
+        raise Failure(f"its warm-up failed: {next(iter(summary['error_counts']))}")
+    return dialect
 
 
 async def warm_up(
@@ -84,22 +105,45 @@ async def benchmark(
     subject: Subject,
     dialect: dict[str, Any],
     load: dict[str, int],
-    proof: str,
+    proof: str | None,
     speculation: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    """`speculation` names the engine's two counters, and the port of each replica's metrics."""
+    """`speculation` names the engine's two counters, and the port of each replica's metrics.
+
+    The records are kept with `proof`, if one is named.
+    """
     before = await read_counters(subject.service, **speculation) if speculation else None
-    by_replica = await _load_all(subject, dialect, Load(**load), "requests")
+    loading = asyncio.ensure_future(_load_all(subject, dialect, Load(**load), "requests"))
+    other_traffic = await _sees_others(subject.service, loading)
+    by_replica = await loading
     after = await read_counters(subject.service, **speculation) if speculation else None
     pooled = [record for records in by_replica for record in records]
     began = min(record.start for record in pooled)
-    for replica, records in enumerate(by_replica):
+    for replica, records in enumerate(by_replica) if proof else ():
         rows = (asdict(replace(record, start=round(record.start - began, 6))) for record in records)
-        path = records_file(subject.service, proof, replica)
+        path = records_file(subject.service, proof or "", replica)
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text("".join(json.dumps(row) + "\n" for row in rows))
     summary = {"max_concurrency": load["concurrency"], **summarize(pooled, Load(**load))}
+    if other_traffic is not None:
+        summary["other_traffic"] = other_traffic
     return {**summary, **speculation_figures(before, after)}
+
+
+async def _sees_others(service: ServiceFolder, loading: asyncio.Future[Any]) -> bool | None:
+    """Whether others' requests are under way for more of the time than health checks would be."""
+    ports, sightings = service.manifest()["ports"], []
+    while not loading.done():
+        began = time.perf_counter()
+        requests = requests_of_others(ports, quiet_ms=int(1000 * SIGHTING_SECONDS))
+        if requests is None:
+            return None
+        sightings.append(bool(requests))
+        # Among thousands of streams a look takes long, and must not take the client's time.
+        await asyncio.wait(
+            [loading], timeout=max(SIGHTING_SECONDS, 50 * (time.perf_counter() - began))
+        )
+    return sum(sightings) >= max(2, OTHERS_SHARE * len(sightings))
 
 
 async def _load_all(
@@ -122,7 +166,7 @@ async def _load_all(
 
 
 TASKS: dict[str, Callable[..., Awaitable[Any]]] = {
-    task.__name__: task for task in (ready, ask, warm_up, benchmark)
+    task.__name__: task for task in (ready, ask, sample, warm_up, benchmark, verify)
 }
 
 

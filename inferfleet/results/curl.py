@@ -12,21 +12,27 @@ from inferfleet.results.standing import Standing
 
 
 def curl_line(standing: Standing, service: Service, ssh: Ssh, address: str) -> str:
-    """`address` is what the host's name stands for, which differs for an alias in ssh_config."""
+    """`address` is what the host's name stands for, which differs for an alias in ssh_config.
+
+    With a gateway, it is the gateway's.
+    """
     dialect = Dialect(**standing.proof["dialect"])
     hello = "1, 15043, 29892" if dialect.prompts == "ids as text" else "Hello, my name is"
     asked = next(iter(standing.proof.get("answers", [])), {"prompt": hello})
     route, body = dialect.request(asked["prompt"], 32, bool(asked.get("chat")))
 
     bind, port = standing.manifest["bind"], standing.manifest["ports"][0]
-    listening = ipaddress.ip_address(bind)
-    remote = standing.host != LOCAL
+    host, scheme = standing.host, "http"
+    if gateway := service.gateway:
+        host, bind, port = gateway.host, gateway.bind, gateway.front_port
+        scheme += "s" * bool(gateway.tls)
+    listening, remote = ipaddress.ip_address(bind), host != LOCAL
     target = address if remote and listening.is_unspecified else own_address(bind)
-    words = ["curl", "-sS", f"http://{authority(target, port)}{route}"]
+    words = ["curl", "-sS", f"{scheme}://{authority(target, port)}{route}"]
     words += ["-H", "Content-Type: application/json", "-d", json.dumps(body, ensure_ascii=False)]
     line = shlex.join([*words, "-H", "@-"] if service.api_key else words)
     if remote and listening.is_loopback:
-        line = f"{_ssh(standing.host, ssh)} {_quote_readably(line)}"
+        line = f"{_ssh(host, ssh)} {_quote_readably(line)}"
     if service.api_key:
         # Through a pipe from a shell builtin, so that the key shows in no process list.
         line = f"printf 'Authorization: Bearer %s' {_secret(service.api_key)} | {line}"

@@ -70,8 +70,9 @@ def _summary(standing: Standing) -> dict[str, Any]:
         "measured_in": proof.get("run"),
         "model_id": proof.get("dialect", {}).get("model"),
         "workload": proof.get("workload"),
+        **({"gate": standing.gate} if standing.gate else {}),
         **standing.figures,
-        **{key: proof[key] for key in ("answers", "warm_up") if key in proof},
+        **{key: proof[key] for key in ("answers", "samples", "warm_up") if key in proof},
     }
 
 

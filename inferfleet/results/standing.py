@@ -12,6 +12,9 @@ class Standing:
     state: str = "unreachable"
     release: str | None = None
     previous: str | None = None
+    # The release that this run started and then took back, and the gate that it failed here.
+    tried: str | None = None
+    gate: str | None = None
     # The release's description of itself: engine, runtime, model and ports.
     manifest: dict[str, Any] = field(default_factory=dict)
     packages: list[str] = field(default_factory=list)

@@ -9,6 +9,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from inferfleet.plan.speed import throughput
 from inferfleet.results.standing import Standing
 
 MAX_NAMED_HOSTS = 5
@@ -18,6 +19,7 @@ _COLOURS = {
     **dict.fromkeys(("stopped", "removed", "batch running", "batch ended"), "cyan"),
     **dict.fromkeys(("not installed", "paused"), "yellow"),
 }
+_COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -34,16 +36,22 @@ def print_standings(console: Console, standings: Sequence[Standing]) -> None:
         console.print(Text(f"Results: {folder}"), soft_wrap=True)
 
 
+def new_table(*columns: Column) -> Table:
+    return Table(
+        *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
+    )
+
+
+def state_cell(state: str) -> Text:
+    return Text(state, style=_COLOURS.get(state, "red"))
+
+
 def _table(standings: Sequence[Standing]) -> Table:
-    table = Table(
+    table = new_table(
         *(Column(name, overflow="fold") for name in ("host", "service", "release", "state")),
         Column("tokens/s", justify="right", no_wrap=True),
         Column("first token", justify="right"),
         Column("results"),
-        box=box.SIMPLE_HEAD,
-        show_edge=False,
-        pad_edge=False,
-        collapse_padding=True,
     )
     for standing in standings:
         figures = standing.figures if standing.state in ("serving", "done") else {}
@@ -51,7 +59,7 @@ def _table(standings: Sequence[Standing]) -> Table:
             Text(standing.host),
             Text(standing.service),
             Text(standing.release or "-"),
-            Text(standing.state, style=_COLOURS.get(standing.state, "red")),
+            state_cell(standing.state),
             f"{tokens_per_second(figures):,.1f}" if figures else "-",
             f"{figures['median_ttft_ms']:,.0f} ms" if "median_ttft_ms" in figures else "-",
             Text(str(standing.results or "-")),
@@ -61,7 +69,7 @@ def _table(standings: Sequence[Standing]) -> Table:
 
 def tokens_per_second(figures: Mapping[str, Any]) -> float:
     """Those that came out or, for embeddings, those that went in."""
-    return float(figures.get("output_throughput", figures.get("total_token_throughput", 0)))
+    return throughput(figures)
 
 
 def proof_lines(standing: Standing, run: str) -> Iterator[str]:
@@ -70,8 +78,8 @@ def proof_lines(standing: Standing, run: str) -> Iterator[str]:
     when = "" if proof["run"] == run else f", as proved in run {proof['run']}"
     yield f"{standing.service} on {standing.host}{when}:"
     for asked in proof.get("answers", []):
-        yield f"  asked     {_one_line(asked['prompt'])}"
-        yield f"  answered  {_one_line(asked['answers'][0])}"
+        yield f"  asked     {one_line(asked['prompt'])}"
+        yield f"  answered  {one_line(asked['answers'][0])}"
     if figures := standing.figures:
         load = proof["workload"]
         out = f" and {load['output_tokens']} out" if load["output_tokens"] else ""
@@ -98,11 +106,15 @@ def name_hosts(hosts: Sequence[str]) -> str:
     return ", ".join(hosts[:MAX_NAMED_HOSTS]) + (f" and {more} more" if more > 0 else "")
 
 
+def printable(text: str) -> str:
+    """Without colours, or anything else that a host could steer the terminal by."""
+    return _CONTROL.sub("", _COLOUR_CODE.sub("", text))
+
+
 def plain(text: str) -> str:
-    """Without what a host could steer the terminal by."""
-    return _CONTROL.sub("", text).strip()
+    return printable(text).strip()
 
 
-def _one_line(text: str) -> str:
+def one_line(text: str, most: int = 200) -> str:
     line = " ".join(plain(text).split())
-    return line if len(line) <= 200 else line[:200] + "..."
+    return line if len(line) <= most else line[:most] + "..."

@@ -8,11 +8,13 @@ from inferfleet.steps.inventory import load_inventory
 from inferfleet.steps.lifecycle import remove, require_serving, stop
 from inferfleet.steps.proving import benchmark, check_answers, warm_up
 from inferfleet.steps.pruning import prune
+from inferfleet.steps.restarting import restart, roll_back
 from inferfleet.steps.results import collect
 from inferfleet.steps.rollout import roll_out
 from inferfleet.steps.run import HostPlan
 from inferfleet.steps.server import Server
 from inferfleet.steps.staging import fetch_models, install_runtimes, write_releases
+from inferfleet.steps.status import report_history, report_status
 from inferfleet.steps.surveying import survey
 
 __all__ = [
@@ -30,8 +32,12 @@ __all__ = [
     "load_inventory",
     "prune",
     "remove",
+    "report_history",
     "report_problems",
+    "report_status",
     "require_serving",
+    "restart",
+    "roll_back",
     "roll_out",
     "run_batch",
     "stage_driver",

@@ -26,6 +26,10 @@ from inferfleet.steps.ssh import reconnect, transport_of
 T = TypeVar("T")
 
 RECONNECT_PAUSES = (0, 2, 5)
+# In a rollout, where giving up on a host would undo the whole fleet's work.
+PATIENT_PAUSES = (0, 1, 2, 2, 5, 5, 5, 10, 10, 20, 30, 30)
+# Well within the lock's lease.
+PING_SECONDS = 2
 
 # Reads the zipapp from standard input into a file with no name, so that it leaves nothing behind.
 _BOOTSTRAP = "; ".join(
@@ -66,6 +70,7 @@ class Agent:
         self.run = run
         self._link: Link | None = None
         self._wants_lock = False
+        self._pauses: tuple[int, ...] = RECONNECT_PAUSES
         # Another host's greenlet may call, to ask for files.
         self._turn = RLock()
 
@@ -88,7 +93,7 @@ class Agent:
             return self._converse(talk)
 
     def _converse(self, talk: Callable[[Link], T]) -> T:
-        pauses = iter(RECONNECT_PAUSES if self._link else ())
+        pauses = iter(self._pauses if self._link else ())
         while True:
             try:
                 self._link = self._link or self._start()
@@ -106,11 +111,21 @@ class Agent:
         if not self._wants_lock:
             self.call("lock", **self._claim())
             self._wants_lock = True
+            gevent.spawn(self._keep_pinging)
+
+    def persevere(self) -> None:
+        self._pauses = PATIENT_PAUSES
 
     def close(self) -> None:
         if self._link:
             self._link.close()
         self._link = None
+
+    def _keep_pinging(self) -> None:
+        while True:
+            gevent.sleep(PING_SECONDS)
+            if self._link:
+                self._link.ping()
 
     def _claim(self) -> dict[str, Any]:
         return {"run": self.run, "operator": operator()}
@@ -124,7 +139,7 @@ class Agent:
         try:
             link.send(b"%d\n%s" % (len(zipapp()), zipapp()))
             if self._wants_lock:
-                link.call("lock", self._claim())
+                link.call("lock", {**self._claim(), "resumes": True})
         except Failure:
             link.close()
             raise

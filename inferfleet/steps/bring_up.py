@@ -1,22 +1,21 @@
-"""One host's part in a rollout: switch each server, wait for it, and prove it."""
+"""What `serve` does to one service on one host: switch it, wait for it, and prove it."""
 
 import traceback
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
 from inferfleet.errors import Failure
-from inferfleet.plan.survey import Survey
+from inferfleet.plan.checks import takes_over
 from inferfleet.probe.layout import items_of
-from inferfleet.steps.drivers import start_again, swap_driver
-from inferfleet.steps.link import LinkLost
-from inferfleet.steps.planning import servers
-from inferfleet.steps.results import bring_home
-from inferfleet.steps.run import HostPlan
+from inferfleet.steps.baselines import is_comparable, measure_baseline, stored_baseline
+from inferfleet.steps.drivers import running_driver
+from inferfleet.steps.gates import gate
 from inferfleet.steps.server import Server
+from inferfleet.steps.slot import Slot, slot_of
 from inferfleet.steps.staging import supervisord_item, write_release
+from inferfleet.steps.turns import Move
 
 PROOF_FORMAT = 1
 
@@ -25,11 +24,15 @@ ProvingStep = Callable[[Server], None]
 
 
 @dataclass(frozen=True)
-class Task:
+class Task(Move):
     """A server that is not yet as it should be, and the steps that must prove it."""
 
     server: Server
     prove: Sequence[ProvingStep]
+
+    @property
+    def slot(self) -> Slot:
+        return slot_of(self.server.plan, self.server.name)
 
     @property
     def step_names(self) -> list[str]:
@@ -45,9 +48,20 @@ class Task:
         return self.needs_proof or seen.exposed or not seen.answers
 
     @property
+    def takes_over(self) -> bool:
+        return takes_over(self.server.service, self.server.deployment.seen)
+
+    @property
+    def interrupts(self) -> bool:
+        if self.takes_over:
+            return not self.slot.seen.before
+        return self.needs_proof and super().interrupts
+
+    @property
     def description(self) -> str:
         name, deployment = self.server.name, self.server.deployment
         if reason := deployment.start_reason:
+            reason = "takes over" if self.takes_over else reason
             return f"start and prove release {deployment.release.id} of {name} ({reason})"
         if deployment.seen.exposed:
             return f"close the internal ports of {name} again"
@@ -55,82 +69,126 @@ class Task:
             return f"prove release {deployment.release.id} of {name}, without a restart"
         return f"wait for {name}, which runs but does not answer"
 
+    def withdraw(self) -> None:
+        server, slot = self.server, self.slot
+        if server.deployment.start_reason:
+            server.plan.agent.call("require_staged", **start_order(server))
+        if self.needs_proof:
+            slot.drain()
+        before, seen = slot.checkpoint, server.deployment.seen
+        server.before = before
+        server.is_changed = bool(before) and self._differs_from_before()
+        is_gated = (
+            "benchmark" in self.step_names and server.service.rollout.max_slowdown is not None
+        )
+        if not (before and before.proof and server.is_changed and is_gated and self.needs_proof):
+            return
+        still_runs = slot.restarts is not None and seen.answers and seen.current == before.release
+        is_wanted = not stored_baseline(server.service, before.proof)
+        is_as_it_was = still_runs and seen.started == before.state.get("started")
+        if is_wanted and is_as_it_was and is_comparable(server.service, before):
+            measure_baseline(slot, before)
 
-def take_turns(tasks: list[Task]) -> None:
-    """One after another, so that none is measured while another loads. Stops at a failure."""
-    plan, stopped = tasks[0].server.plan, []
-    try:
-        plan.agent.lock()
-        if tasks[0].server.deployment.new_driver:
-            with plan.timed("driver"):
-                stopped = swap_driver(plan)
-        for task in tasks:
-            plan.host.log(task.description)
-            _attempt(task)
-        if len(plan.services) > 1:
-            _check_neighbours(plan)
-    except LinkLost as lost:
-        for task in tasks:
-            task.server.standing.state = "unreachable"
-        plan.fail(f"{lost} Run again to finish what was begun.")
-    except Failure as failure:
-        plan.fail(failure)
-        with suppress(Failure):
-            start_again(plan, stopped)
-        # pyinfra gives a failed host no later step, so what did pass is fetched now.
-        for task in tasks:
-            if task.server.proof and not task.server.standing.results:
-                with suppress(Failure):
-                    bring_home(task.server)
+    def stop(self) -> None:
+        server, slot = self.server, self.slot
+        if not server.deployment.start_reason:
+            return
+        with server.plan.timed("switch"):
+            # Or a reboot would start it on half a driver.
+            slot.halt(for_good=bool(server.deployment.new_driver))
+            if self.takes_over:
+                command, ports = server.service.rollout.replaces, list(server.service.ports)
+                slot.complaint = slot.call("replace", command=command, ports=ports)
 
+    def bring_back(self) -> None:
+        server, slot = self.server, self.slot
+        deployment, standing = server.deployment, server.standing
+        if deployment.start_reason:
+            with server.plan.timed("switch"):
+                self._switch()
+        elif deployment.seen.exposed:
+            slot.call("close_ports")
+        elif not deployment.seen.proof and not deployment.seen.answers:
+            # An interrupted run started it, and it has yet to come up.
+            standing.state = "starting"
+        server.restarts = slot.restarts or server.restarts
+        if self.needs_proof:
+            self._begin_proof()
+        self._await_ready()
+        if self.needs_proof:
+            standing.state = "unproven"
+            for name, step in zip(self.step_names, self.prove, strict=True):
+                with server.plan.timed(name.replace("_", " ")), gate(name):
+                    _pass_through(step, server)
+            slot.call("set_proof", release=deployment.release.id, proof=server.proof)
+            slot.note("passed")
+        standing.state = "serving"
+        slot.admit()
 
-def _attempt(task: Task) -> None:
-    try:
-        _bring_up(task)
-    except LinkLost:
-        raise
-    except Failure as failure:
-        raise Failure(f"{task.server.name}: {failure}{_after_failure(task.server)}") from None
+    def _differs_from_before(self) -> bool:
+        before, deployment = self.slot.checkpoint, self.server.deployment
+        now = (deployment.release.id, running_driver(self.server.plan))
+        return bool(deployment.new_driver or (before and now != (before.release, before.driver)))
 
+    def _switch(self) -> None:
+        server, slot = self.server, self.slot
+        deployment, manifest = server.deployment, server.deployment.blueprint.manifest()
+        if server.is_replanned and not deployment.release_is_in_place:
+            write_release(server)
+        slot.await_room(manifest)
+        with gate("start"):
+            server.standing.previous = server.plan.agent.call("switch", **start_order(server))
+        slot.started(deployment.release.id, manifest)
+        slot.note("started", deployment.start_reason)
 
-def _check_neighbours(plan: HostPlan) -> None:
-    """A service that starts can take the memory of one that was fine a moment ago."""
-    now = Survey.model_validate(plan.agent.call("survey", paths=[], ports=[]))
-    for server in servers(plan):
-        seen = now.service(server.name)
-        if not seen.running or seen.restarts != server.restarts:
-            notes = _after_failure(server)
-            raise Failure(f"{server.name}: the engine exited while another service started.{notes}")
+    def _begin_proof(self) -> None:
+        """Until the new proof is stored the host has none, so a run cut short is finished later."""
+        server, deployment = self.server, self.server.deployment
+        self.slot.call("set_proof", release=deployment.release.id, proof=None)
+        server.proof.update(
+            format=PROOF_FORMAT,
+            key=deployment.proof_key,
+            release=deployment.release.id,
+            driver=deployment.blueprint.hardware.driver,
+            run=server.plan.run.id,
+            began=datetime.now(UTC).isoformat(timespec="seconds"),
+            steps=self.step_names,
+            workload=server.load,
+            ready_timeout=server.service.rollout.ready_timeout,
+        )
+        server.standing.proof, server.standing.results = server.proof, None
 
-
-def _bring_up(task: Task) -> None:
-    server = task.server
-    plan, deployment, standing = server.plan, server.deployment, server.standing
-    if deployment.start_reason:
-        with plan.timed("switch"):
-            _switch(server)
-    elif deployment.seen.exposed:
-        plan.agent.call("close_ports", name=server.name)
-    elif not deployment.seen.proof and not deployment.seen.answers:
-        # An interrupted run started it, and it has yet to come up.
-        standing.state = "starting"
-    if task.needs_proof:
-        _begin_proof(task)
-    with plan.timed("wait until ready"):
+    def _await_ready(self) -> None:
+        server, deployment = self.server, self.server.deployment
         request = {
             "fixed_length": deployment.blueprint.engine.fixed_length,
             "extra": server.service.request,
             "quirks": deployment.launches[0].dialect,
         }
-        server.proof["dialect"] = server.probe("ready", "starting", **request)
-    server.log("ready")
-    if task.needs_proof:
-        standing.state = "unproven"
-        for name, step in zip(task.step_names, task.prove, strict=True):
-            with plan.timed(name.replace("_", " ")):
-                _pass_through(step, server)
-        _set_proof(server, server.proof)
-    standing.state = "serving"
+        with server.plan.timed("wait until ready"), gate("start"):
+            server.proof["dialect"] = server.probe("ready", "starting", **request)
+        server.log("ready")
+
+
+@dataclass(frozen=True)
+class Retirement(Move):
+    """A service that has left the fleet file. It is stopped, and stays installed."""
+
+    place: Slot
+
+    @property
+    def slot(self) -> Slot:
+        return self.place
+
+    @property
+    def description(self) -> str:
+        return f"stop {self.slot.name}, which has left the fleet file"
+
+    def stop(self) -> None:
+        self.slot.halt(for_good=True)
+
+    def bring_back(self) -> None:
+        self.slot.note("stopped", "it has left the fleet file")
 
 
 def _pass_through(step: ProvingStep, server: Server) -> None:
@@ -153,59 +211,10 @@ def start_order(server: Server) -> dict[str, Any]:
         "release": deployment.release.id,
         "secrets": deployment.secrets_file,
         "needs": [f"{kind}/{item}" for kind, item in needs],
+        "is_staged": not deployment.release_is_in_place,
         "origin": {
             "fleet": server.plan.run.origin,
             "supervisord": tool,
             "pin": pin and pin.model_dump(exclude_defaults=True),
         },
     }
-
-
-def _switch(server: Server) -> None:
-    plan, deployment, standing = server.plan, server.deployment, server.standing
-    if server.is_replanned and not deployment.release_is_in_place:
-        write_release(server)
-    standing.state = "switching"
-    standing.previous = plan.agent.call("switch", **start_order(server))
-    server.restarts = [0] * server.service.replicas
-    standing.state, standing.release = "starting", deployment.release.id
-    standing.manifest = deployment.blueprint.manifest()
-
-
-def _begin_proof(task: Task) -> None:
-    """Until the new proof is stored the host has none, so a run cut short is finished later."""
-    server = task.server
-    _set_proof(server, None)
-    server.proof.update(
-        format=PROOF_FORMAT,
-        key=server.deployment.proof_key,
-        release=server.deployment.release.id,
-        run=server.plan.run.id,
-        began=datetime.now(UTC).isoformat(timespec="seconds"),
-        steps=task.step_names,
-        workload=server.load,
-    )
-    server.standing.proof, server.standing.results = server.proof, None
-
-
-def _set_proof(server: Server, proof: dict[str, Any] | None) -> None:
-    release = server.deployment.release.id
-    server.plan.agent.call("set_proof", name=server.name, release=release, proof=proof)
-
-
-def _after_failure(server: Server) -> str:
-    """Fetch the evidence, and say what is left on the host."""
-    standing, notes = server.standing, []
-    never_came_up = standing.state == "starting"
-    standing.state = "failed"
-    with suppress(Failure):
-        bring_home(server)
-        notes.append(f"Its full log is under {standing.results}.")
-    if never_came_up:
-        # Or it would load the model again and again, for nothing.
-        with suppress(Failure):
-            server.plan.agent.call("stop", name=server.name)
-            notes.append("It has been stopped.")
-    if never_came_up and standing.previous:
-        notes.append(f"To go back to {standing.previous}, undo the change and serve again.")
-    return "\n" + " ".join(notes) if notes else ""

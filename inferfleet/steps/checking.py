@@ -2,15 +2,14 @@
 
 from collections.abc import Callable, Iterator
 
-from pyinfra import logger
-
 from inferfleet.errors import Failure, Problem
 from inferfleet.fleet.versions import agree
 from inferfleet.plan.checks import port_problems
 from inferfleet.plan.problems import driver_problems, install_problems
 from inferfleet.steps.finding_models import model_pin
+from inferfleet.steps.gateways import gateway_problems
 from inferfleet.steps.locking import lock_of
-from inferfleet.steps.planning import driver_of, is_serving, planned, refuse, servers
+from inferfleet.steps.planning import driver_of, is_serving, is_taken_over, planned, refuse, servers
 from inferfleet.steps.run import HostPlan, Run
 from inferfleet.steps.server import Server
 from inferfleet.steps.surveying import survey_fleet
@@ -21,12 +20,6 @@ def check(plan: HostPlan) -> None:
     run = plan.run
     run.once("check", lambda: refuse(run, _examine(run, _all_problems)))
     servers(plan)
-    for name, seen in plan.seen.services.items():
-        has_left = name not in plan.services and seen.fleet == run.origin
-        if has_left and not seen.stopped and not seen.is_batch:
-            logger.warning(
-                f"{plan.host.print_prefix}{name} has left the fleet file, but still runs"
-            )
 
 
 def report_problems() -> None:
@@ -72,13 +65,16 @@ def _driver_alone(plan: HostPlan) -> Iterator[Problem]:
 def _all_problems(plan: HostPlan) -> Iterator[Problem]:
     found: list[Problem] = []
     if driver := driver_of(plan):
-        found += [*install_problems(driver, plan.services), *driver_problems(driver)]
+        found += install_problems(driver, [*plan.services, *plan.dropped], is_taken_over(plan))
+        found += driver_problems(driver, is_taken_over(plan))
         found += [*_key_problems(plan), *_driver_against_lock(plan)]
     yield from found
     for name, service in plan.services.items():
-        for error in port_problems(name, service, plan.seen):
+        for error in port_problems(name, service, plan.seen, plan.dropped):
             keys = ("services", name, *error.keys)
             yield Problem.of("port", plan.run.file.document.message(keys, str(error)))
+    gateways = plan.run.once("gateway problems", lambda: list(gateway_problems(plan.run)))
+    yield from (problem for where, problem in gateways if where == plan.host.name)
     host = planned(plan.run)[plan.host.name]
     # Where the cause is known, the vendor tool's complaint adds nothing.
     knows_why = any(one.is_error and one.check in ("driver", "secure boot") for one in found)

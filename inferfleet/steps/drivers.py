@@ -1,5 +1,6 @@
 """Installs the driver: at once on an idle host, and in the rollout on one that serves."""
 
+from collections.abc import Callable
 from functools import partial
 
 from pyinfra.api.operation import OperationMeta
@@ -38,33 +39,54 @@ def install_driver(plan: HostPlan) -> OperationMeta:
     return added
 
 
-def swap_driver(plan: HostPlan) -> list[str]:
-    """Stop the host's services, which it returns, and change the driver. A failure undoes both."""
-    old, order = _driver(plan), _download(plan)
-    stopping = [name for name in plan.services if not plan.seen.service(name).stopped]
+def swap_driver(plan: HostPlan) -> None:
+    """Change the driver of a host whose services are stopped, and try their runtimes on it."""
+    old = _driver(plan)
     plan.host.log(_installing(old))
-    for name in stopping:
-        plan.agent.call("stop", name=name)
-        plan.standing(name).state = "stopped"
     try:
-        driver_change.swap(plan, old, order)
-        replan(plan)
-        for server in (one for one in servers(plan) if one.deployment.has_new_runtime):
-            write_release(server)
-            try_runtime(server)
+        with plan.timed("driver"):
+            _install_and_replan(plan)
+            for server in (one for one in servers(plan) if one.deployment.has_new_runtime):
+                write_release(server)
+                try_runtime(server)
     except LinkLost:
         raise
     except Failure as failure:
-        outcome = _restore(plan, old, stopping)
-        raise Failure(f"cannot serve on driver {old.wanted}: {failure}\n{outcome}") from None
-    return stopping
+        raise Failure(f"cannot serve on driver {old.wanted}: {failure}") from None
 
 
-def start_again(plan: HostPlan, services: list[str]) -> None:
-    """Those that the swap has stopped, and that nothing has been done about since."""
-    for name in (name for name in services if plan.standing(name).state == "stopped"):
-        plan.agent.call("start_again", name=name)
-        plan.standing(name).state = "starting"
+def loaded_driver(plan: HostPlan) -> str | None:
+    driver = _as_found(plan)
+    return driver.loaded if driver else None
+
+
+def running_driver(plan: HostPlan) -> str | None:
+    """As a fleet file would name it."""
+    driver = _as_found(plan)
+    return driver.running if driver else None
+
+
+def driver_to_return_to(plan: HostPlan, version: str | None) -> Driver | None:
+    """None if the host has that version, or has a driver that inferfleet does not manage."""
+    driver = _as_found(plan)
+    if not (driver and driver.wanted and version):
+        return None
+    old = driver.asking(driver=version)
+    return old if old.needs_install else None
+
+
+def prepare_return(plan: HostPlan, version: str | None) -> Callable[[], None] | None:
+    """Download an earlier driver, if the host has another now. Returns what swaps it in."""
+    if version and (driver := _as_found(plan)) and driver.wanted:
+        driver_change.look_again(plan, driver)
+    if not (old := driver_to_return_to(plan, version)):
+        return None
+    return partial(driver_change.swap, plan, old, driver_packages.download(plan, old))
+
+
+def _as_found(plan: HostPlan) -> Driver | None:
+    """Without the lock file, which may be stale when a rollback is wanted."""
+    return driver_of(plan, plan.run.file.fleet.groups[plan.group].accelerator)
 
 
 def _installing(driver: Driver) -> str:
@@ -112,17 +134,3 @@ def _install(plan: HostPlan) -> None:
 def _install_and_replan(plan: HostPlan) -> None:
     _install(plan)
     replan(plan)
-
-
-def _restore(plan: HostPlan, old: Driver, services: list[str]) -> str:
-    """Say what the host is left with."""
-    try:
-        back = driver_change.look_again(plan, _way_back(old))
-        if not old.loaded or (back.needs_install and not old.runs_its_packages):
-            return "Its services stay stopped: the old driver was not one that can be put back."
-        if back.needs_install:
-            driver_change.swap(plan, back, driver_packages.download(plan, back))
-        start_again(plan, services)
-    except Failure as failure:
-        return f"Its services stay stopped, as driver {old.loaded} could not be put back: {failure}"
-    return f"The host has driver {old.loaded} as before, and its services have been started again."

@@ -16,7 +16,14 @@ from pyinfra.api.state import StateStage
 from inferfleet.errors import Failure
 from inferfleet.steps.console import Log, clear_bars, take_over_log
 from inferfleet.steps.run import Refusal, Run
-from inferfleet.steps.summary import record_run, show_problems, show_report, show_standings
+from inferfleet.steps.summary import (
+    record_run,
+    show_history,
+    show_problems,
+    show_report,
+    show_standings,
+    show_status,
+)
 
 UNCHANGED = "No host was changed."
 
@@ -37,7 +44,7 @@ def guard(run: Run) -> Iterator[None]:
     finally:
         run.tasks.kill(timeout=5)
         clear_bars()
-        for plan in run.plans.values():
+        for plan in (*run.plans.values(), *run.outsiders):
             plan.agent.close()
     raise SystemExit(_conclude(run, log, ending))
 
@@ -73,25 +80,33 @@ def _conclude(run: Run, log: Log, ending: BaseException | None) -> int:
     cause = getattr(ending, "exception", ending)
     verdict, unexpected = _verdict(run, cause, executed)
     try:
-        record_run(run, failed=bool(verdict or run.failures or unexpected))
+        record_run(run, failed=bool(verdict or run.failures or run.verdicts or unexpected))
     except Failure as failure:
         verdict = verdict or str(failure)
     if run.report and run.goal in (None, "check") and not (unexpected or run.interrupted_by):
         return show_report(run, None if verdict == UNCHANGED else verdict)
-    if executed or (run.dry and not verdict and not run.serves):
+    is_whole = not (unexpected or run.interrupted_by) and verdict in (None, UNCHANGED)
+    if is_whole and (run.status or (run.goal is None and run.asks_for("status"))):
+        return show_status(run)
+    if run.goal == "report history" and is_whole:
+        show_history(run)
+    elif run.goal == "show logs":
+        verdict = None if run.interrupted_by else verdict
+    elif executed or (run.dry and not verdict and not run.serves):
         show_standings(run)
     show_problems(run, verdict)
     if unexpected and ending:
         raise ending
     if run.interrupted_by:
         return 128 + run.interrupted_by
-    return 1 if verdict or run.failures else 0
+    return 1 if verdict or run.failures or run.verdicts else 0
 
 
 def _verdict(run: Run, cause: object, executed: bool) -> tuple[str | None, bool]:
     """What to say last, and whether pyinfra should go on to report `cause` in its own way."""
     if run.interrupted_by:
-        advice = "Run it again to finish what was begun." if executed else UNCHANGED
+        undo = ", or rollback to undo it" * run.serves
+        advice = f"Run it again to finish what was begun{undo}." if executed else UNCHANGED
         return f"Interrupted. {advice}", False
     if isinstance(cause, Refusal | Failure) and not executed:
         return f"{cause}\n{UNCHANGED}".strip(), False

@@ -23,7 +23,8 @@ def load_inventory() -> dict[str, list[Any]]:
         file = load_fleet(fleet_path())
         warnings = check_fleet(file)
         run = Run(file, context.params, _selected_hosts(file.fleet, context.params))
-        run.report = _report_format(context.params)
+        # Known from the start, so that `check` reports even when no host answers.
+        run.report = run.asks_for("problems")
         _refuse_prompt_without_terminal(run)
         everyone = [(name, _data(file, name, run)) for name in file.fleet.hosts]
     except Failure as failure:
@@ -34,14 +35,8 @@ def load_inventory() -> dict[str, list[Any]]:
     return {"all": everyone} | {name: group.hosts for name, group in file.fleet.groups.items()}
 
 
-def _report_format(options: dict[str, Any]) -> str | None:
-    """Known from the start, so that `check` reports even when no host answers."""
-    chosen = dict(pair.partition("=")[::2] for pair in options["data"] or ()).get("problems")
-    return chosen if chosen in ("table", "json") else None
-
-
 def _data(file: FleetFile, host: str, run: Run) -> dict[str, Any]:
-    if host == LOCAL or host not in run.hosts:
+    if host == LOCAL or not (host in run.hosts or file.fleet.gateways_on(host)):
         return {}
     name = next(name for name, group in file.fleet.groups.items() if host in group.hosts)
     with file.at("groups", name, "ssh"):

@@ -1,10 +1,11 @@
-"""The steps of status, stop and remove."""
+"""The steps of stop and remove, and the one that requires a fleet to be serving."""
 
 from functools import partial
 
 from pyinfra import logger
 from pyinfra.api.operation import OperationMeta
 
+from inferfleet.plan.survey import SeenGateway
 from inferfleet.steps.changes import Change, apply
 from inferfleet.steps.run import HostPlan
 
@@ -26,17 +27,19 @@ def stop(plan: HostPlan) -> OperationMeta:
         # A batch's job may be at work, or have a service paused, while its engine is not up.
         if not plan.seen.service(name).stopped or plan.seen.service(name).is_batch
     ]
-    return apply(plan, "Stop services", changes)
+    up = [name for name in _our_gateways(plan) if plan.seen.gateways[name].enabled]
+    return apply(plan, "Stop services", _ending_gateways(plan, "stop", up) + changes)
 
 
 def remove(plan: HostPlan) -> OperationMeta:
     """Remove this fleet's services and, unless another fleet's remain, all that they share."""
     plan.run.pursue("remove")
-    ours = _our_services(plan)
-    changes = [
+    ours, gateways = _our_services(plan), _our_gateways(plan)
+    changes = _ending_gateways(plan, "remove", gateways) + [
         Change(f"remove {name}", partial(_end, plan, "remove", name, "removed")) for name in ours
     ]
-    if plan.seen.installed and len(ours) == len(plan.seen.services):
+    is_all = (len(ours), len(gateways)) == (len(plan.seen.services), len(plan.seen.gateways))
+    if plan.seen.installed and is_all:
         uninstall = partial(plan.agent.call, "uninstall")
         changes.append(Change(f"delete {plan.seen.root}, with its runtimes and models", uninstall))
     return apply(plan, "Remove services", changes)
@@ -53,6 +56,19 @@ def _our_services(plan: HostPlan) -> list[str]:
     return ours
 
 
+def _our_gateways(plan: HostPlan) -> list[str]:
+    def is_ours(name: str, seen: SeenGateway) -> bool:
+        return name in plan.gateways or not seen.record or seen.record.fleet == plan.run.origin
+
+    return [name for name, seen in plan.seen.gateways.items() if is_ours(name, seen)]
+
+
+def _ending_gateways(plan: HostPlan, verb: str, names: list[str]) -> list[Change]:
+    end = partial(plan.agent.call, f"{verb}_gateway")
+    return [Change(f"{verb} the gateway of {name}", partial(end, name=name)) for name in names]
+
+
 def _end(plan: HostPlan, verb: str, name: str, state: str) -> None:
     plan.agent.call(verb, name=name)
     plan.standing(name).state = state
+    plan.agent.call("note", name=name, event=state, release=plan.standing(name).release)

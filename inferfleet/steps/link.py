@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import paramiko
+from gevent.lock import Semaphore
 
 from inferfleet.agent.wire import MARK
 from inferfleet.errors import Failure
@@ -40,6 +41,7 @@ class Link:
         self.stream = stream
         self.process = process
         self._buffer = bytearray()
+        self._sending = Semaphore()
         self._stray_output: deque[str] = deque(maxlen=10)
         stream.settimeout(SILENCE_SECONDS)
 
@@ -77,9 +79,10 @@ class Link:
         report: Report | None = None,
     ) -> Any:
         request = {"verb": verb, "arguments": arguments, "size": payload and payload.size}
-        self.send(json.dumps(request).encode() + b"\n")
-        for block in payload.blocks if payload else ():
-            self.send(block)
+        with self._sending:
+            self.send(json.dumps(request).encode() + b"\n")
+            for block in payload.blocks if payload else ():
+                self.send(block)
         while "result" not in (reply := self._reply()):
             if "error" in reply:
                 raise Failure(reply["error"])
@@ -96,6 +99,12 @@ class Link:
             # Whatever the other end said before it went explains more than a broken pipe does.
             while True:
                 self._reply()
+
+    def ping(self) -> None:
+        """A sign of life, unless a request is going out, which is one. A call will find a fault."""
+        if not self._sending.locked():
+            with self._sending, suppress(*_LINK_ERRORS):
+                self.stream.sendall(b"\n")
 
     def close(self) -> None:
         """Hang up. The other end finishes what it is doing, which is not waited for long."""

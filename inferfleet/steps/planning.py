@@ -8,20 +8,31 @@ from inferfleet.accelerators import ACCELERATORS, Hardware
 from inferfleet.artifacts.local import attachments
 from inferfleet.engines import ENGINES
 from inferfleet.errors import Failure, Problem
+from inferfleet.fleet import Accelerator
 from inferfleet.fleet.secrets import read_secrets
-from inferfleet.plan.cards import place, uses_cards
-from inferfleet.plan.checks import check_blueprint, check_ports, check_runtime, check_sharing
+from inferfleet.plan.cards import Placing, place, uses_cards
+from inferfleet.plan.checks import (
+    check_blueprint,
+    check_ports,
+    check_runtime,
+    check_sharing,
+    takes_over,
+)
 from inferfleet.plan.deployments import Deployment
 from inferfleet.plan.drivers import Driver
 from inferfleet.plan.preview import hardware_of
 from inferfleet.plan.releases import Blueprint
 from inferfleet.plan.runtimes import plan_environment
+from inferfleet.results.table import name_hosts
 from inferfleet.steps.finding_models import find_model
 from inferfleet.steps.locking import accelerator_of, runtime_pin
 from inferfleet.steps.run import HostPlan, Refusal, Run
 from inferfleet.steps.server import Server
 
 T = TypeVar("T")
+
+_ALL_MUST_ANSWER = "Every host must answer. Leave one out with --exclude HOST."
+_TOO_MANY_ABSENT = "More hosts are unreachable than rollout.max_unreachable allows."
 
 
 @dataclass
@@ -42,9 +53,9 @@ def planned(run: Run) -> dict[str, Planned]:
 
 
 def _plan_fleet(run: Run) -> dict[str, list[Server]]:
-    if not any(plan.services for plan in run.plans.values()):
+    if not any(plan.services or plan.gateways or plan.dropped for plan in run.plans.values()):
         raise Refusal("The fleet file gives these hosts no service.")
-    _require_every_host(run)
+    require_hosts(run)
     refuse(run, {host: found.problems for host, found in planned(run).items()})
     return {host: found.servers for host, found in planned(run).items()}
 
@@ -59,14 +70,20 @@ def refuse(run: Run, problems: Mapping[str, Sequence[Problem]]) -> None:
         )
         if errors := [str(problem) for problem in found if problem.is_error]:
             run.plans[host].fail("\n".join(errors))
-    _require_every_host(run)
+    require_hosts(run)
     if run.failures:
         raise Refusal("")
 
 
-def _require_every_host(run: Run) -> None:
-    if len(run.plans) < len(run.hosts):
-        raise Refusal("Every host must answer. Leave one out with --exclude HOST.")
+def require_hosts(run: Run) -> None:
+    """Refuse the run if more of a group are unreachable than any of its services allows."""
+    fleet, absent = run.file.fleet, [host for host in run.hosts if host not in run.plans]
+    for host in absent:
+        allowed = [service.rollout.max_unreachable for service in fleet.services_on(host).values()]
+        if sum(other in fleet.hosts[host].hosts for other in absent) > min(allowed, default=0):
+            raise Refusal(_ALL_MUST_ANSWER if not any(allowed) else _TOO_MANY_ABSENT)
+    if absent:
+        run.warn([f"Going on without {name_hosts(absent)}, as rollout.max_unreachable allows."])
 
 
 def _plan_host(plan: HostPlan) -> Planned:
@@ -99,7 +116,7 @@ def replan(plan: HostPlan) -> None:
         with run.file.at("services", server.name):
             hardware = _hardware(plan)
             with run.file.at("services"):
-                cards = place(plan.services, hardware, plan.seen.held_cards)[server.name]
+                cards = _place(plan, hardware)[server.name]
             blueprint = replace(server.deployment.blueprint, hardware=hardware, cards=cards)
             server.become(server_of(plan, server.name, blueprint))
 
@@ -108,7 +125,8 @@ def for_services(
     run: Run, step: Callable[[HostPlan, str], T], names: Collection[str]
 ) -> dict[str, list[T]]:
     """Take `step` for each of the named services on each host, and refuse if any of them fails."""
-    _require_every_host(run)
+    if len(run.plans) < len(run.hosts):
+        raise Refusal(_ALL_MUST_ANSWER)
     results: dict[str, list[T]] = {host: [] for host in run.plans}
     for host, plan in run.plans.items():
         for name in (name for name in plan.services if name in names):
@@ -122,8 +140,8 @@ def for_services(
     return results
 
 
-def driver_of(plan: HostPlan) -> Driver | None:
-    accelerator = accelerator_of(plan)
+def driver_of(plan: HostPlan, accelerator: Accelerator | None = None) -> Driver | None:
+    accelerator = accelerator or accelerator_of(plan)
     if not (vendor := ACCELERATORS[accelerator.kind].vendor):
         return None
     on_cards = (s for s in plan.services.values() if uses_cards(s, accelerator.kind))
@@ -131,7 +149,20 @@ def driver_of(plan: HostPlan) -> Driver | None:
 
 
 def is_serving(plan: HostPlan) -> bool:
-    return not all(plan.seen.service(name).stopped for name in plan.services)
+    has_own = not all(plan.seen.service(name).stopped for name in plan.services)
+    return has_own or bool(plan.dropped) or is_taken_over(plan)
+
+
+def is_taken_over(plan: HostPlan) -> bool:
+    return any(takes_over(one, plan.seen.service(name)) for name, one in plan.services.items())
+
+
+def _place(plan: HostPlan, hardware: Hardware) -> Placing:
+    """On the cards that are free once the rollout has stopped what is to go."""
+    held = plan.seen.held_cards
+    freed = {card for name in plan.dropped for cards in held.pop(name, ()) for card in cards}
+    busy = () if is_taken_over(plan) else tuple(set(hardware.busy) - freed)
+    return place(plan.services, replace(hardware, busy=busy), held)
 
 
 def _hardware(plan: HostPlan) -> Hardware:
@@ -155,7 +186,7 @@ def _blueprint(
         if on_empty_host:
             placing = place(plan.services, replace(hardware, busy=()), held={})
         else:
-            placing = place(plan.services, hardware, seen.held_cards)
+            placing = _place(plan, hardware)
     engine, pin = ENGINES[service.engine], runtime_pin(plan, name)
     machine = seen.machine | {"images": seen.images}
     environment = plan_environment(service, engine, machine, seen.queries.get(name), pin)
@@ -173,7 +204,7 @@ def server_of(plan: HostPlan, name: str, blueprint: Blueprint) -> Server:
 def _server(plan: HostPlan, name: str, blueprint: Blueprint) -> tuple[Server, list[str]]:
     run, variable, driver = plan.run, blueprint.engine.key_variable, driver_of(plan)
     secrets = run.once(("secrets", name), lambda: read_secrets(blueprint.service, variable))
-    doubts = [*check_blueprint(blueprint), *check_ports(blueprint, plan.seen)]
+    doubts = [*check_blueprint(blueprint), *check_ports(blueprint, plan.seen, plan.dropped)]
     new_driver = driver.wanted if driver and driver.needs_install else None
     deployment = Deployment(blueprint, secrets, plan.seen, new_driver)
     return Server(plan, deployment), run.file.warnings(name, doubts)

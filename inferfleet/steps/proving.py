@@ -1,76 +1,144 @@
 """The steps that prove a release, for `roll_out(plan, prove=[...])`."""
 
-import json
-import math
 from typing import Any
 
 from inferfleet.errors import Failure
 from inferfleet.fleet import Check
+from inferfleet.plan.speed import Baseline, findings, is_worth_repeating, throughput
+from inferfleet.probe.answers import complaint, judge, known_words, quoted, texts_of
+from inferfleet.probe.asking import garble_complaint, show_samples
 from inferfleet.probe.logs import mask
-from inferfleet.results.table import tokens_per_second
+from inferfleet.steps.baselines import as_baseline, stored_baseline
+from inferfleet.steps.gates import GateFailure, gate
 from inferfleet.steps.server import Server
+
+_IF_MEANT = {
+    "output": "If that is how this model is meant to be, set rollout.allow_garbled: true.",
+    "slowdown": "If that is expected, as with a larger model, raise it or set it to null.",
+    "latency": "Lower the workload's concurrency, or raise the limit.",
+}
 
 
 def check_answers(server: Server) -> None:
-    """Every replica must answer each of the service's `checks` with the expected text."""
-    for check in server.service.checks:
-        if check.near and check.far:
-            _check_embeddings(server, check, check.near, check.far)
-        elif check.contains:
-            _check_text(server, check, check.contains)
-        server.log(f"answers {_quoted(check.prompt)} as it should")
+    """Every replica must give language, and the expected answer to each of the `checks`."""
+    # Without a tokenizer, an engine has no text to judge.
+    if not (
+        server.service.rollout.allow_garbled or server.proof["dialect"]["prompts"] == "ids as text"
+    ):
+        with gate("output"):
+            _check_output(server)
+    with gate("checks"):
+        for check in server.service.checks:
+            _check(server, check)
+            server.log(f"answers {quoted(check.prompt)} as it should")
 
 
-def _check_text(server: Server, check: Check, wanted: str) -> None:
-    answers = server.ask(check.prompt, check.max_tokens, check.chat)
-    shown = [mask(answer, server.deployment.secrets.values()) for answer in answers]
-    _note(server, check, shown)
-    for answer, masked in zip(answers, shown, strict=True):
-        if wanted not in answer:
-            raise Failure(
-                f"the answer to {_quoted(check.prompt)} should contain {_quoted(wanted)}, "
-                f"but is {_quoted(masked)}."
-            )
+def _check_output(server: Server) -> None:
+    dialect, secrets = server.proof["dialect"], server.deployment.secrets.values()
+    by_replica = server.probe("sample", "asking", **_load(server))
+    shown = [mask(reply, secrets) for reply in by_replica[0]]
+    server.proof["samples"] = [] if dialect["api"] == "embeddings" else shown
+    for replies in by_replica:
+        if fault := garble_complaint(replies, dialect["api"]) or _forgetting(server, replies):
+            raise Failure(f"{mask(fault, secrets)} {_IF_MEANT['output']}")
 
 
-def _check_embeddings(server: Server, check: Check, near: str, far: str) -> None:
-    replicas = zip(*map(server.embed, (check.prompt, near, far)), strict=True)
-    cosines = [(_cosine(own, close), _cosine(own, distant)) for own, close, distant in replicas]
-    shown = [f"cosine {a:.3f} to {_quoted(near)}, {b:.3f} to {_quoted(far)}" for a, b in cosines]
-    _note(server, check, shown)
-    for (to_near, to_far), text in zip(cosines, shown, strict=True):
-        if to_near <= to_far:
-            raise Failure(f"{_quoted(check.prompt)} should be nearer to the first, but has {text}.")
+def _forgetting(server: Server, replies: list[str]) -> str | None:
+    """Broken weights or kernels can give real words in no order, which only a comparison shows."""
+    before, model = server.before, server.deployment.blueprint.model.id
+    if not (before and before.proof and before.manifest.get("model", {}).get("id") == model):
+        return None
+    knew = known_words(before.proof.get("samples", []))
+    if not knew or known_words(replies) or server.proof["dialect"]["chat"]:
+        return None
+    said = f"release {before.release} of this model came to {quoted(knew[0])}"
+    return f"its output has lost its sense: {show_samples(replies)}, where {said}."
 
 
-def _cosine(one: list[float], other: list[float]) -> float:
-    product = sum(a * b for a, b in zip(one, other, strict=True))
-    return product / (math.hypot(*one) * math.hypot(*other))
-
-
-def _note(server: Server, check: Check, answers: list[str]) -> None:
+def _check(server: Server, check: Check) -> None:
     asked = check.model_dump(exclude_none=True)
-    server.proof.setdefault("answers", []).append({**asked, "answers": answers})
+    replies = [server.ask(text, check.max_tokens, check.chat) for text in texts_of(asked)]
+    verdicts = [judge(asked, of_replica) for of_replica in zip(*replies, strict=True)]
+    shown = [mask(text, server.deployment.secrets.values()) for text, _ in verdicts]
+    server.proof.setdefault("answers", []).append({**asked, "answers": shown})
+    for text, (_, passes) in zip(shown, verdicts, strict=True):
+        if not passes:
+            raise Failure(complaint(asked, text))
 
 
 def warm_up(server: Server) -> None:
     """Send requests of the workload's shape, so that nobody's real request is the first."""
-    summary = server.probe("warm_up", "warming up", **_load(server))
-    server.proof["warm_up"] = summary
-    _refuse_failures("warm-up", summary)
+    with gate("requests"):
+        summary = server.probe("warm_up", "warming up", **_load(server))
+        server.proof["warm_up"] = summary
+        _refuse_failures("warm-up", summary)
     server.log(f"warmed up with {summary['completed']} requests")
 
 
 def benchmark(server: Server) -> None:
-    """Measure the workload on the host itself, where no network is in the way."""
+    """Measure the workload on the host, and hold it to the limits and the earlier release."""
+    service, baseline = server.service, _baseline(server)
+    attempts: list[dict[str, Any]] = []
+    while True:
+        with gate("requests"):
+            attempts.append(_measure(server, attempts, baseline))
+        found = findings(attempts, service.workload.limits, baseline, service.rollout.max_slowdown)
+        if certain := next((finding for finding in found if finding.is_certain), None):
+            raise GateFailure(certain.gate, f"{certain.text} {_IF_MEANT[certain.gate]}")
+        if not (found and is_worth_repeating(attempts)):
+            break
+        server.log(f"measuring again, as gate {found[0].gate} is in doubt")
+    cause = "other traffic" if any(one.get("other_traffic") for one in attempts) else "noise"
+    for finding in found:
+        _caution(server, f"{finding.text} It passes, because {cause} could explain that.")
+    kept = as_baseline(service, attempts)
+    if not kept:
+        _caution(server, "it was measured under other traffic, so its figures are no baseline.")
+    if not kept and server.before and server.before.proof and not server.is_changed:
+        kept = server.before.proof.get("baseline")
+    server.proof["baseline"] = kept
+
+
+def _baseline(server: Server) -> Baseline | None:
+    """Only another release, or another driver, can be slower than the one before."""
+    before, service = server.before, server.service
+    if not (before and before.proof and server.is_changed) or service.rollout.max_slowdown is None:
+        return None
+    baseline = stored_baseline(service, before.proof)
+    if not baseline:
+        text = f"release {before.release} has no clean measurement of this workload"
+        server.plan.run.warn([f"{_prefix(server)}max_slowdown is not applied: {text}."])
+    return baseline
+
+
+def _measure(
+    server: Server, earlier: list[dict[str, Any]], baseline: Baseline | None
+) -> dict[str, Any]:
     request = {"proof": server.proof["key"], "speculation": _speculation(server), **_load(server)}
-    summary = server.probe("benchmark", "measuring", **request)
+    summary: dict[str, Any] = server.probe("benchmark", "measuring", **request)
     summary["warnings"] += server.deployment.launches[0].caveats
     if "spec_decode_acceptance_rate" in summary:
         summary["warnings"].append("random prompts misstate the acceptance rate of real text")
+    if "other_traffic" not in summary:
+        summary["warnings"].append("the host's kernel does not show whether there is other traffic")
+    if earlier:
+        summary["earlier_throughputs"] = list(map(throughput, earlier))
+    if baseline:
+        summary["baseline"] = {"release": baseline.release, "throughput": baseline.throughput}
     server.proof["benchmark"] = summary
     _refuse_failures("benchmark", summary)
-    server.log(f"{tokens_per_second(summary):,.1f} tokens/s")
+    change = f" ({throughput(summary) / baseline.throughput - 1:+.0%})" if baseline else ""
+    server.log(f"{throughput(summary):,.1f} tokens/s{change}")
+    return summary
+
+
+def _caution(server: Server, text: str) -> None:
+    server.proof["benchmark"]["warnings"].append(text)
+    server.plan.run.warn([_prefix(server) + text])
+
+
+def _prefix(server: Server) -> str:
+    return f"{server.plan.host.print_prefix}{server.name}: "
 
 
 def _speculation(server: Server) -> dict[str, Any] | None:
@@ -89,7 +157,3 @@ def _refuse_failures(phase: str, summary: dict[str, Any]) -> None:
         raise Failure(
             f"{summary['failed']} of {summary['num_prompts']} {phase} requests failed: {commonest}"
         )
-
-
-def _quoted(text: str) -> str:
-    return json.dumps(text if len(text) <= 200 else text[:200] + "...", ensure_ascii=False)

@@ -27,10 +27,14 @@ def collect(plan: HostPlan) -> OperationMeta:
 
 
 def bring_home(server: Server) -> None:
-    plan, standing = server.plan, server.standing
+    bring_evidence(server.plan, server.name)
+
+
+def bring_evidence(plan: HostPlan, name: str) -> None:
+    standing = plan.standing(name)
     plan.run.worth_recording = True
     proof = standing.proof["key"] if standing.figures else None
     with plan.timed("collect"):
-        evidence = plan.agent.call("evidence", name=server.name, proof=proof)
+        evidence = plan.agent.call("evidence", name=name, proof=proof)
         standing.packages = evidence["packages"]
         standing.results = write_service(plan.run.id, standing, evidence["replicas"])

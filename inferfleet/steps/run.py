@@ -15,16 +15,27 @@ from pyinfra.api import Host
 from pyinfra.api.exceptions import PyinfraError
 
 from inferfleet.errors import Failure, Problem
-from inferfleet.fleet import FleetFile, Service
+from inferfleet.fleet import FleetFile, Gateway, Service
 from inferfleet.plan.survey import Survey
 from inferfleet.results.folder import new_run_id
 from inferfleet.results.standing import Standing
+from inferfleet.results.status import Status
 from inferfleet.steps.agent import Agent
 
 T = TypeVar("T")
 Item = TypeVar("Item")
 Goal = Literal[
-    "serve", "stop", "remove", "report status", "run a batch", "check", "install drivers"
+    "serve",
+    "restart",
+    "roll back",
+    "stop",
+    "remove",
+    "run a batch",
+    "install drivers",
+    "check",
+    "report status",
+    "report history",
+    "show logs",
 ]
 
 
@@ -47,6 +58,14 @@ class Run:
     standings: dict[tuple[str, str], Standing] = field(default_factory=dict)
     # The first thing that went wrong on each host.
     failures: dict[str, str] = field(default_factory=dict)
+    # The gate at which that was, in a rollout, and the hosts whose link was lost for good.
+    gates: dict[str, str] = field(default_factory=dict)
+    lost: set[str] = field(default_factory=set)
+    # Said last: why the run as a whole has failed, and what each host is left with.
+    verdicts: list[str] = field(default_factory=list)
+    outcomes: dict[str, list[str]] = field(default_factory=dict)
+    # Gateways' hosts that --limit has left out.
+    outsiders: list["HostPlan"] = field(default_factory=list)
     interrupted_by: int | None = None
     goal: Goal | None = None
     # False for a run that found nothing to do, which leaves no folder of results.
@@ -56,6 +75,9 @@ class Run:
     # How `check` reports, "table" or "json", and what it has found on each host.
     report: str | None = None
     problems: dict[str, list[Problem]] = field(default_factory=dict)
+    # What `status` and `history` have found.
+    status: Status | None = None
+    history: list[dict[str, Any]] = field(default_factory=list)
     # The driver that each host has loaded, where a step has looked.
     drivers: dict[str, str | None] = field(default_factory=dict)
     # Each is shown once, however many hosts share it.
@@ -80,6 +102,14 @@ class Run:
     @property
     def serves(self) -> bool:
         return self.goal == "serve"
+
+    def asks_for(self, report: str) -> str | None:
+        """The form, "table" or "json", that --data has named for a report."""
+        chosen = dict(pair.partition("=")[::2] for pair in self.options["data"] or ()).get(report)
+        return chosen if chosen in ("table", "json") else None
+
+    def say(self, text: str) -> None:
+        logger.info(text)
 
     def pursue(self, goal: Goal) -> None:
         """All steps act on one survey, which a step with another goal would make untrue."""
@@ -139,6 +169,17 @@ class HostPlan:
     @property
     def services(self) -> dict[str, Service]:
         return self.run.file.fleet.services_on(self.host.name)
+
+    @property
+    def gateways(self) -> dict[str, Gateway]:
+        return self.run.file.fleet.gateways_on(self.host.name)
+
+    @property
+    def dropped(self) -> list[str]:
+        """Services that this fleet file has started here, and no longer has here."""
+        ours = (pair for pair in self.seen.services.items() if pair[1].fleet == self.run.origin)
+        running = (name for name, seen in ours if not seen.stopped and not seen.is_batch)
+        return [name for name in running if name not in self.services]
 
     @property
     def group(self) -> str:

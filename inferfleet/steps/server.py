@@ -6,9 +6,10 @@ from typing import Any
 
 from inferfleet.fleet import Service
 from inferfleet.plan.deployments import Deployment
+from inferfleet.plan.survey import Checkpoint
 from inferfleet.probe.layout import BATCH_SUFFIX
 from inferfleet.results.standing import Standing
-from inferfleet.steps.console import progress
+from inferfleet.steps.jobs import run_job
 from inferfleet.steps.run import HostPlan
 
 
@@ -22,7 +23,9 @@ class Server:
     restarts: list[int] = field(init=False, repr=False)
     # Its host's driver has changed since its release was planned, and perhaps written.
     is_replanned: bool = False
-    _jobs: int = field(default=0, repr=False)
+    # How it was before the rollout, and whether that was another release or another driver.
+    before: Checkpoint | None = field(default=None, repr=False)
+    is_changed: bool = False
 
     def __post_init__(self) -> None:
         self.restarts = self.deployment.seen.restarts
@@ -51,11 +54,7 @@ class Server:
 
     @property
     def load(self) -> dict[str, int]:
-        workload = self.service.workload
-        sizes = workload.model_dump(include={"input_tokens", "output_tokens", "concurrency"})
-        if self.service.task == "embed":
-            sizes["output_tokens"] = 0
-        return sizes | {"requests": workload.request_count}
+        return self.service.load
 
     def ask(self, prompt: str, max_tokens: int = 64, chat: bool = False) -> list[str]:
         """Each replica's greedy answer, asked on the host."""
@@ -68,17 +67,14 @@ class Server:
 
     def probe(self, task: str, doing: str, **arguments: Any) -> Any:
         """Run one of probe/tasks.py detached on the host, and wait for its result."""
-        self._jobs += 1
         job = {
-            "id": f"{self.plan.run.id}/{self._jobs}",
             "task": task,
             "arguments": arguments,
             "restarts": self.restarts,
             "timeout": self.service.rollout.ready_timeout,
             "failures": self.deployment.blueprint.engine.failures,
         }
-        with progress(f"[{self.plan.host.name}] {self.name}: {doing}") as report:
-            return self.plan.agent.call("follow", report=report, name=self.name, job=job)
+        return run_job(self.plan, self.name, doing, **job)
 
     def log(self, text: str) -> None:
         self.plan.host.log(f"{self.name}: {text}")

@@ -23,6 +23,12 @@ def install_runtimes(plan: HostPlan) -> OperationMeta:
     """Install each engine's image and environment where they are lacking."""
     closes_ports = any(s.deployment.blueprint.closed_ports == "required" for s in servers(plan))
     names = host_packages(plan.services, plan.seen, closes_ports) if servers(plan) else []
+    if (
+        plan.gateways
+        and "haproxy" not in plan.seen.system.programs
+        and plan.run.goal != "run a batch"
+    ):
+        names.append("haproxy")
     changes = [Change(f"install {name}", partial(_add_package, plan, name)) for name in names]
     changes += [
         Change(f"install {noun} {item}", partial(install, server, item))

@@ -1,5 +1,6 @@
 """The end of a run: run.json, the table, and what went wrong."""
 
+import json
 import os
 import shlex
 import shutil
@@ -18,6 +19,14 @@ from inferfleet.results.curl import curl_line
 from inferfleet.results.folder import write_run
 from inferfleet.results.problems import print_problems, problems_as_json
 from inferfleet.results.standing import Standing
+from inferfleet.results.status import (
+    UNWELL,
+    GatewayStatus,
+    ReplicaStatus,
+    Status,
+    print_history,
+    print_status,
+)
 from inferfleet.results.table import failure_lines, plain, print_standings, proof_lines
 from inferfleet.steps.agent import operator
 from inferfleet.steps.console import console
@@ -49,6 +58,8 @@ def _host_record(run: Run, host: str) -> dict[str, Any]:
     plan = run.plans.get(host)
     return {
         "failure": run.failures.get(host),
+        "gate": run.gates.get(host),
+        "left_with": run.outcomes.get(host),
         "accelerator": run.file.fleet.hosts[host].accelerator.model_dump(mode="json"),
         "machine": plan and plan.seen.machine,
         "supervisor": plan and plan.seen.supervisor,
@@ -59,6 +70,7 @@ def _host_record(run: Run, host: str) -> dict[str, Any]:
                 "state": standing.state,
                 "release": standing.release,
                 "previous": standing.previous,
+                "tried": standing.tried,
                 **{key: standing.manifest.get(key) for key in ("engine", "runtime", "model")},
                 "cards": standing.manifest.get("cards", []),
                 "packages": standing.packages,
@@ -93,6 +105,30 @@ def show_report(run: Run, verdict: str | None) -> int:
     return int(any(problem.is_error for found in problems.values() for problem in found))
 
 
+def show_status(run: Run) -> int:
+    """End a run of `status`, and return its exit status."""
+    fleet, found = run.file.fleet, run.status or Status()
+    replicas, gateways = list(found.replicas), list(found.gateways)
+    for host in (host for host in run.hosts if host in run.failures):
+        replicas += [ReplicaStatus(host, n, None, "unreachable") for n in fleet.services_on(host)]
+        gateways += [GatewayStatus(host, name) for name in fleet.gateways_on(host)]
+    status = Status(sorted(replicas, key=lambda row: run.hosts.index(row.host)), gateways)
+    if run.asks_for("status") == "json":
+        print(status.as_json(), file=_output(run).file)
+    else:
+        print_status(_output(run), status)
+    show_problems(run, None)
+    return UNWELL if run.failures else status.exit_status
+
+
+def show_history(run: Run) -> None:
+    entries = sorted(run.history, key=lambda entry: str(entry.get("time")))
+    if run.asks_for("history") == "json":
+        print(json.dumps(entries, indent=2), file=_output(run).file)
+    else:
+        print_history(_output(run), entries)
+
+
 def show_standings(run: Run) -> None:
     standings = sorted(run.standings.values(), key=lambda row: run.hosts.index(row.host))
     out = _output(run)
@@ -102,6 +138,8 @@ def show_standings(run: Run) -> None:
     elif standings:
         out.print()
         print_standings(out, standings)
+    if run.verdicts:
+        return
     for line in _advice(run, standings) if run.serves else run.notes:
         out.print(line, soft_wrap=True)
 
@@ -118,7 +156,8 @@ def _advice(run: Run, standings: list[Standing]) -> Iterator[str]:
         ssh = fleet.groups[service.group].ssh
         yield ""
         yield from proof_lines(example, run.id)
-        yield f"\nTry it:\n  {curl_line(example, service, ssh, address_of(example.host))}"
+        address = address_of(service.gateway.host if service.gateway else example.host)
+        yield f"\nTry it:\n  {curl_line(example, service, ssh, address)}"
     if examples:
         limits = [f"--{key}={value}" for key in ("limit", "exclude") for value in run.options[key]]
         yield f"\nStop it:\n  {shlex.join([_our_command(), 'stop', str(run.file.path), *limits])}"
@@ -135,6 +174,9 @@ def _our_command() -> str:
 
 def show_problems(run: Run, verdict: str | None) -> None:
     in_order = {host: run.failures[host] for host in run.hosts if host in run.failures}
+    left_with = {host: " ".join(run.outcomes.get(host, [])) for host in run.hosts}
+    outcomes = failure_lines({host: text for host, text in left_with.items() if text})
     lines = [*failure_lines(in_order), *filter(None, [verdict])]
+    lines += ["", *run.verdicts, *outcomes] if run.verdicts or run.outcomes else []
     if lines:
         console.print("\n" + "\n".join(lines), style="red", soft_wrap=True)

@@ -42,9 +42,33 @@ def survey_again(plan: HostPlan) -> Survey:
     return Survey.model_validate(plan.agent.call("survey", **_questions(plan.run, plan.host.name)))
 
 
+def survey_services(plan: HostPlan) -> Survey:
+    """The survey, with its services and gateways as they are now."""
+    now = plan.agent.call("survey_services")
+    return Survey.model_validate({**dict(plan.seen), **now})
+
+
+def survey_outsider(run: Run, name: str) -> HostPlan | None:
+    """A host that pyinfra has left out of the run. None if it does not answer."""
+
+    def visit() -> HostPlan | None:
+        target = state.inventory.get_host(name)
+        target.connect(reason="for its gateway")
+        agent = Agent(target, run.id)
+        try:
+            seen = Survey.model_validate(agent.call("survey", **_questions(run, name)))
+        except Failure:
+            return None
+        run.outsiders.append(HostPlan(run, target, agent, seen))
+        return run.outsiders[-1]
+
+    return run.once(("outsider", name), visit)
+
+
 def _questions(run: Run, name: str) -> dict[str, Any]:
     fleet = run.file.fleet
-    return questions(fleet.services_on(name), fleet.hosts[name].accelerator.kind)
+    kind = fleet.hosts[name].accelerator.kind
+    return questions(fleet.services_on(name), kind, fleet.gateways_on(name).values())
 
 
 def _survey_all(run: Run) -> None:

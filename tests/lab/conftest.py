@@ -5,14 +5,28 @@ import yaml
 
 from tests.support import accelerated, bare, lab, repositories, web
 from tests.support.controller import PROJECT, Controller, unavailable
+from tests.support.pool import Pool
 
 
 @pytest.fixture(scope="session")
-def hosts():
+def all_hosts():
     if obstacle := lab.obstacle():
         unavailable(obstacle)
     with lab.running() as started:
         yield started
+
+
+@pytest.fixture(scope="session")
+def hosts(all_hosts):
+    return all_hosts[:3]
+
+
+@pytest.fixture
+def pool(all_hosts, tmp_path):
+    """Four hosts behind a gateway on a fifth."""
+    made = Pool(tmp_path, all_hosts)
+    yield made
+    made.clear_away()
 
 
 @pytest.fixture

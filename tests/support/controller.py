@@ -49,6 +49,10 @@ class Outcome:
     def curl_line(self):
         return self.stdout.partition("Try it:\n")[2].splitlines()[0]
 
+    @property
+    def json(self):
+        return json.loads(self.stdout)
+
     def row(self, host):
         """The cells of the first row for `host` in the closing table."""
         return next(row for row in map(str.split, self.stdout.splitlines()) if row[:1] == [host])

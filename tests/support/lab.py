@@ -26,11 +26,11 @@ NAME = f"iflab{WORKER}-"
 NETWORK = f"10.213.{77 + WORKER}"
 # This machine, as the hosts reach it.
 GATEWAY = f"{NETWORK}.1"
-HOSTS = 3
+HOSTS = 5
 # The hosts cannot download anything, so whatever a test runs on them is listed here.
 PACKAGES = (
-    "curl,dbus,dnf,dnf-plugins-core,docker.io,nftables,openssh-server,podman,procps,python3,rpm,"
-    "runc,sudo,systemd,systemd-sysv"
+    "curl,dbus,dnf,dnf-plugins-core,docker.io,haproxy,nftables,openssh-server,podman,procps,"
+    "python3,rpm,runc,sudo,systemd,systemd-sysv"
 )
 SETTINGS = {
     "etc/machine-id": "",
@@ -54,6 +54,7 @@ MASKED = (
     "apt-daily-upgrade.timer apt-daily.timer podman-auto-update.service podman-auto-update.timer "
     "podman-restart.service podman.service podman.socket"
 )
+DISABLED = ("containerd", "docker", "docker.socket", "haproxy")
 TOOLS = ("ip", "mmdebstrap", "ssh", "ssh-keygen", "systemd-nspawn")
 REBOOT_STATUS = 133
 
@@ -127,6 +128,20 @@ class LabHost:
         before = self.run(boot)
         self.run("systemctl reboot", check=False)
         wait_until(lambda: self.run(boot, check=False) not in ("", before))
+
+    @contextmanager
+    def without_sshd(self):
+        """It refuses new logins, and goes on serving."""
+        flag = self.path("/etc/ssh/sshd_not_to_be_run")
+        flag.touch()
+        wait = f"while [ -e /etc/ssh/{flag.name} ]; do sleep 0.1; done"
+        self.run(f"systemd-run sh -c 'systemctl stop ssh; {wait}; systemctl start ssh'")
+        try:
+            wait_until(lambda: not self.listens())
+            yield
+        finally:
+            flag.unlink()
+            wait_until(self.listens)
 
     def renew(self):
         """Put a bare host in its place."""
@@ -263,7 +278,7 @@ def base_image():
         for name, text in SETTINGS.items():
             (draft / name).parent.mkdir(parents=True, exist_ok=True)
             (draft / name).write_text(text)
-        run("chroot", draft, "systemctl", "disable", "docker", "docker.socket", "containerd")
+        run("chroot", draft, "systemctl", "disable", *DISABLED)
         run("chroot", draft, "systemctl", "mask", *MASKED.split())
         draft.rename(image)
     return image

@@ -7,6 +7,7 @@ import argparse
 import itertools
 import json
 import os
+import socket
 import subprocess
 import sys
 import time
@@ -29,7 +30,15 @@ parser.add_argument("--chat-only", action="store_true")
 parser.add_argument("--strict", action="store_true", help="refuse ignore_eos")
 parser.add_argument("--worker", action="store_true", help="leave a detached child running")
 parser.add_argument("--leak", action="store_true", help="print the API key")
+parser.add_argument("--garble", action="store_true", help="answer as a model with NaNs does")
+parser.add_argument("--slower", type=float, default=1, metavar="FACTOR")
+parser.add_argument("--exit-at-prompt", metavar="TEXT")
+parser.add_argument("--only-on", metavar="HOSTNAME", help="elsewhere it has no faults")
 options = parser.parse_args()
+if options.only_on not in (None, socket.gethostname()):
+    vars(options).update(
+        exit_at_start=None, exit_at_prompt=None, hang=False, garble=False, slower=1
+    )
 numbers = itertools.count(1)
 
 
@@ -69,21 +78,23 @@ class Handler(BaseHTTPRequestHandler):
     def generate(self, body, chat):
         number = next(numbers)
         note("requests.log", body)
-        if number == options.exit_at_request:
+        prompt = body["messages"][0]["content"] if chat else body["prompt"]
+        if number == options.exit_at_request or prompt == options.exit_at_prompt:
             print("fatal: out of memory", flush=True)
             os._exit(3)
         time.sleep(3600 if options.hang else options.first_token)
-        prompt = body["messages"][0]["content"] if chat else body["prompt"]
         count = body["max_tokens"] if body.get("ignore_eos") else min(body["max_tokens"], 3)
         words = [options.answer] + [" word"] * (count - 1)
+        words = ["!"] * count if options.garble else words
         if not body.get("stream"):
             self.reply(200, {"choices": [{"text": "".join(words)}]})
             return
         self.send_response(200)
+        self.send_header("Served-By", socket.gethostname())
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
         for index, word in enumerate(words):
-            time.sleep(options.per_token if index else 0)
+            time.sleep(options.per_token * options.slower if index else 0)
             self.event({"choices": [{"delta": {"content": word}} if chat else {"text": word}]})
         if options.fail_from_request and number >= options.fail_from_request:
             self.event({"error": {"message": "the cache is full"}})

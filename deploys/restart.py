@@ -1,0 +1,7 @@
+"""Start the same releases again, in waves."""
+
+from inferfleet import steps
+
+plan = steps.survey()
+
+steps.restart(plan)

@@ -1,0 +1,26 @@
+"""Lets the requests at a service's replicas end, before they are stopped."""
+
+from __future__ import annotations
+
+import time
+
+from inferfleet.agent import wire
+from inferfleet.probe.layout import Layout
+from inferfleet.probe.traffic import requests_of_others
+
+# A reply that has been silent for this long is taken to have ended.
+QUIET_MS = 2000
+POLL_SECONDS = 0.1
+
+
+def await_requests(layout: Layout, ports: list[int], timeout: float) -> int:
+    """Wait for those that are under way now, and return how many still are.
+
+    Only a gateway can keep new ones away, so waiting for those too might never end.
+    """
+    deadline = time.monotonic() + timeout
+    left = requests_of_others(ports, QUIET_MS) or set()
+    while left and time.monotonic() < deadline and not wire.hung_up.wait(POLL_SECONDS):
+        wire.report(f"waiting for {len(left)} requests")
+        left &= requests_of_others(ports, QUIET_MS) or set()
+    return len(left)

@@ -1,0 +1,8 @@
+"""The playbook behind `inferfleet logs`."""
+
+import json
+import os
+
+from inferfleet.steps.logs import follow_logs
+
+follow_logs(**json.loads(os.environ["INFERFLEET_LOGS"]))

@@ -1,0 +1,95 @@
+"""How a host differs from what was put on it, and from the fleet file."""
+
+import difflib
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+from inferfleet.fleet.versions import agree
+from inferfleet.plan.deployments import Deployment
+from inferfleet.plan.survey import SeenService
+from inferfleet.probe.layout import MARKER, digest_of
+from inferfleet.probe.logs import mask
+
+MAX_NAMED = 3
+
+# For secrets that a fleet file or a hand has written out.
+_SENSITIVE = re.compile(
+    r"(?is)^((?:export )?\S*(?:key|token|secret|password|passwd|credentials?)[= ]).*"
+)
+_PASSWORD_IN_URL = re.compile(r"(://[^/\s:@]*:)[^/\s]*@")
+
+
+@dataclass(frozen=True)
+class Drift:
+    kind: str
+    text: str
+
+
+def host_drift(seen: SeenService, driver: str | None, has_unit: bool) -> Iterator[Drift]:
+    """What the host can tell by itself. `driver` is the one that it has loaded."""
+    edited = [name for name, digest in seen.written.items() if seen.digests.get(name) != digest]
+    edited += ["the unit"] * (has_unit and bool(seen.current) and not seen.unit_is_own)
+    if edited:
+        yield Drift("files", f"{_some(edited)} changed on the host")
+    proved_on = (seen.passed or {}).get("driver")
+    if proved_on and not agree(proved_on, driver or ""):
+        yield Drift("driver", f"it was proved on driver {proved_on}, and the host has {driver}")
+    if seen.running and not all(replica.enabled for replica in seen.replicas):
+        yield Drift("boot", "it is disabled, and would not start at boot")
+
+
+def file_drift(wanted: Deployment, knows_secrets: bool) -> Iterator[Drift]:
+    seen, release = wanted.seen, wanted.release
+    if wanted.new_driver:
+        yield Drift("driver", f"the fleet file has driver {wanted.new_driver}")
+    if seen.current != release.id:
+        yield Drift("release", f"it runs {seen.current}, and the fleet file has {release.id}")
+        return
+    if not seen.written and not wanted.release_is_in_place:
+        yield Drift("files", "its files changed on the host")
+    if knows_secrets and (changed := _changed_secrets(seen, wanted.secrets)):
+        yield Drift("secrets", f"{_some(changed)} is not as the controller has it")
+    if wanted.lacking:
+        yield Drift("files", "its runtime or model is gone from the host")
+    if seen.proof and seen.proof["key"] != wanted.proof_key:
+        yield Drift("proof", "it was proved with other checks, another workload or another driver")
+
+
+def differences(wanted: Deployment) -> list[str]:
+    """The flags, variables, secrets and files that a switch would change, with secrets masked."""
+    seen, files = wanted.seen, wanted.release.files
+    script = files["launch-0.sh"].content
+    if not seen.current or not isinstance(script, bytes):
+        return []
+    old, new = _settings(seen.launch), _settings(script.decode(errors="replace"))
+    changed = (line for line in difflib.ndiff(old, new) if line[0] in "-+")
+    lines = [f"{line[0]} {_hide(mask(line[2:], wanted.secrets.values()))}" for line in changed]
+    lines += [f"~ secret {name}" for name in _changed_secrets(seen, wanted.secrets)]
+    digests = {name: file.digest for name, file in files.items()}
+    for name in sorted({*digests, *seen.digests} - {MARKER}):
+        if name.startswith("files/") and digests.get(name) != seen.digests.get(name):
+            sign = "+" if name not in seen.digests else "~" if name in digests else "-"
+            lines.append(f"{sign} file {name.removeprefix('files/')}")
+    return lines
+
+
+def _settings(script: str) -> list[str]:
+    """A flag or a variable each. A quoted value may span lines, and is masked as one."""
+    statements = re.findall(r"""(?:'[^']*'|"[^"]*"|[^\n])+""", re.sub(r"(?m)^#.*", "", script))
+    lines = (statement.strip().removesuffix(" \\") for statement in statements)
+    return [line for line in lines if not line.startswith(". ")]
+
+
+def _hide(line: str) -> str:
+    return _PASSWORD_IN_URL.sub(r"\1***@", _SENSITIVE.sub(r"\1***", line))
+
+
+def _changed_secrets(seen: SeenService, secrets: Mapping[str, str]) -> list[str]:
+    digests = {name: digest_of(value) for name, value in secrets.items()}
+    return sorted({name for name, _ in digests.items() ^ seen.secrets.items()})
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - MAX_NAMED
+    return ", ".join(names[:MAX_NAMED]) + (f" and {more} more" if more > 0 else "")

@@ -1,0 +1,100 @@
+"""Decides from measurements whether a release is fast enough, or must be measured again."""
+
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from inferfleet.fleet.spec import Limits
+
+Summary = Mapping[str, Any]
+
+# Nothing is condemned on fewer clean measurements, and nothing is measured more often.
+LEAST_TO_CONDEMN, MOST = 3, 5
+# The scheduler alone can add this to a benchmark, which matters only to the shortest.
+JITTER_SECONDS = 0.05
+# Student's t for 99%, one-sided, by the number of measurements.
+_T = {3: 6.96, 4: 4.54, 5: 3.75}
+_LATENCIES = {"ttft_ms": "time to first token", "tpot_ms": "time per output token"}
+
+
+@dataclass(frozen=True)
+class Baseline:
+    release: str
+    throughput: float
+
+
+@dataclass(frozen=True)
+class Finding:
+    """A gate that no measurement has passed."""
+
+    gate: str
+    text: str
+    # False while noise or other traffic could explain it.
+    is_certain: bool
+
+
+def throughput(summary: Summary) -> float:
+    """Tokens a second that came out or, for embeddings, that went in."""
+    return float(summary.get("output_throughput", summary.get("total_token_throughput", 0)))
+
+
+def clean(attempts: Sequence[Summary]) -> list[Summary]:
+    return [summary for summary in attempts if not summary.get("other_traffic")]
+
+
+def findings(
+    attempts: Sequence[Summary], limits: Limits, baseline: Baseline | None, allowed: float | None
+) -> list[Finding]:
+    """`allowed` is the share of the baseline that may be lost."""
+    found = [_latency(attempts, key, getattr(limits, key)) for key in _LATENCIES]
+    if baseline and allowed is not None:
+        found.append(_slowdown(attempts, baseline, allowed))
+    return [finding for finding in found if finding]
+
+
+def is_worth_repeating(attempts: Sequence[Summary]) -> bool:
+    """Not once so many were disturbed that the rest could condemn nothing."""
+    left = MOST - len(attempts)
+    return left > 0 and len(clean(attempts)) + left >= LEAST_TO_CONDEMN
+
+
+def _latency(attempts: Sequence[Summary], key: str, limit: float | None) -> Finding | None:
+    # An embedding's first token is its whole reply.
+    keys = [f"p99_{key}", *["p99_e2el_ms"] * (key == "ttft_ms")]
+    best = min(next((one[k] for k in keys if k in one), 0) for one in attempts)
+    if limit is None or best <= limit:
+        return None
+    text = (
+        f"p99 {_LATENCIES[key]} was {best:,.1f} ms at best in {len(attempts)} measurements, and "
+        f"workload.limits allows {limit:g}."
+    )
+    return Finding("latency", text, len(clean(attempts)) >= LEAST_TO_CONDEMN)
+
+
+def _slowdown(attempts: Sequence[Summary], baseline: Baseline, allowed: float) -> Finding | None:
+    floor = baseline.throughput * (1 - allowed)
+    if any(_at_best(summary) >= floor for summary in attempts):
+        return None
+    rates = list(map(throughput, clean(attempts) or attempts))
+    mean = statistics.fmean(rates)
+    text = (
+        f"it is {1 - mean / baseline.throughput:.0%} slower: {mean:,.1f} tokens/s in {len(rates)} "
+        f"measurements, against {baseline.throughput:,.1f} for release {baseline.release}. "
+        f"rollout.max_slowdown allows {allowed:.0%}."
+    )
+    if len(clean(attempts)) < LEAST_TO_CONDEMN or not min(rates):
+        return Finding("slowdown", text, len(clean(attempts)) >= LEAST_TO_CONDEMN)
+    # The baseline is one draw with as much noise as these, which widens the margin.
+    logs, count = list(map(math.log, rates)), len(rates)
+    margin = _T[count] * statistics.stdev(logs) * math.sqrt(1 + 1 / count)
+    # Beyond noise it is slower than the baseline, and in every measurement slower than allowed.
+    return Finding(
+        "slowdown", text, statistics.fmean(logs) + margin < math.log(baseline.throughput)
+    )
+
+
+def _at_best(summary: Summary) -> float:
+    seconds = float(summary["duration"])
+    return throughput(summary) * seconds / max(seconds - JITTER_SECONDS, 1e-9)

@@ -1,0 +1,87 @@
+"""Judges what a model has said: against a check, or with nothing to go by but the text itself."""
+
+from __future__ import annotations
+
+import json
+import math
+import re
+import unicodedata
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+# Any language model goes on with these, each with the word that nearly all come to.
+SAMPLES = {"One, two, three,": "four", "Monday, Tuesday, Wednesday,": "thursday"}
+
+_SPECIAL_TOKEN = re.compile(r"<\|?/?\w+\|?>|\[(?:UNK|PAD)\w*\]")
+_STUTTER = re.compile(r"(.{1,24}?)\1{7,}", re.DOTALL)
+# Japanese and Korean are written in several.
+_ONE_SCRIPT = dict.fromkeys(("HIRAGANA", "KATAKANA", "IDEOGRAPHIC", "HANGUL"), "CJK")
+
+
+def quoted(text: str) -> str:
+    return json.dumps(text if len(text) <= 200 else text[:200] + "...", ensure_ascii=False)
+
+
+def texts_of(check: Mapping[str, Any]) -> list[str]:
+    """What to ask for a check: its prompt and, for embeddings, the near and the far text."""
+    return [check[key] for key in ("prompt", "near", "far") if check.get(key)]
+
+
+def judge(check: Mapping[str, Any], replies: Sequence[str]) -> tuple[str, bool]:
+    """What to show of one replica's replies to `texts_of` the check, and whether they pass."""
+    if check.get("contains"):
+        return replies[0], check["contains"] in replies[0]
+    own, near, far = map(json.loads, replies)
+    to_near, to_far = _cosine(own, near), _cosine(own, far)
+    shown = f"cosine {to_near:.3f} to {quoted(check['near'])}, {to_far:.3f} to "
+    return shown + quoted(check["far"]), to_near > to_far
+
+
+def complaint(check: Mapping[str, Any], shown: str) -> str:
+    prompt = quoted(check["prompt"])
+    if wanted := check.get("contains"):
+        return f"the answer to {prompt} should contain {quoted(wanted)}, but is {quoted(shown)}."
+    return f"{prompt} should be nearer to the first, but has {shown}."
+
+
+def _cosine(one: list[float], other: list[float]) -> float:
+    product = sum(a * b for a, b in zip(one, other))
+    return product / (math.hypot(*one) * math.hypot(*other))
+
+
+def garbling(replies: Sequence[str]) -> str | None:
+    """What shows that these replies to SAMPLES are no language, if anything does.
+
+    A sound model may stop at once or loop on one prompt, so those signs count only in all replies.
+    """
+    for reply in replies:
+        if sign := _noise(reply):
+            return sign
+    signs = list(map(_void, replies))
+    return signs[0] if all(signs) else None
+
+
+def known_words(replies: Sequence[str]) -> list[str]:
+    return [word for word, reply in zip(SAMPLES.values(), replies) if word in reply.lower()]
+
+
+def _noise(reply: str) -> str | None:
+    # The token limit may cut the last character in two.
+    visible = "".join(reply.split()).removesuffix("\ufffd")
+    broken = sum(c == "\ufffd" or unicodedata.category(c) in ("Cc", "Co", "Cs") for c in visible)
+    if broken >= max(2, len(visible) / 20):
+        return "holds bytes that are not text"
+    letters = (c for c in unicodedata.normalize("NFKC", visible) if c.isalpha())
+    names = {re.split("[ -]", unicodedata.name(letter, "LATIN"))[0] for letter in letters}
+    scripts = {_ONE_SCRIPT.get(name, name) for name in names} - {"MODIFIER"}
+    return "mixes several scripts" if len(scripts) >= 3 else None
+
+
+def _void(reply: str) -> str | None:
+    visible = "".join(_SPECIAL_TOKEN.sub("", reply).split())
+    if not visible:
+        return "is empty"
+    if sum(map(str.isalnum, visible)) < len(visible) / 4:
+        return "has hardly a letter"
+    repeated = sum(len(match[0]) for match in _STUTTER.finditer(visible))
+    return "repeats itself" if repeated >= 0.8 * len(visible) else None

@@ -1,0 +1,56 @@
+"""The probe's questions: a service's checks, and samples of what the model says by itself."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from inferfleet.probe.answers import SAMPLES, complaint, garbling, judge, quoted, texts_of
+from inferfleet.probe.client import Client
+from inferfleet.probe.errors import Failure
+from inferfleet.probe.stream import NO_TOKENS
+
+SAMPLE_TOKENS = 32
+# More than any of the samples' prompts has.
+_PROMPT_TOKENS = 12
+
+
+async def answer(client: Client, prompt: str, max_tokens: int, chat: bool) -> str:
+    record, text = await client.ask(prompt, max_tokens, chat)
+    if record.error:
+        raise Failure(f"no answer to {json.dumps(prompt, ensure_ascii=False)}: {record.error}")
+    return text
+
+
+async def pass_check(client: Client, check: Mapping[str, Any]) -> str:
+    """Return what to show of the answer."""
+    asked = (answer(client, text, check["max_tokens"], check["chat"]) for text in texts_of(check))
+    shown, passes = judge(check, await asyncio.gather(*asked))
+    if not passes:
+        raise Failure(complaint(check, shown))
+    return shown
+
+
+async def take_samples(client: Client, load: Mapping[str, int]) -> list[str]:
+    """No longer than the workload's requests, for which the engine's context may be sized."""
+    room = load["input_tokens"] + load["output_tokens"] - _PROMPT_TOKENS
+    replies = []
+    for prompt in SAMPLES:
+        record, text = await client.ask(prompt, max(4, min(room, SAMPLE_TOKENS)), thinking=True)
+        if record.error not in (None, NO_TOKENS):
+            raise Failure(f"no answer to {quoted(prompt)}: {record.error}")
+        replies.append(text)
+    return replies
+
+
+def garble_complaint(replies: Sequence[str], api: str) -> str | None:
+    if api == "embeddings":
+        return "it gives two texts the same embedding." if replies[0] == replies[1] else None
+    sign = garbling(replies)
+    return sign and f"its output {sign}: {show_samples(replies)}."
+
+
+def show_samples(replies: Sequence[str]) -> str:
+    return ", and ".join(f"{quoted(r)} after {quoted(p)}" for p, r in zip(SAMPLES, replies))

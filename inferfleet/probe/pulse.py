@@ -1,0 +1,61 @@
+"""Quick looks at a running service, which need no lock and disturb no job."""
+
+from __future__ import annotations
+
+from dataclasses import asdict
+from typing import Any
+
+from inferfleet.probe.endpoint import endpoints
+from inferfleet.probe.errors import Failure
+from inferfleet.probe.layout import Layout
+from inferfleet.probe.logs import mask
+from inferfleet.probe.queries import ask
+from inferfleet.probe.supervisors import process_state
+
+ANSWER_SECONDS = 30
+
+
+def replica_states(layout: Layout, name: str) -> list[dict[str, Any]]:
+    service = layout.service(name)
+    return [asdict(process_state(service, replica)) for replica in service.replicas()]
+
+
+def list_cards(layout: Layout, query: list[str]) -> dict[str, Any]:
+    return ask(query)
+
+
+def real_answers(layout: Layout, name: str, proof: dict[str, Any]) -> list[dict[str, Any]]:
+    """Each replica's answer to the first check that `proof` has passed, or to the samples."""
+    # Imported here so that a survey does not pay for asyncio.
+    import asyncio
+
+    from inferfleet.probe.asking import garble_complaint, pass_check, take_samples
+    from inferfleet.probe.client import Client, Dialect
+
+    service, dialect = layout.service(name), Dialect(**proof["dialect"])
+    secrets = service.secrets().values()
+
+    async def reply(client: Client) -> str:
+        if checks := proof.get("answers"):
+            return await pass_check(client, checks[0])
+        if dialect.prompts == "ids as text":
+            record = await client.generate("1, 1000, 2000", 1)
+            if record.error:
+                raise Failure(f"no answer: {record.error}")
+            return "a token"
+        replies = await take_samples(client, proof["workload"])
+        if "samples" in proof and (fault := garble_complaint(replies, dialect.api)):
+            raise Failure(fault)
+        return "an embedding" if dialect.api == "embeddings" else replies[0]
+
+    async def outcome(client: Client) -> dict[str, Any]:
+        try:
+            return {"answer": mask(await reply(client), secrets)}
+        except Failure as failure:
+            return {"error": mask(str(failure), secrets)}
+
+    async def outcomes() -> list[dict[str, Any]]:
+        clients = (Client(where, dialect, ANSWER_SECONDS) for where in endpoints(service))
+        return list(await asyncio.gather(*map(outcome, clients)))
+
+    return asyncio.run(outcomes())

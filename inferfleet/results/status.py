@@ -1,0 +1,122 @@
+"""The reports of `status` and `history`, as tables or as JSON."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from rich.console import Console
+from rich.table import Column
+from rich.text import Text
+
+from inferfleet.plan.drift import Drift
+from inferfleet.results.table import failure_lines, new_table, one_line, plain, state_cell
+
+STATUS_FORMAT = 1
+WELL, UNWELL, DRIFTED = 0, 1, 3
+SHOWN_ANSWER = 30
+
+
+@dataclass(frozen=True)
+class ReplicaStatus:
+    host: str
+    service: str
+    # None for a service that has no replica on the host.
+    replica: int | None
+    state: str
+    # False for a batch, and for a service that the fleet file does not have on this host.
+    is_wanted: bool = True
+    release: str | None = None
+    previous: str | None = None
+    uptime_seconds: float | None = None
+    restarts: int | None = None
+    answer: str | None = None
+    error: str | None = None
+    # From the stored proof, and of all the host's replicas together.
+    host_throughput: float | None = None
+    drift: list[Drift] = field(default_factory=list)
+    last_event: Mapping[str, Any] | None = None
+    deploying: str | None = None
+
+
+@dataclass(frozen=True)
+class GatewayStatus:
+    host: str
+    service: str
+    is_wanted: bool = True
+    state: str = "unreachable"
+    replicas_up: int = 0
+    replicas: int = 0
+    drift: list[Drift] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Status:
+    replicas: list[ReplicaStatus] = field(default_factory=list)
+    gateways: list[GatewayStatus] = field(default_factory=list)
+
+    @property
+    def rows(self) -> list[ReplicaStatus | GatewayStatus]:
+        return [*self.replicas, *self.gateways]
+
+    @property
+    def exit_status(self) -> int:
+        if any(row.is_wanted and row.state != "serving" for row in self.rows):
+            return UNWELL
+        return DRIFTED if any(row.drift for row in self.rows) else WELL
+
+    def as_json(self) -> str:
+        return json.dumps({"format": STATUS_FORMAT, **asdict(self)}, indent=2)
+
+
+def print_status(console: Console, status: Status) -> None:
+    names = (Column(name, overflow="fold") for name in ("host", "service", "release", "state"))
+    numbers = (Column(name, justify="right") for name in ("replica", "up", "restarts", "tokens/s"))
+    table = new_table(*names, *numbers, Column("answer", overflow="fold"))
+    for row in status.replicas:
+        cells = (row.replica, _span(row.uptime_seconds), row.restarts)
+        table.add_row(
+            *(Text(row.host), Text(row.service), Text(row.release or "-"), state_cell(row.state)),
+            *("-" if cell is None else str(cell) for cell in cells),
+            f"{row.host_throughput:,.1f}" if row.host_throughput and not row.replica else "-",
+            Text(one_line(row.answer or "-", SHOWN_ANSWER)),
+        )
+    for door in status.gateways:
+        place = (Text(door.host), Text(door.service), "gateway", state_cell(door.state))
+        table.add_row(*place, f"{door.replicas_up}/{door.replicas}")
+    console.print(table)
+    for line in _remarks(status):
+        console.print(line, soft_wrap=True)
+
+
+def _remarks(status: Status) -> Iterator[str]:
+    """Each once, with the hosts that share it."""
+    hosts: dict[str, dict[str, str]] = {}
+    for row in status.rows:
+        who = row.service if isinstance(row, ReplicaStatus) else f"the gateway of {row.service}"
+        texts = [f"drift in {who}: {drift.text}" for drift in row.drift]
+        if isinstance(row, ReplicaStatus):
+            texts += [f"{who}, replica {row.replica}: {row.error}"] * bool(row.error)
+            texts += [f"{row.deploying} is deploying now"] * bool(row.deploying)
+        for text in texts:
+            hosts.setdefault(text, {})[row.host] = text
+    for sharing in hosts.values():
+        yield from failure_lines(sharing)
+    if any(row.drift for row in status.rows):
+        yield "serve puts drift right, and serve --dry shows how."
+
+
+def print_history(console: Console, entries: Sequence[Mapping[str, Any]]) -> None:
+    keys = ("time", "host", "service", "release", "event", "operator", "run", "detail")
+    table = new_table(*(Column(key, overflow="fold") for key in keys))
+    for entry in entries:
+        table.add_row(*(Text(plain(str(entry.get(key) or "-"))) for key in keys))
+    console.print(table if entries else "Nothing has been deployed to these hosts.")
+
+
+def _span(seconds: float | None) -> str | None:
+    if seconds is None:
+        return None
+    units = (("d", 86_400), ("h", 3600), ("m", 60))
+    whole = (f"{seconds // size:.0f}{unit}" for unit, size in units if seconds >= 2 * size)
+    return next(whole, f"{seconds:.0f}s")

@@ -1,0 +1,220 @@
+"""Takes a fleet through its waves. All of that is one pyinfra operation."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from pyinfra.api import Host, State
+from pyinfra.api.operation import OperationMeta
+
+from inferfleet.agent.lock import OVERTAKEN
+from inferfleet.errors import Failure
+from inferfleet.plan.survey import SeenService
+from inferfleet.plan.waves import waves
+from inferfleet.results.table import name_hosts
+from inferfleet.steps.changes import add_operation, announce
+from inferfleet.steps.drivers import running_driver
+from inferfleet.steps.gateways import doors, dropped_gateways
+from inferfleet.steps.retreat import Retreat
+from inferfleet.steps.run import HostPlan, Refusal, Run
+from inferfleet.steps.slot import open_slots
+from inferfleet.steps.surveying import survey_services
+from inferfleet.steps.turns import Turn, at_door, in_waves, on_each, require_steady
+
+
+def conduct(
+    plan: HostPlan,
+    title: str,
+    kind: str,
+    turn_of: Callable[[HostPlan], Turn],
+    undoes: str | None = None,
+) -> OperationMeta:
+    """Add the operation. `kind` is the playbook, and `undoes` the rollout that a rollback is of."""
+    run = plan.run
+
+    def draft() -> Conductor:
+        turns = (turn_of(run.plans[host]) for host in run.hosts if host in run.plans)
+        conductor = Conductor(run, kind, {turn.plan: turn for turn in turns}, undoes)
+        conductor.announce()
+        return conductor
+
+    fleet = run.once("rollout", draft)
+    fleet.revise(turn_of(plan))
+    # pyinfra finishes an operation on all hosts before the next begins, so the first host to get
+    # here can set the whole fleet going. Each then waits, and reports its own outcome.
+    take_part = partial(run.once, "drive", partial(fleet.drive, plan.host.state))
+    added = add_operation(plan, title, lambda: [take_part] if plan in fleet.involved else [])
+    fleet.enrol(plan.host)
+    return added
+
+
+@dataclass(eq=False)
+class Conductor:
+    run: Run
+    kind: str
+    # In the fleet file's order.
+    turns: dict[HostPlan, Turn]
+    undoes: str | None
+    # pyinfra's name for the operation, which it derives from the line that adds it.
+    operation: str | None = None
+
+    def __post_init__(self) -> None:
+        self.faults = {door: door.faults for door in doors(self.run).values() if self.run.serves}
+        self._take_stock()
+
+    def revise(self, turn: Turn) -> None:
+        """The first host drafts every turn, but a playbook may give each host steps of its own."""
+        was_due = bool(self.turns[turn.plan].moves)
+        self.turns[turn.plan] = turn
+        if bool(turn.moves) != was_due:
+            self._take_stock()
+
+    def _take_stock(self) -> None:
+        run, plans = self.run, list(self.turns)
+        self.due = [plan for plan in plans if self.turns[plan].moves]
+        busy = [plan for plan in plans if plan in self.due or open_slots(plan)]
+        self.doors = [
+            door
+            for name, door in doors(run).items()
+            if self.faults.get(door) or any(name in plan.services for plan in busy)
+        ]
+        self.dropped = {plan: dropped_gateways(plan) * run.serves for plan in plans}
+        # A gateway's host may be outside the run, and then one of those behind it stands in.
+        due = [door for door, faults in self.faults.items() if faults]
+        keepers = [d.plan if d.plan in plans else run.plans[min(d.routes)] for d in due]
+        wanted = {*busy, *keepers}
+        self.involved = [plan for plan in plans if plan in wanted or self.dropped[plan]]
+        # A rerun goes on with the same rollout, so that one rollback takes back all of it.
+        begun = (slot.checkpoint for plan in busy for slot in open_slots(plan))
+        same = [one.rollout for one in begun if one and one.kind == self.kind]
+        self.id = min(same, default=run.id) if self.undoes is None else self.undoes
+
+    def enrol(self, host: Host) -> None:
+        self.operation = self.operation or host.op_hash_order[-1]
+        if self.operation != host.op_hash_order[-1]:
+            raise Refusal("Call roll_out once, from one line: it switches the whole fleet.")
+
+    def announce(self) -> None:
+        for door, faults in self.faults.items():
+            announce(door.plan, [f"set up the gateway of {door.name} ({f})" for f in faults[:1]])
+        for plan, names in self.dropped.items():
+            announce(plan, [f"remove the gateway of {name}" for name in names])
+        for plan in (plan for plan in self.involved if plan not in self.due and open_slots(plan)):
+            announce(plan, ["finish a rollout that was cut short"])
+        planned = self._waves()
+        for number, wave in enumerate(planned, 1):
+            when = f", in wave {number} of {len(planned)}" * (len(planned) > 1)
+            for plan in wave:
+                announce(plan, [move.description + when for move in self.turns[plan].moves])
+
+    def drive(self, state: State) -> None:
+        run = self.run
+        run.worth_recording = True
+        failed = [host.name for host in state.inventory if host in state.failed_hosts]
+        if not (failed := [name for name in failed if name in run.plans]):
+            self._prepare()
+        if failed := failed or list(run.failures):
+            for plan in self.involved:
+                plan.fail(f"not switched, because {name_hosts(failed)} failed.")
+            return
+        planned, retreat = self._waves(), Retreat(run, self.involved, self.due)
+        for number, wave in enumerate(planned, 1):
+            if len(planned) > 1:
+                run.say(
+                    f"Wave {number} of {len(planned)}: {name_hosts([p.host.name for p in wave])}"
+                )
+            run.each(partial(self._take_turn, retreat), wave)
+            # A release may pass its gates, and then fall at its first real request.
+            on_each(_require_steady, [p for p in self.involved if p.host.name not in run.failures])
+            if run.failures:
+                retreat.carry_out(self.doors)
+                return
+        self._finish()
+
+    def _waves(self) -> list[list[HostPlan]]:
+        """Hosts with nothing to protect go first, all at once: that only adds capacity."""
+        turns = [self.turns[plan] for plan in self.due]
+        serving = {t.plan: [move.slot for move in t.moves] for t in turns if t.interrupts}
+        return waves([plan for plan in self.due if plan not in serving]) + in_waves(serving)
+
+    def _prepare(self) -> None:
+        """Have every lock, and every gateway working, before the first host is touched."""
+        on_each(_claim, dict.fromkeys([*self.involved, *(door.plan for door in self.doors)]))
+        if self.run.failures:
+            return
+        if self.kind == "rollback":
+            on_each(_adopt, self.involved)
+        elif _is_whole(self.run):
+            # Only the closing of the last rollout was cut short, and it must not be undone now.
+            on_each(self._close, self.involved)
+        for door in self.doors:
+            at_door(door, door.open)
+
+    def _take_turn(self, retreat: Retreat, plan: HostPlan) -> None:
+        self.turns[plan].take(lambda slot: slot.open(self.kind, self.id, running_driver(plan)))
+        # At once, as a release that has failed may be taking requests.
+        if plan.host.name in self.run.failures:
+            retreat.put_back(plan)
+
+    def _finish(self) -> None:
+        for door in self.doors:
+            at_door(door, partial(door.settle, has_succeeded=True))
+            if len(door.routing.keys) > 1:
+                text = f"The gateway of {door.name} accepts the old key while a host still has it."
+                self.run.warn([text])
+        on_each(self._close, self.involved)
+        on_each(self._remove_gateways, self.involved)
+
+    def _close(self, plan: HostPlan) -> None:
+        now = running_driver(plan)
+        for slot in open_slots(plan):
+            before = slot.checkpoint
+            assert before, "the slot is open"
+            has_changed = (before.current, before.driver) != (slot.standing.release, now)
+            # A rollback leaves its mark even where it did nothing, so that a second does nothing.
+            slot.close(keep=bool(before.release) and (has_changed or self.kind == "rollback"))
+
+    def _remove_gateways(self, plan: HostPlan) -> None:
+        for name in self.dropped[plan]:
+            plan.host.log(f"remove the gateway of {name}")
+            plan.agent.call("remove_gateway", name=name)
+
+
+def _claim(plan: HostPlan) -> None:
+    """Take the lock, and see that the survey still holds."""
+
+    def facts(seen: SeenService) -> object:
+        return seen.started, seen.stopped, seen.before and seen.before.rollout
+
+    plan.agent.lock()
+    plan.agent.persevere()
+    now = survey_services(plan)
+    for name in plan.services if plan.host.name in plan.run.plans else ():
+        if facts(now.service(name)) != facts(plan.seen.service(name)):
+            raise Failure(OVERTAKEN)
+    plan.seen.gateways = now.gateways
+
+
+def _adopt(plan: HostPlan) -> None:
+    """What a rollout that was cut short began from becomes what the rollback returns to."""
+    for slot in open_slots(plan):
+        if (before := slot.checkpoint) and before.kind != "rollback":
+            slot.close(keep=before.kind == "serve" and bool(before.release))
+
+
+def _is_whole(run: Run) -> bool:
+    """Whether each service runs one proved release on all of its hosts."""
+    states: dict[str, set[object]] = {}
+    for plan in run.plans.values():
+        for name in plan.services:
+            seen = plan.seen.service(name)
+            if not (seen.proof and seen.running):
+                return False
+            state = (seen.current, seen.secrets_digest, running_driver(plan))
+            states.setdefault(name, set()).add(state)
+    return all(len(different) == 1 for different in states.values())
+
+
+def _require_steady(plan: HostPlan) -> None:
+    for slot in open_slots(plan):
+        require_steady(slot, "after it had passed its gates")

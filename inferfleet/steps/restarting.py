@@ -1,0 +1,199 @@
+"""The steps of restart and rollback. They go by what the hosts hold, and stage nothing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from pyinfra.api.operation import OperationMeta
+
+from inferfleet.errors import Failure
+from inferfleet.plan.problems import install_problems
+from inferfleet.plan.rollback import Way, way_back
+from inferfleet.plan.survey import Checkpoint, SeenService
+from inferfleet.probe.layout import LAST, OPEN
+from inferfleet.steps.changes import Change, apply
+from inferfleet.steps.conducting import conduct
+from inferfleet.steps.drivers import driver_to_return_to, prepare_return
+from inferfleet.steps.planning import require_hosts
+from inferfleet.steps.run import HostPlan, Refusal, Run
+from inferfleet.steps.slot import Slot, slot_of
+from inferfleet.steps.turns import Move, Turn
+
+
+@dataclass(frozen=True)
+class Revival(Move):
+    """Starts a release that has passed before: an earlier one or, with no `goal`, the same."""
+
+    place: Slot
+    goal: Checkpoint | None = None
+    swaps_driver: bool = False
+
+    @property
+    def slot(self) -> Slot:
+        return self.place
+
+    @property
+    def is_there(self) -> bool:
+        """As after a rollback that was cut short."""
+        seen = self.slot.seen
+        is_well = seen.proof and seen.answers and not self.swaps_driver
+        return bool(self.goal and is_well and seen.current == self.goal.release)
+
+    @property
+    def interrupts(self) -> bool:
+        return not self.is_there and super().interrupts
+
+    @property
+    def description(self) -> str:
+        name, current = self.slot.name, self.slot.seen.current
+        if not self.goal:
+            return f"restart release {current} of {name}"
+        if self.is_there:
+            return f"keep release {current} of {name}"
+        driver = f" on driver {self.goal.driver}" * self.swaps_driver
+        return f"take {name} from release {current} back to {self.goal.release}{driver}"
+
+    def withdraw(self) -> None:
+        if not self.is_there:
+            self.slot.drain()
+
+    def stop(self) -> None:
+        if not self.is_there:
+            self.slot.halt(for_good=self.swaps_driver)
+
+    def bring_back(self) -> None:
+        slot, target = self.slot, self.goal or self.slot.checkpoint
+        assert target, "a turn opens the checkpoint first"
+        if not self.is_there:
+            slot.await_room(target.manifest)
+            slot.start_from(target, LAST if self.goal else OPEN)
+            slot.note("rolled back" if self.goal else "restarted")
+        slot.admit()
+
+
+def restart(plan: HostPlan) -> OperationMeta:
+    """Start each service's release again, in waves, and see that it does what it was proved to."""
+    run = plan.run
+    run.pursue("restart")
+    run.once("check", lambda: _refuse_faults(run, _check_restart))
+    return conduct(plan, "Restart", "restart", _restart_turn)
+
+
+def roll_back(plan: HostPlan) -> OperationMeta:
+    """Undo the newest rollout, in waves. Secrets stay as they are."""
+    run = plan.run
+    run.pursue("roll back")
+    way = run.once("way back", lambda: _find_way(run))
+    version = _old_driver(way, plan)
+    fetch = Change(f"download driver {version}", partial(_way_to_driver, plan, version))
+    apply(plan, "Stage the driver", [fetch] if version else [])
+    return conduct(plan, "Roll back", "rollback", partial(_rollback_turn, way), way.rollout)
+
+
+def _restart_turn(plan: HostPlan) -> Turn:
+    return Turn(plan, [Revival(slot_of(plan, name)) for name in plan.services])
+
+
+def _rollback_turn(way: Way, plan: HostPlan) -> Turn:
+    goals, version = _goals(way, plan), _old_driver(way, plan)
+    # A change of driver stops the host's other services too.
+    bystanders = [name for name in plan.services if version and not plan.seen.service(name).stopped]
+    names = dict.fromkeys([*goals, *bystanders])
+    moves = [Revival(slot_of(plan, name), goals.get(name), bool(version)) for name in names]
+
+    def meanwhile() -> None:
+        if swap := _way_to_driver(plan, version):
+            swap()
+
+    # All stop before any starts, as one's earlier release may need the cards of another.
+    return Turn(plan, moves, meanwhile)
+
+
+def _goals(way: Way, plan: HostPlan) -> dict[str, Checkpoint | None]:
+    return {name: goal for (host, name), goal in way.goals.items() if host == plan.host.name}
+
+
+def _old_driver(way: Way, plan: HostPlan) -> str | None:
+    """The one to go back to, if the host has another."""
+    versions = (goal.driver for goal in _goals(way, plan).values() if goal)
+    return next((version for version in versions if driver_to_return_to(plan, version)), None)
+
+
+def _way_to_driver(plan: HostPlan, version: str | None) -> Callable[[], None] | None:
+    return plan.run.once(("old driver", plan.host.name), partial(prepare_return, plan, version))
+
+
+def _find_way(run: Run) -> Way:
+    seen = {(host, n): p.seen.service(n) for host, p in run.plans.items() for n in p.services}
+    way = way_back(seen)
+    _refuse_faults(run, partial(_check_rollback, way))
+    if not any(one.last or one.before for one in seen.values()):
+        raise Refusal("There is no earlier release to go back to.")
+    for (host, name), one in seen.items():
+        if one.state == "unproven" and (host, name) not in way.goals:
+            run.verdicts.append(
+                f"{host}: {name} has no proof, and nothing to go back to. Run serve."
+            )
+    if way.goals:
+        run.notes.append("Undo the change in the fleet file too, or serve will make it again.")
+    else:
+        run.notes.append("The last rollout has been rolled back already. serve goes forward again.")
+    return way
+
+
+def _refuse_faults(run: Run, check: Callable[[HostPlan], None]) -> None:
+    def examine(plan: HostPlan) -> None:
+        try:
+            check(plan)
+        except Failure as failure:
+            plan.fail(failure)
+
+    require_hosts(run)
+    run.each(examine, run.plans.values())
+    if run.failures:
+        raise Refusal("")
+
+
+def _check_restart(plan: HostPlan) -> None:
+    for name in plan.services:
+        seen = plan.seen.service(name)
+        _require_no_batch(name, seen)
+        if seen.before and seen.before.kind != "restart":
+            raise Failure(f"a rollout of {name} was cut short. Finish it with serve or rollback.")
+        if not seen.passed:
+            raise Failure(f"{name} has no release that has passed its gates. Run serve.")
+
+
+def _check_rollback(way: Way, plan: HostPlan) -> None:
+    goals = _goals(way, plan)
+    for name, goal in goals.items():
+        seen = plan.seen.service(name)
+        _require_no_batch(name, seen)
+        if not (goal and goal.proof):
+            raise Failure(f"{name} has no earlier release that has passed. Use --exclude for it.")
+        try:
+            plan.agent.call("check_return", name=name, which=OPEN if goal is seen.before else LAST)
+        except Failure as failure:
+            raise Failure(
+                f"{name}: {failure} Undo the change in the fleet file, and serve."
+            ) from None
+        for other, holder in plan.seen.services.items():
+            if other not in goals and (clash := _clash(goal, holder)):
+                raise Failure(
+                    f'release {goal.release} of {name} needs {clash}, which "{other}" has.'
+                )
+    if old := driver_to_return_to(plan, _old_driver(way, plan)):
+        for problem in install_problems(old, plan.services):
+            raise Failure(str(problem))
+
+
+def _clash(goal: Checkpoint, holder: SeenService) -> str | None:
+    cards = {card for replica in goal.manifest.get("cards", []) for card in replica}
+    clashes = [f"card {card}" for replica in holder.cards for card in replica if card in cards]
+    clashes += [f"port {port}" for port in holder.ports if port in goal.manifest.get("ports", [])]
+    return next(iter(clashes), None)
+
+
+def _require_no_batch(name: str, seen: SeenService) -> None:
+    if seen.paused_by:
+        raise Failure(f"a batch has paused {name}. Wait until it has ended.")

@@ -1,0 +1,144 @@
+"""The steps of status and history. They take no lock and change nothing."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from inferfleet.errors import Failure, SettingError
+from inferfleet.fleet.secrets import read_secrets
+from inferfleet.plan.deployments import Deployment
+from inferfleet.plan.drift import Drift, file_drift, host_drift
+from inferfleet.plan.speed import throughput
+from inferfleet.plan.survey import SeenGateway, SeenReplica, SeenService
+from inferfleet.results.status import GatewayStatus, ReplicaStatus, Status
+from inferfleet.steps.drivers import loaded_driver
+from inferfleet.steps.gateways import door_of, dropped_gateways
+from inferfleet.steps.planning import blueprint_of, driver_of
+from inferfleet.steps.run import HostPlan, Run
+from inferfleet.steps.surveying import survey_fleet
+
+
+def report_status() -> None:
+    """Ask every replica for a real answer, look for drift, and end the run with a table of both."""
+    run = survey_fleet()
+    run.pursue("report status")
+    run.once("status", lambda: _gather(run))
+
+
+def report_history() -> None:
+    """End the run with what each host remembers of who has deployed what."""
+    run = survey_fleet()
+    run.pursue("report history")
+    run.once("history", lambda: run.each(_fetch_history, run.plans.values()))
+
+
+def _fetch_history(plan: HostPlan) -> None:
+    try:
+        entries = plan.agent.call("read_history")
+    except Failure as failure:
+        plan.fail(failure)
+    else:
+        plan.run.history += [{"host": plan.host.name, **entry} for entry in entries]
+
+
+def _gather(run: Run) -> None:
+    found = run.each(_examine, run.plans.values())
+    replicas = [row for rows, _ in found for row in rows]
+    run.status = Status(replicas, [row for _, rows in found for row in rows])
+
+
+def _examine(plan: HostPlan) -> tuple[list[ReplicaStatus], list[GatewayStatus]]:
+    try:
+        entries = plan.agent.call("read_history") if plan.seen.services else []
+        names = dict.fromkeys([*plan.services, *plan.seen.services])
+        replicas = [row for name in names for row in _replicas(plan, name, entries)]
+        return replicas, [
+            _gateway(plan, name) for name in (*plan.gateways, *dropped_gateways(plan))
+        ]
+    except Failure as failure:
+        plan.fail(failure)
+        return [], []
+
+
+def _replicas(plan: HostPlan, name: str, entries: list[dict[str, Any]]) -> Iterator[ReplicaStatus]:
+    seen, is_wanted = plan.seen.service(name), name in plan.services
+    events = (one for one in reversed(entries) if one.get("service") == name)
+    common: dict[str, Any] = {
+        "host": plan.host.name,
+        "service": name,
+        "is_wanted": is_wanted,
+        "release": seen.current,
+        "previous": seen.previous,
+        "drift": list(_drift(plan, name)),
+        "last_event": next(events, None),
+        "deploying": plan.seen.deploying,
+    }
+    if not seen.replicas:
+        yield ReplicaStatus(replica=None, state=seen.state, **common)
+    proof = seen.proof or seen.passed
+    can_ask = proof and is_wanted and any(replica.answers for replica in seen.replicas)
+    replies = plan.agent.call("real_answers", name=name, proof=proof) if can_ask else []
+    figures = (seen.proof or {}).get("benchmark")
+    for index, replica in enumerate(seen.replicas):
+        reply = replies[index] if replica.answers and index < len(replies) else {}
+        yield ReplicaStatus(
+            replica=index,
+            state="failing" if "error" in reply else _state(seen, replica),
+            uptime_seconds=replica.uptime and round(replica.uptime),
+            restarts=replica.restarts,
+            host_throughput=throughput(figures) if figures else None,
+            **reply,
+            **common,
+        )
+
+
+def _state(seen: SeenService, replica: SeenReplica) -> str:
+    """One replica's, which need not be that of the others."""
+    return seen.state if seen.stopped else seen.model_copy(update={"replicas": [replica]}).state
+
+
+def _drift(plan: HostPlan, name: str) -> Iterator[Drift]:
+    seen = plan.seen.service(name)
+    if name in plan.dropped:
+        cards = ", ".join(str(card) for replica in seen.cards for card in replica)
+        holds = f"holds card {cards}" if cards else "runs"
+        yield Drift("dropped", f"it has left the fleet file, and still {holds}")
+    if name not in plan.services or not seen.current:
+        return
+    if seen.before and not plan.seen.deploying:
+        yield Drift("rollout", f"a {seen.before.kind} was cut short, and has to be run again")
+    yield from host_drift(seen, loaded_driver(plan), plan.seen.supervisor == "systemd")
+    try:
+        with plan.run.file.at("services", name):
+            blueprint, driver = blueprint_of(plan, name), driver_of(plan)
+    except Failure as failure:
+        yield Drift("unknown", f"it cannot be compared with the fleet file: {failure}")
+        return
+    secrets = None
+    # A cron job need not have them.
+    with suppress(SettingError):
+        secrets = read_secrets(blueprint.service, blueprint.engine.key_variable)
+    new_driver = driver.wanted if driver and driver.needs_install else None
+    wanted = Deployment(blueprint, secrets or {}, plan.seen, new_driver)
+    yield from file_drift(wanted, knows_secrets=secrets is not None)
+
+
+def _gateway(plan: HostPlan, name: str) -> GatewayStatus:
+    seen = plan.seen.gateways.get(name) or SeenGateway()
+    up = sum(status.startswith("UP") for status in seen.servers.values())
+    state = "serving" if 0 < up == len(seen.servers) else "degraded" if up else "no replicas"
+    if not seen.running:
+        state = "down" if seen.enabled else "stopped" if seen.record else "not installed"
+    is_wanted = name in plan.gateways
+    faults = _gateway_faults(plan.run, name) if is_wanted else ["it has left the fleet file"]
+    drift = [Drift("gateway", fault) for fault in faults if seen.running]
+    return GatewayStatus(plan.host.name, name, is_wanted, state, up, len(seen.servers), drift)
+
+
+def _gateway_faults(run: Run, name: str) -> list[str]:
+    try:
+        door = door_of(run, name, follows_file=True)
+    except Failure:
+        # Most likely for lack of its secrets, without which the rest can still be compared.
+        door = door_of(run, name, follows_file=False)
+    return door.faults if door else []

@@ -1,0 +1,189 @@
+"""Puts one host back as its open checkpoints have it, and says what it is left with."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+
+import gevent
+
+from inferfleet.errors import Failure
+from inferfleet.plan.survey import Checkpoint, SeenService
+from inferfleet.probe.layout import OPEN
+from inferfleet.steps.baselines import measure_baseline
+from inferfleet.steps.console import progress
+from inferfleet.steps.drivers import prepare_return
+from inferfleet.steps.link import LinkLost
+from inferfleet.steps.results import bring_evidence
+from inferfleet.steps.run import HostPlan
+from inferfleet.steps.slot import Slot
+from inferfleet.steps.turns import fail_host
+
+
+class Undoing:
+    """`is_alone` says of a slot that the other hosts of its service run another release."""
+
+    def __init__(
+        self, plan: HostPlan, slots: Sequence[Slot], is_alone: Callable[[Slot], bool]
+    ) -> None:
+        self.plan, self.is_alone = plan, is_alone
+        self.before = {slot: slot.checkpoint for slot in slots if slot.checkpoint}
+        self.has_failed = plan.host.name in plan.run.failures
+        self.is_stuck = False
+        # Whether anything that was in service has been stopped.
+        self.has_acted = False
+
+    def carry_out(self) -> None:
+        try:
+            self._put_back()
+        except LinkLost as lost:
+            fail_host(self.plan, lost)
+            self._stuck("it was lost while being put back. Run again when it answers.")
+        except Failure as failure:
+            self._stuck(f"it could not be put back: {failure}")
+
+    def _put_back(self) -> None:
+        swap = self._way_to_old_driver()
+        actions = {slot: self._choose(slot, bool(swap)) for slot in self.before}
+        leaving = [slot for slot, action in actions.items() if action != self._keep]
+        for slot in leaving:
+            self._withdraw(slot)
+        for slot in leaving:
+            self.has_acted = True
+            slot.halt(for_good=bool(swap) or actions[slot] != self._restart)
+        if swap:
+            self._try(swap, "its driver could not be put back")
+        for slot, action in actions.items():
+            self._try(
+                partial(self._finish, slot, action), f"{slot.name} could not be put back", slot
+            )
+
+    def _way_to_old_driver(self) -> Callable[[], None] | None:
+        version = next(filter(None, (before.driver for before in self.before.values())), None)
+        try:
+            swap = prepare_return(self.plan, version)
+        except LinkLost:
+            raise
+        except Failure as failure:
+            if not self.has_failed:
+                raise
+            self._stuck(f"driver {version} could not be put back: {failure}")
+            return None
+        return swap and partial(self._swap_back, swap, version)
+
+    def _swap_back(self, swap: Callable[[], None], version: str | None) -> None:
+        swap()
+        self._say(f"it has driver {version} as before.")
+
+    def _choose(self, slot: Slot, swaps_driver: bool) -> Callable[[Slot], None]:
+        before, now = self.before[slot], slot.look()
+        before = self.before[slot] = now.before or before
+        is_same = now.current == before.release and before.has_same_secrets and not swaps_driver
+        is_untouched = now.started == before.state.get("started")
+        has_passed = now.proof and slot.standing.state != "failed"
+        if before.running and before.release:
+            is_well = now.running and (is_untouched or has_passed)
+            return self._keep if is_same and is_well else self._restart
+        if before.replaced_in and (slot.settings.restores or not has_passed):
+            return self._hand_back
+        is_first = before.release in (None, now.current)
+        stays = is_first and not swaps_driver and (before.replaced_in or not self.is_alone(slot))
+        return self._keep if stays else self._leave_stopped
+
+    def _withdraw(self, slot: Slot) -> None:
+        standing = slot.standing
+        if standing.release != self.before[slot].release:
+            standing.tried = standing.release
+        if standing.state == "serving" and not standing.results:
+            standing.state = "rolled back"
+            with suppress(Failure):
+                bring_evidence(self.plan, slot.name)
+            standing.state = "serving"
+        slot.drain()
+
+    def _finish(self, slot: Slot, action: Callable[[Slot], None]) -> None:
+        action(slot)
+        slot.close(keep=False)
+
+    def _keep(self, slot: Slot) -> None:
+        before, now = self.before[slot], slot.look()
+        is_untouched = now.running and now.started == before.state.get("started")
+        if now.answers and (now.proof or (is_untouched and before.proof)):
+            slot.admit()
+        if is_untouched and now.answers and now.proof:
+            slot.standing.state, slot.standing.proof = "serving", now.proof
+        self._say(f"{slot.name} {_condition(now, before)}")
+
+    def _restart(self, slot: Slot) -> None:
+        before = self.before[slot]
+        slot.log(f"putting back release {before.release}")
+        try:
+            slot.await_room(before.manifest)
+        except LinkLost:
+            raise
+        except Failure as failure:
+            # It is still the best hope.
+            slot.log(str(failure))
+        slot.start_from(before, OPEN)
+        if slot.standing.gate == "slowdown":
+            # If it is the host that has become slower, the next rollout will not be blamed.
+            measure_baseline(slot, before)
+        if before.proof:
+            slot.admit()
+        slot.note("put back")
+        how = "and has been verified" if before.proof else "which never had a proof"
+        self._say(f"{slot.name} is back on release {before.release}, {how}.")
+
+    def _leave_stopped(self, slot: Slot) -> None:
+        before = self.before[slot]
+        if before.release:
+            slot.call("go_back", which=OPEN, old_secrets=True)
+            slot.standing.release, slot.standing.manifest = before.release, before.manifest
+        slot.note("stopped")
+        self._say(f"{slot.name} is stopped, as it was not serving before.")
+
+    def _hand_back(self, slot: Slot) -> None:
+        if not (command := slot.settings.restores):
+            slot.close(keep=False)
+            raise Failure("start the server that it replaced by hand, or set rollout.restores.")
+        ports, deadline = (
+            self.before[slot].replaced_ports,
+            time.monotonic() + slot.settings.ready_timeout,
+        )
+        if complaint := slot.call("restore", command=command):
+            raise Failure(complaint)
+        with progress(f"[{self.plan.host.name}] {slot.name}: restoring"):
+            while not self.plan.agent.call("are_listening", ports=ports):
+                if time.monotonic() > deadline:
+                    raise Failure(f"rollout.restores has run, but nothing listens on {ports[0]}.")
+                gevent.sleep(0.5)
+        slot.note("handed back")
+        self._say(f"{slot.name} is stopped, and the server that it replaced was started again.")
+
+    def _try(self, work: Callable[[], None], what: str, slot: Slot | None = None) -> None:
+        """What goes wrong with one must not keep the host's other services down."""
+        try:
+            work()
+        except LinkLost:
+            raise
+        except Failure as failure:
+            if slot and slot.standing.state != "serving":
+                slot.standing.state = "failed"
+            self._stuck(f"{what}: {failure}")
+
+    def _say(self, text: str) -> None:
+        self.plan.run.outcomes.setdefault(self.plan.host.name, []).append(text)
+
+    def _stuck(self, text: str) -> None:
+        self.is_stuck = True
+        self._say(f"STUCK: {text}")
+
+
+def _condition(now: SeenService, before: Checkpoint) -> str:
+    if not now.running:
+        return "is stopped, and has no earlier release to go back to."
+    if not now.proof:
+        return f"runs release {now.current} without a proof, and has nothing else to go back to."
+    if now.current == before.release:
+        return f"still runs release {now.current}."
+    return f"keeps release {now.current}, which has passed here."
