@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-fast test-vllm lint
+.PHONY: demo test test-fast test-soak test-vllm lint
 
 demo: .venv/installed
 	$(BIN)/inferfleet serve inventories/local.yaml -y
@@ -11,6 +11,9 @@ test: .venv/installed-dev
 
 test-fast: .venv/installed-dev
 	$(BIN)/pytest -m "not lab and not engine" --numprocesses logical --dist worksteal
+
+test-soak: .venv/installed-dev
+	$(BIN)/pytest tests/soak --numprocesses 2 --dist worksteal
 
 test-vllm: .venv/installed-dev
 	$(BIN)/pytest tests/vllm

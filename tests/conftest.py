@@ -1,8 +1,10 @@
 import pytest
 from hypothesis import settings
 
-from tests.support.controller import MODEL, unavailable
-from tests.support.rendering import Renderer
+pytest.register_assert_rewrite("tests.support")
+
+from tests.support.controller import MODEL, unavailable  # noqa: E402
+from tests.support.rendering import Renderer  # noqa: E402
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")

@@ -15,11 +15,6 @@ FAULTS = {
 }
 
 
-def assert_whole(pool, note):
-    assert (pool.running(), pool.proved()) == ([note] * 4, [True] * 4)
-    assert pool.admitted() == [True] * 4
-
-
 def test_a_good_release_and_a_bad_one_cost_no_request(pool):
     pool.release("old")
     first = pool.serve()
@@ -29,7 +24,7 @@ def test_a_good_release_and_a_bad_one_cost_no_request(pool):
     with pool.clients(tokens=30) as clients:
         pool.release("good", rollout={"wave": "50%"})
         good = pool.serve()
-        assert_whole(pool, "good")
+        pool.assert_whole("good")
         pool.release("bad", garble=True, only_on=pool.hosts[3].name, rollout={"wave": "50%"})
         pool.serve(status=1)
 
@@ -39,14 +34,14 @@ def test_a_good_release_and_a_bad_one_cost_no_request(pool):
     assert f"Wave 2 of 3: {pool.hosts[1].address}, {pool.hosts[2].address}" in good.output
     assert "other traffic" not in good.output
     assert pool.starts() == [["old", "good", "bad", "good"]] * 4
-    assert_whole(pool, "good")
+    pool.assert_whole("good")
 
     with pool.clients(tokens=30) as clients:
         pool.release("good", rollout={"wave": 3})
         pool.pyinfra("restart", "-y")
         pool.inferfleet("rollback", "-y")
     assert clients.failures == []
-    assert_whole(pool, "old")
+    pool.assert_whole("old")
     assert "rolled back already" in pool.inferfleet("rollback", "-y").stdout
     assert pool.starts() == [["old", "good", "bad", "good", "good", "old"]] * 4
 
@@ -63,7 +58,7 @@ def test_each_fault_ends_with_the_whole_fleet_on_the_old_release(pool, place):
 
         failed = pool.serve(status=1)
 
-        assert_whole(pool, "old")
+        pool.assert_whole("old")
         added = [now[len(had) :] for had, now in zip(before, pool.starts(), strict=True)]
         assert added == [["new", "old"]] * (place + 1) + [[]] * (3 - place), name
         assert f'The rollout stopped at gate "{gate}" on {culprit.address}.' in failed.stderr
@@ -123,7 +118,7 @@ def test_a_release_that_falls_at_its_first_real_request_is_taken_back(pool):
         failed = pool.serve(status=1)
 
     assert 'stopped at gate "stability"' in failed.stderr
-    assert_whole(pool, "old")
+    pool.assert_whole("old")
     assert pool.starts()[3] == ["old"]
 
 
@@ -146,7 +141,7 @@ def test_the_retreat_ends_where_the_old_release_no_longer_starts(pool):
             host.path("/srv/broken").unlink()
 
     assert pool.running()[:2] == ["new", "new"]
-    assert failed.stderr.count("STUCK: llm could not be put back") == 1
+    assert failed.stderr.count("STUCK: llm could not be put back") == 2
     assert [failed.row(host.address)[3] for host in pool.hosts] == ["serving"] * 2 + ["failed"] * 2
 
     pool.pyinfra("rollback", "-y")

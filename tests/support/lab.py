@@ -129,6 +129,31 @@ class LabHost:
         self.run("systemctl reboot", check=False)
         wait_until(lambda: self.run(boot, check=False) not in ("", before))
 
+    def crash(self):
+        """Reboot at once, stopping no unit. It does not wait until the host is back."""
+        os.kill(self._pids("init.scope")[0], signal.SIGRTMIN + 15)
+
+    def cut_link(self, seconds):
+        """Nothing passes for so long, and the logins of ops do not survive."""
+        run("ip", "link", "set", self.name, "down")
+        for pid in self._pids("*"):
+            with suppress(OSError):
+                if Path(f"/proc/{pid}/cmdline").read_bytes().startswith(b"sshd: ops"):
+                    os.kill(pid, signal.SIGKILL)
+        time.sleep(seconds)
+        run("ip", "link", "set", self.name, "up")
+
+    def await_boot(self):
+        state = "systemctl is-system-running"
+        wait_until(lambda: self.run(state, check=False) in ("running", "degraded"))
+
+    def _pids(self, cgroup):
+        pids = []
+        for path in self.cgroups[-1].rglob(f"{cgroup}/cgroup.procs"):
+            with suppress(OSError):
+                pids += map(int, path.read_text().split())
+        return pids
+
     @contextmanager
     def without_sshd(self):
         """It refuses new logins, and goes on serving."""

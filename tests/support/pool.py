@@ -68,6 +68,11 @@ class Pool(Controller):
         states = {row["svname"].partition(":")[0]: row["status"] for row in rows}
         return [states.get(host.address, "MAINT") != "MAINT" for host in self.hosts]
 
+    def assert_whole(self, note):
+        """Every host runs that release, has proved it, and gets requests."""
+        assert (self.running(), self.proved()) == ([note] * 4, [True] * 4)
+        assert self.admitted() == [True] * 4
+
     def clear_away(self):
         self.group["hosts"] = [host.address for host in (*self.hosts, self.gateway)]
         self.write()

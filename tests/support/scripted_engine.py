@@ -7,6 +7,7 @@ import argparse
 import itertools
 import json
 import os
+import random
 import socket
 import subprocess
 import sys
@@ -32,6 +33,7 @@ parser.add_argument("--worker", action="store_true", help="leave a detached chil
 parser.add_argument("--leak", action="store_true", help="print the API key")
 parser.add_argument("--garble", action="store_true", help="answer as a model with NaNs does")
 parser.add_argument("--slower", type=float, default=1, metavar="FACTOR")
+parser.add_argument("--noise", type=float, default=0, help="the spread of requests' speeds")
 parser.add_argument("--exit-at-prompt", metavar="TEXT")
 parser.add_argument("--only-on", metavar="HOSTNAME", help="elsewhere it has no faults")
 options = parser.parse_args()
@@ -93,8 +95,9 @@ class Handler(BaseHTTPRequestHandler):
         self.send_header("Served-By", socket.gethostname())
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
+        pace = options.per_token * options.slower * random.lognormvariate(0, options.noise)
         for index, word in enumerate(words):
-            time.sleep(options.per_token * options.slower if index else 0)
+            time.sleep(pace if index else 0)
             self.event({"choices": [{"delta": {"content": word}} if chat else {"text": word}]})
         if options.fail_from_request and number >= options.fail_from_request:
             self.event({"error": {"message": "the cache is full"}})

@@ -1,0 +1,134 @@
+"""Breaks a rollout at a chosen phase, runs it once more, and holds the fleet to its promises.
+
+With -vvv the controller names each request that it makes of a host, which tells the phase.
+"""
+
+import itertools
+import random
+import signal
+import threading
+import time
+from dataclasses import dataclass
+
+SEED = 20261225
+# Each phase begins with a request to the host: its verb, and which one of them it is.
+FORWARD = {
+    "stage": ("put_release", 1),
+    "lock": ("survey_services", 1),
+    "checkpoint": ("open_checkpoint", 1),
+    "drain": ("await_requests", 1),
+    "stop": ("halt", 1),
+    "start": ("switch", 1),
+    "wait": ("follow", 1),
+    "check": ("follow", 2),
+    "warm up": ("follow", 3),
+    "measure": ("follow", 4),
+    "store the proof": ("set_proof", 2),
+    "admit": ("survey_services", 2),
+    "close": ("close_checkpoint", 1),
+}
+# These come only when the last host fails its gate.
+BACKWARD = {
+    "stop again": ("halt", 2),
+    "put back": ("go_back", 1),
+    "verify": ("start_again", 1),
+    "readmit": ("set_proof", 3),
+}
+
+
+@dataclass(frozen=True)
+class Case:
+    fault: str
+    phase: str
+    host: int
+    # Whether the release fails its gate on the last host, so that all must go back.
+    is_bad: bool
+    delay: float
+
+    def __str__(self):
+        return (
+            f"{self.fault} at {self.phase} on {self.host + 1}, {'bad' if self.is_bad else 'good'}"
+        )
+
+
+def cases():
+    """Each of three faults at every phase, and three rarer ones at some."""
+    chance = random.Random(SEED)
+    pairs = [*itertools.product(("kill", "cut", "reboot"), [*FORWARD, *BACKWARD])]
+    for fault in ("freeze", "reboot the gateway", "kill and reboot"):
+        pairs += [(fault, phase) for phase in chance.sample([*FORWARD, *BACKWARD], 3)]
+    return [
+        Case(
+            fault,
+            phase,
+            chance.randrange(3),
+            phase in BACKWARD or chance.random() < 0.3,
+            chance.random() / 20,
+        )
+        for fault, phase in pairs
+    ]
+
+
+def survive(pool, case):
+    old, new = pool.running()[0], f"release-{time.monotonic_ns()}"
+    faults = {"garble": True, "only_on": pool.hosts[3].name} if case.is_bad else {}
+    pool.release(new, rollout={"wave": 2}, **faults)
+    first = pool.start(pool.playbook_argv("serve", "-y", "-vvv"))
+    output = _read_until_phase(first, pool.hosts[case.host].address, case.phase)
+    reader = threading.Thread(target=lambda: output.extend(first.stderr))
+    reader.start()
+    try:
+        time.sleep(case.delay)
+        _strike(case.fault, first, pool.hosts[case.host], pool.gateway)
+        if case.fault != "freeze":
+            first.wait(timeout=300)
+        _await_fleet(pool)
+        if first.returncode == 0:
+            pool.assert_whole(new)
+        for is_admitted, is_proved in zip(pool.admitted(), pool.proved(), strict=True):
+            assert is_proved or not is_admitted
+
+        pool.serve(status=int(case.is_bad))
+
+        pool.assert_whole(old if case.is_bad else new)
+        if case.fault == "freeze":
+            first.send_signal(signal.SIGCONT)
+            assert first.wait(timeout=300) == 1
+            pool.assert_whole(old if case.is_bad else new)
+    finally:
+        first.kill()
+        reader.join()
+        first.communicate()
+        print(*(line for line in output if ">>>" not in line), sep="")
+    assert "Traceback" not in "".join(output)
+    return first.returncode
+
+
+def _read_until_phase(process, address, phase):
+    verb, count = {**FORWARD, **BACKWARD}[phase]
+    output = []
+    for line in process.stderr:
+        output.append(line)
+        count -= f"[{address}]" in line and line.endswith(f"inferfleet agent: {verb}\n")
+        if not count:
+            return output
+    raise AssertionError(f"the run never came to {phase}:\n{''.join(output)}")
+
+
+def _strike(fault, controller, host, gateway):
+    if fault in ("kill", "kill and reboot"):
+        controller.kill()
+    if fault in ("reboot", "kill and reboot", "reboot the gateway"):
+        (gateway if "gateway" in fault else host).crash()
+        # So that whoever looks next does not find it as it was.
+        time.sleep(1)
+    if fault == "cut":
+        host.cut_link(seconds=3)
+    if fault == "freeze":
+        # To the hosts this is a link that has gone silent: nothing tells them that it has ended.
+        controller.send_signal(signal.SIGSTOP)
+
+
+def _await_fleet(pool):
+    for host in (*pool.hosts, pool.gateway):
+        host.await_boot()
