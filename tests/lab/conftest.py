@@ -77,11 +77,15 @@ def mirror(hosts, tmp_path_factory):
 
 @pytest.fixture
 def machine(hosts, spend, mirror):
-    """Makes a host with cards and no driver. Returns it, and a controller that knows the mirror."""
+    """Makes a host with cards and no driver. Returns it, and a controller that knows the mirror.
 
-    def make(kind, system, **facts):
-        controller = spend(hosts[:1])
-        repository = {"url": bare.dress(hosts[0], mirror, kind, system, **facts)}
+    With `count`, the controller has so many of them.
+    """
+
+    def make(kind, system, count=1, **facts):
+        controller = spend(hosts[:count])
+        (url,) = {bare.dress(host, mirror, kind, system, **facts) for host in hosts[:count]}
+        repository = {"url": url}
         # NVIDIA keeps its key in the repository, and Intel elsewhere.
         repository |= {"key": str(mirror.key)} if kind == "gaudi" else {}
         controller.group["accelerator"] = {"kind": kind, "repository": repository}

@@ -140,12 +140,46 @@ def test_serve_takes_a_bare_host_and_swaps_its_driver_only_in_the_rollout(machin
 
     undone = serve("570.172.08", status=1)
     assert "Bad return status for module build" in undone.output
-    assert "The host has driver 595.91.07 as before" in undone.output
+    assert "it has driver 595.91.07 as before" in undone.output
     assert_has(host, "debian", "595.91.07")
     assert observe.answers(host, controller.port)
 
 
-def test_a_failure_after_the_swap_leaves_the_other_service_running(machine):
+def test_an_upgrade_that_fails_its_gate_is_undone_in_waves(machine, hosts):
+    _, controller = machine("nvidia", "debian", count=3)
+    old, new = "580.95.05", "595.91.07"
+    script = (
+        f"grep -q {new} /sys/module/nvidia/version && test -e /srv/allergic && fault=--garble; "
+        'exec flock --no-fork /etc/standin-cards/0 python3 engine.py --port "$0" $fault'
+    )
+
+    def serve(version, status=0):
+        controller.group["accelerator"]["driver"] = version
+        controller.write(command=["sh", "-c", script, "{port}"])
+        return controller.serve(status=status)
+
+    serve(old)
+    hosts[1].path("/srv/allergic").touch()
+
+    undone = serve(new, status=1)
+
+    assert f'stopped at gate "output" on {hosts[1].address}' in undone.stderr
+    assert f"{hosts[0].address}, {hosts[1].address}: it has driver {old} as before" in undone.stderr
+    assert [len(observe.starts(host)) for host in hosts] == [3, 3, 1]
+    for host in hosts:
+        assert_has(host, "debian", old)
+    drifted = controller.inferfleet("status", status=3)
+    assert f"the fleet file has driver {new}" in drifted.stdout
+
+    controller.serve("--limit", hosts[0].address)
+    assert_has(hosts[0], "debian", new)
+    controller.inferfleet("rollback", "-y")
+    assert_has(hosts[0], "debian", old)
+    serve(old)
+    assert [len(observe.starts(host)) for host in hosts] == [5, 3, 1]
+
+
+def test_a_failure_after_the_swap_puts_back_the_driver_and_every_service(machine):
     host, controller = machine("nvidia", "debian")
     other = controller.service(port=controller.port + 1)
 
@@ -165,8 +199,8 @@ def test_a_failure_after_the_swap_leaves_the_other_service_running(machine):
     serve(
         "595.91.07", status=1, checks=[{"prompt": "The capital of France is", "contains": "Rome"}]
     )
-    assert_has(host, "debian", "595.91.07")
-    wait_until(lambda: observe.answers(host, other["port"]))
+    assert_has(host, "debian", "580.95.05")
+    assert all(observe.answers(host, controller.port + n) for n in (0, 1))
 
 
 def test_a_repository_that_the_key_has_not_signed_is_refused(machine, mirror):

@@ -47,7 +47,7 @@ def test_a_release_that_never_worked_does_not_become_previous(host, controller):
     good = observe.link(host, "current")
 
     controller.write(args={"exit-at-start": 1})
-    assert f"To go back to {good}" in controller.serve(status=1).output
+    assert f"llm is back on release {good}" in controller.serve(status=1).output
 
     controller.write(args={"note": "fixed"})
     controller.serve()

@@ -1,11 +1,13 @@
 import pytest
 
-from tests.lab.conftest import all_hosts  # noqa: F401
+from tests.lab.conftest import all_hosts
 from tests.support.pool import Pool
+
+__all__ = ["all_hosts"]
 
 
 @pytest.fixture(scope="session")
-def fleet(all_hosts, tmp_path_factory):  # noqa: F811
+def fleet(all_hosts, tmp_path_factory):
     """One pool for all cases, each of which begins where the one before has ended."""
     return Pool(tmp_path_factory.mktemp("soak"), all_hosts)
 

@@ -1,0 +1,88 @@
+"""status, history and logs, and the gates that need a host but no fleet."""
+
+import signal
+
+import pytest
+
+from tests.lab import observe
+from tests.support.clients import Clients
+from tests.support.controller import BIN
+from tests.support.lab import wait_until
+from tests.support.pool import PER_TOKEN, WORKLOAD
+
+pytestmark = pytest.mark.lab
+
+
+def test_status_asks_each_replica_and_finds_the_drift_that_serve_repairs(hosts, fleet_of):
+    host, controller = hosts[0], fleet_of(hosts[:1])
+    controller.env["LLM_KEY"] = "sesame"
+
+    def write(**args):
+        controller.write(replicas=2, api_key={"env": "LLM_KEY"}, args={"leak": True, **args})
+
+    def rows(status):
+        return controller.inferfleet("status", "--json", status=status).json["replicas"]
+
+    write(note="one")
+    controller.serve()
+    host.run("systemctl kill inferfleet-llm@1")
+    assert [row["state"] for row in rows(1)] == ["serving", "down"]
+    wait_until(lambda: host.run(f"curl -s 127.0.0.1:{controller.port + 1}", check=False))
+
+    first, second = rows(0)
+    assert (first["answer"], first["restarts"], second["restarts"]) == ("Paris word word", 0, 1)
+    assert 60 > first["uptime_seconds"] > second["uptime_seconds"] + 4
+    assert (first["release"], first["drift"]) == (observe.link(host, "current"), [])
+
+    host.run(f"sed -i 's/--note one/--note mine/' {observe.SERVICE}/current/launch-0.sh")
+    write(note="two", answer="Paris")
+    controller.env["LLM_KEY"] = "opened"
+    assert [one["kind"] for one in rows(3)[0]["drift"]] == ["files", "release"]
+    planned = controller.pyinfra("serve", "--dry").output
+    assert "  - --note mine\n" in planned
+    assert "  + --note two\n  + --answer Paris\n  ~ secret API_KEY\n" in planned
+    assert "opened" not in planned
+
+    controller.serve()
+    del controller.env["LLM_KEY"]
+    assert controller.pyinfra("status", "-y").row(host.address)[-3:] == ["Paris", "word", "word"]
+
+    events = controller.inferfleet("history", "--json").json
+    assert [event["event"] for event in events] == ["started", "passed"] * 2
+    assert {event["operator"] for event in events} == {controller.record()["operator"]}
+
+    following = controller.start([BIN / "inferfleet", "logs"])
+    shown = [following.stdout.readline() for _ in range(6)]
+    assert f"{host.address} llm@1 | key is ***\n" in shown
+    host.run("systemctl restart inferfleet-llm@1")
+    next(line for line in following.stdout if line.endswith("llm@1 | scripted engine starting\n"))
+    following.send_signal(signal.SIGINT)
+    controller.finish(following, status=130)
+
+    controller.inferfleet("rollback", "-y")
+    assert observe.starts(host)[-1]["env"]["API_KEY"] == "opened"
+
+
+def test_a_measurement_under_other_traffic_is_flagged_and_is_no_baseline(hosts, fleet_of):
+    host, controller = hosts[0], fleet_of(hosts[:1])
+
+    def serve(status=0, workload=(), **args):
+        args = {"per-token": PER_TOKEN, **args}
+        controller.write(bind="0.0.0.0", args=args, workload=WORKLOAD | dict(workload))
+        return controller.serve(status=status)
+
+    with Clients(host.address, controller.port, count=2):
+        disturbed = serve(note="first")
+    assert "measured under other traffic" in disturbed.output
+    assert controller.summary(host.address)["other_traffic"] is True
+
+    # So the old release is measured anew before it is stopped.
+    slower = serve(status=1, note="second", slower=3)
+    assert slower.output.index("tokens/s now") < slower.output.index("measuring again")
+    summary = controller.summary(host.address)
+    assert (summary["gate"], summary["other_traffic"]) == ("slowdown", False)
+    assert len(summary["earlier_throughputs"]) >= 2
+
+    late = serve(status=1, note="third", workload={"limits": {"tpot_ms": 10, "ttft_ms": 5000}})
+    assert "p99 time per output token was 2" in late.output
+    assert controller.summary(host.address)["gate"] == "latency"
