@@ -21,6 +21,7 @@ from inferfleet.probe.checkpoints import (
 )
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import (
+    ENDED,
     LAST,
     OPEN,
     Layout,
@@ -45,6 +46,9 @@ def open_checkpoint(
     if record := read_checkpoint(service, OPEN):
         write_json(folder / RECORD, {**record, "kind": kind, "rollout": rollout})
         return show_checkpoint(service, OPEN)
+    if last := read_checkpoint(service, LAST):
+        # It may have been made of the link `previous`, which is about to move.
+        write_json(service.checkpoint(LAST) / RECORD, {"format": CHECKPOINT_FORMAT, **last})
     record = {"format": CHECKPOINT_FORMAT, "kind": kind, "rollout": rollout, **describe(service)}
     draft = draft_of(folder)
     for path in (folder, draft):
@@ -58,10 +62,12 @@ def open_checkpoint(
     return show_checkpoint(service, OPEN)
 
 
-def close_checkpoint(layout: Layout, name: str, keep: bool) -> None:
-    """With `keep`, it becomes what a rollback returns to."""
+def close_checkpoint(layout: Layout, name: str, keep: bool, ended: list[str] | None) -> None:
+    """With `keep`, it becomes what a rollback returns to. `ended` is a rollout that succeeded."""
     service = layout.service(name)
     folder = service.checkpoint(OPEN)
+    if ended:
+        write_file(service.checkpoint(ENDED), " ".join(ended).encode())
     if keep and folder.exists():
         _discard(service.checkpoint(LAST))
         folder.rename(service.checkpoint(LAST))

@@ -108,9 +108,14 @@ def await_ports(layout: Layout, manifest: dict[str, Any], seconds: float) -> str
     return problem()
 
 
-def admit_gateway(layout: Layout, name: str, address: str) -> None:
-    """Name the one address that may reach the replicas. It holds from the next start or reload."""
-    write_file(layout.service(name).gateway_file, f"{ipaddress.ip_address(address)}\n".encode())
+def admit_gateway(layout: Layout, name: str, addresses: list[str]) -> None:
+    """Name the addresses that may reach the replicas, those that run included."""
+    service = layout.service(name)
+    lines = "".join(f"{ipaddress.ip_address(address)}\n" for address in addresses)
+    write_file(service.gateway_file, lines.encode())
+    if service.manifest().get("gateway") and service.manifest().get("closed_ports"):
+        # It fails for a replica that is not running, which reads the file as it starts.
+        run("systemctl", "reload", service.unit("*"), check=False)
 
 
 def start_again(layout: Layout, name: str) -> None:

@@ -42,7 +42,14 @@ def replace(layout: Layout, name: str, command: str, ports: list[int]) -> str:
 
 def restore(layout: Layout, name: str, command: str) -> str:
     """Return what the command said, if it failed."""
-    return _run(layout.service(name), "restores", command, START_SECONDS)
+    service = layout.service(name)
+    record = read_checkpoint(service, OPEN)
+    ports = record.get("replaced_ports")
+    # Two of the user's servers would fight over the cards.
+    if record.get("restored_in") == lock.claim["run"] or (ports and are_listening(layout, ports)):
+        return ""
+    write_json(service.checkpoint(OPEN) / RECORD, {**record, "restored_in": lock.claim["run"]})
+    return _run(service, "restores", command, START_SECONDS)
 
 
 def are_listening(layout: Layout, ports: list[int]) -> bool:

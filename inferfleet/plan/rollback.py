@@ -1,6 +1,6 @@
-"""Which services a rollback takes back: those that the newest rollout has changed."""
+"""Which rollouts have ended, and which services a rollback takes back."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from inferfleet.plan.survey import Checkpoint, SeenService
@@ -15,29 +15,57 @@ class Way:
     rollout: str
     # The checkpoint that each place returns to; None where it has nothing earlier.
     goals: dict[Place, Checkpoint | None]
+    # That rollout never ended, and is put back as after a failed gate.
+    is_cut_short: bool = False
 
 
-def way_back(seen: Mapping[Place, SeenService]) -> Way:
-    """Finding the same way again, less what is done, makes a rollback safe to repeat."""
+def ended(services: Iterable[SeenService]) -> set[tuple[str, str]]:
+    """The kind and id of each rollout that has succeeded. One host that knows it is enough."""
+    return {one.ended for one in services if one.ended}
+
+
+def awaits_closing(seen: SeenService, over: set[tuple[str, str]]) -> bool:
+    """Its rollout has succeeded, and was interrupted only in saying so to each host."""
+    return bool(seen.before and seen.proof and (seen.before.kind, seen.before.rollout) in over)
+
+
+def way_back(seen: Mapping[Place, SeenService], wanted: Iterable[Place]) -> Way:
+    """To before the newest rollout that changed a release or a driver of the `wanted` services.
+
+    Finding the same way again, less what is done, makes a rollback safe to repeat.
+    """
+    over = ended(seen.values())
+    begun = [s.before for s in seen.values() if s.before and not awaits_closing(s, over)]
+    if unfinished := [one.rollout for one in begun if one.kind == "serve"]:
+        return Way(max(unfinished), {}, is_cut_short=True)
+    seen = {place: seen[place] for place in wanted}
     marks = {place: mark for place, one in seen.items() if (mark := _mark(one))}
-    newest = max((mark.rollout for mark in marks.values()), default="")
-    changed = {place: mark for place, mark in marks.items() if mark.rollout == newest}
-    goals: dict[Place, Checkpoint | None] = {
-        place: mark for place, mark in changed.items() if mark.kind != "rollback"
-    }
+    undone = [rollout for kind, rollout in over if kind == "rollback"]
+    newest = max([*(mark.rollout for mark in marks.values()), *undone], default="")
+    goals: dict[Place, Checkpoint | None] = {}
+    leaving = set()
+    for place, mark in marks.items():
+        before, current = seen[place].before, seen[place].current
+        if before and before.kind == "rollback":
+            goals[place], left = mark, before.current
+        elif mark.rollout != newest:
+            continue
+        elif mark.kind == "rollback":
+            left = mark.current
+        else:
+            goals[place], left = mark, current
+        # Only a driver has changed where the release stays.
+        if left != (mark.release if place in goals else current):
+            leaving.add((place[1], left))
     # A release that went out in several runs, as with --limit, goes back in one.
-    leaving = {
-        (place[1], mark.current if mark.kind == "rollback" else seen[place].current)
-        for place, mark in changed.items()
-        if mark.current != seen[place].current
-    }
     for place, one in seen.items():
-        if place not in changed and (place[1], one.current) in leaving:
-            goals[place] = marks.get(place)
+        if (place[1], one.current) in leaving:
+            goals.setdefault(place, marks.get(place))
     return Way(newest, goals)
 
 
 def _mark(seen: SeenService) -> Checkpoint | None:
-    """A rollout that was cut short is the newest, and has its checkpoint still open."""
-    is_cut_short = seen.before and seen.before.kind == "serve" and seen.before.release
-    return seen.before if is_cut_short else seen.last
+    """What `last` is, or will be once a checkpoint that awaits closing has been closed."""
+    before = seen.before
+    is_last = before and before.kind == "serve" and before.has_changed(seen.current, seen.proof)
+    return before if is_last else seen.last

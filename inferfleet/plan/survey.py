@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from inferfleet.accelerators.system import System
 from inferfleet.fleet.lock import RuntimePin
+from inferfleet.fleet.versions import agree
 from inferfleet.plan.routing import Routing
 from inferfleet.probe.layout import Layout
 
@@ -39,6 +40,12 @@ class Checkpoint(BaseModel):
     # The run that has stopped a server of the user's, and which of our ports that had.
     replaced_in: str | None = None
     replaced_ports: list[int] = []
+
+    def has_changed(self, release: str | None, proof: dict[str, Any] | None) -> bool:
+        """Whether a service with this release and proof has something else to go back to here."""
+        driver = (proof or {}).get("driver")
+        has_new_driver = self.driver and driver and not agree(self.driver, driver)
+        return bool(self.release and (self.current != release or has_new_driver))
 
 
 class SeenGateway(BaseModel):
@@ -81,10 +88,12 @@ class SeenService(BaseModel):
     launch: str = ""
     secrets: dict[str, str] = {}
     started: float | None = None
-    gateway_address: str | None = None
+    gateway_addresses: list[str] = []
     # Its checkpoints: that of a rollout that has not ended, and that of the last to change it.
     before: Checkpoint | None = None
     last: Checkpoint | None = None
+    # The kind and id of the last rollout that it has seen succeed.
+    ended: tuple[str, str] | None = None
     # The latest proof of its release, which this start of it may not have passed.
     passed: dict[str, Any] | None = None
 

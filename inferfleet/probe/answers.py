@@ -13,7 +13,8 @@ from typing import Any
 SAMPLES = {"One, two, three,": "four", "Monday, Tuesday, Wednesday,": "thursday"}
 
 _SPECIAL_TOKEN = re.compile(r"<\|?/?\w+\|?>|\[(?:UNK|PAD)\w*\]")
-_STUTTER = re.compile(r"(.{1,24}?)\1{7,}", re.DOTALL)
+_STUTTER = re.compile(r"(.)\1{7,}")
+_LOOP = re.compile(r"(.{1,24}?)\1{7,}")
 # Japanese and Korean are written in several.
 _ONE_SCRIPT = dict.fromkeys(("HIRAGANA", "KATAKANA", "IDEOGRAPHIC", "HANGUL"), "CJK")
 
@@ -52,13 +53,18 @@ def _cosine(one: list[float], other: list[float]) -> float:
 def garbling(replies: Sequence[str]) -> str | None:
     """What shows that these replies to SAMPLES are no language, if anything does.
 
-    A sound model may stop at once or loop on one prompt, so those signs count only in all replies.
+    A sound model may stop at once on one prompt, so those signs count only in all replies.
     """
     for reply in replies:
         if sign := _noise(reply):
             return sign
     signs = list(map(_void, replies))
     return signs[0] if all(signs) else None
+
+
+def loops(replies: Sequence[str]) -> bool:
+    """Whether each says one word over and over. A very small model may, and be as it should."""
+    return all(_is_mostly(_LOOP, "".join(reply.split())) for reply in replies)
 
 
 def known_words(replies: Sequence[str]) -> list[str]:
@@ -83,5 +89,8 @@ def _void(reply: str) -> str | None:
         return "is empty"
     if sum(map(str.isalnum, visible)) < len(visible) / 4:
         return "has hardly a letter"
-    repeated = sum(len(match[0]) for match in _STUTTER.finditer(visible))
-    return "repeats itself" if repeated >= 0.8 * len(visible) else None
+    return "repeats one letter" if _is_mostly(_STUTTER, visible) else None
+
+
+def _is_mostly(pattern: re.Pattern[str], text: str) -> bool:
+    return sum(len(match[0]) for match in pattern.finditer(text)) >= 0.8 * len(text) > 0

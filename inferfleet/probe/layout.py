@@ -29,6 +29,8 @@ DOCKER_FILE = "/etc/docker/daemon.json"
 UNIT_FOLDER = Path("/etc/systemd/system")
 # A service's checkpoints: as it was before the rollout under way, and before the last whole one.
 OPEN, LAST = "open", "last"
+# Beside them, names the last rollout that has succeeded.
+ENDED = "ended"
 
 
 @dataclass(frozen=True)
@@ -139,8 +141,8 @@ class ServiceFolder:
 
     @property
     def gateway_file(self) -> Path:
-        """Holds the address from which its gateway connects."""
-        return self.path / "gateway-address"
+        """Holds the addresses from which its gateway may connect."""
+        return self.path / "gateway-addresses"
 
     @property
     def unit_file(self) -> Path:

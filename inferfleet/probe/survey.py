@@ -18,6 +18,7 @@ from inferfleet.probe.endpoint import endpoints, is_healthy, port_problem
 from inferfleet.probe.gateways import describe_gateway
 from inferfleet.probe.history import deploying
 from inferfleet.probe.layout import (
+    ENDED,
     LAST,
     MARKER,
     OPEN,
@@ -184,7 +185,8 @@ def _service(service: ServiceFolder) -> dict[str, Any]:
         "launch": mask_secrets(service, read_text(service.current / "launch-0.sh")),
         "secrets": {name: digest_of(value) for name, value in service.secrets().items()},
         "started": state.get("started"),
-        "gateway_address": read_text(service.gateway_file).strip() or None,
+        "gateway_addresses": read_text(service.gateway_file).split(),
+        "ended": read_text(service.checkpoint(ENDED)).split() or None,
         "before": show_checkpoint(service, OPEN),
         "last": show_checkpoint(service, LAST),
         "passed": (passed and read_json(service.proof(passed) / "proof.json")) or None,

@@ -60,8 +60,16 @@ class Status:
         return [*self.replicas, *self.gateways]
 
     @property
+    def faults(self) -> dict[str, str]:
+        """What is not serving, by host."""
+        texts: dict[str, dict[str, None]] = {}
+        for row in (row for row in self.rows if row.is_wanted and row.state != "serving"):
+            texts.setdefault(row.host, {})[f"{_subject(row)} is {row.state}"] = None
+        return {host: ", ".join(some) + "." for host, some in texts.items()}
+
+    @property
     def exit_status(self) -> int:
-        if any(row.is_wanted and row.state != "serving" for row in self.rows):
+        if self.faults:
             return UNWELL
         return DRIFTED if any(row.drift for row in self.rows) else WELL
 
@@ -89,11 +97,15 @@ def print_status(console: Console, status: Status) -> None:
         console.print(line, soft_wrap=True)
 
 
+def _subject(row: ReplicaStatus | GatewayStatus) -> str:
+    return row.service if isinstance(row, ReplicaStatus) else f"the gateway of {row.service}"
+
+
 def _remarks(status: Status) -> Iterator[str]:
     """Each once, with the hosts that share it."""
     hosts: dict[str, dict[str, str]] = {}
     for row in status.rows:
-        who = row.service if isinstance(row, ReplicaStatus) else f"the gateway of {row.service}"
+        who = _subject(row)
         texts = [f"drift in {who}: {drift.text}" for drift in row.drift]
         if isinstance(row, ReplicaStatus):
             texts += [f"{who}, replica {row.replica}: {row.error}"] * bool(row.error)

@@ -70,6 +70,7 @@ class Agent:
         self.run = run
         self._link: Link | None = None
         self._wants_lock = False
+        self._was_lost = False
         self._pauses: tuple[int, ...] = RECONNECT_PAUSES
         # Another host's greenlet may call, to ask for files.
         self._turn = RLock()
@@ -93,7 +94,8 @@ class Agent:
             return self._converse(talk)
 
     def _converse(self, talk: Callable[[Link], T]) -> T:
-        pauses = iter(self._pauses if self._link else ())
+        # A host that was given up on gets one more try with each call.
+        pauses = iter(self._pauses if self._link else [0] * self._was_lost)
         while True:
             try:
                 self._link = self._link or self._start()
@@ -101,6 +103,7 @@ class Agent:
             except LinkLost:
                 self.close()
                 if (pause := next(pauses, None)) is None:
+                    self._was_lost = self._wants_lock
                     raise
             gevent.sleep(pause)
             if self.host.name != LOCAL:

@@ -9,6 +9,7 @@ from pyinfra.api.operation import OperationMeta
 
 from inferfleet.agent.lock import OVERTAKEN
 from inferfleet.errors import Failure
+from inferfleet.plan.rollback import Way, awaits_closing, ended
 from inferfleet.plan.survey import SeenService
 from inferfleet.plan.waves import waves
 from inferfleet.results.table import name_hosts
@@ -17,7 +18,7 @@ from inferfleet.steps.drivers import running_driver
 from inferfleet.steps.gateways import doors, dropped_gateways
 from inferfleet.steps.retreat import Retreat
 from inferfleet.steps.run import HostPlan, Refusal, Run
-from inferfleet.steps.slot import open_slots
+from inferfleet.steps.slot import Slot, open_slots
 from inferfleet.steps.surveying import survey_services
 from inferfleet.steps.turns import Turn, at_door, in_waves, on_each, require_steady
 
@@ -27,9 +28,9 @@ def conduct(
     title: str,
     kind: str,
     turn_of: Callable[[HostPlan], Turn],
-    undoes: str | None = None,
+    undoes: Way | None = None,
 ) -> OperationMeta:
-    """Add the operation. `kind` is the playbook, and `undoes` the rollout that a rollback is of."""
+    """Add the operation. `kind` is the playbook, and `undoes` is for a rollback."""
     run = plan.run
 
     def draft() -> Conductor:
@@ -54,12 +55,13 @@ class Conductor:
     kind: str
     # In the fleet file's order.
     turns: dict[HostPlan, Turn]
-    undoes: str | None
+    undoes: Way | None
     # pyinfra's name for the operation, which it derives from the line that adds it.
     operation: str | None = None
 
     def __post_init__(self) -> None:
         self.faults = {door: door.faults for door in doors(self.run).values() if self.run.serves}
+        self.over = ended(one for plan in self.turns for one in plan.seen.services.values())
         self._take_stock()
 
     def revise(self, turn: Turn) -> None:
@@ -87,7 +89,8 @@ class Conductor:
         # A rerun goes on with the same rollout, so that one rollback takes back all of it.
         begun = (slot.checkpoint for plan in busy for slot in open_slots(plan))
         same = [one.rollout for one in begun if one and one.kind == self.kind]
-        self.id = min(same, default=run.id) if self.undoes is None else self.undoes
+        going = [rollout for rollout in same if (self.kind, rollout) not in self.over]
+        self.id = self.undoes.rollout if self.undoes else min(going, default=run.id)
 
     def enrol(self, host: Host) -> None:
         self.operation = self.operation or host.op_hash_order[-1]
@@ -100,7 +103,8 @@ class Conductor:
         for plan, names in self.dropped.items():
             announce(plan, [f"remove the gateway of {name}" for name in names])
         for plan in (plan for plan in self.involved if plan not in self.due and open_slots(plan)):
-            announce(plan, ["finish a rollout that was cut short"])
+            what = "undo" if self.undoes and self.undoes.is_cut_short else "finish"
+            announce(plan, [f"{what} a rollout that was cut short"])
         planned = self._waves()
         for number, wave in enumerate(planned, 1):
             when = f", in wave {number} of {len(planned)}" * (len(planned) > 1)
@@ -116,6 +120,9 @@ class Conductor:
         if failed := failed or list(run.failures):
             for plan in self.involved:
                 plan.fail(f"not switched, because {name_hosts(failed)} failed.")
+            return
+        if self.undoes and self.undoes.is_cut_short:
+            Retreat(run, self.involved, self.due, on_demand=self.id).carry_out(self.doors)
             return
         planned, retreat = self._waves(), Retreat(run, self.involved, self.due)
         for number, wave in enumerate(planned, 1):
@@ -142,11 +149,7 @@ class Conductor:
         on_each(_claim, dict.fromkeys([*self.involved, *(door.plan for door in self.doors)]))
         if self.run.failures:
             return
-        if self.kind == "rollback":
-            on_each(_adopt, self.involved)
-        elif _is_whole(self.run):
-            # Only the closing of the last rollout was cut short, and it must not be undone now.
-            on_each(self._close, self.involved)
+        on_each(self._tidy, self.involved)
         for door in self.doors:
             at_door(door, door.open)
 
@@ -166,13 +169,16 @@ class Conductor:
         on_each(self._remove_gateways, self.involved)
 
     def _close(self, plan: HostPlan) -> None:
-        now = running_driver(plan)
+        for slot in open_slots(plan):
+            _close(slot, (self.kind, self.id))
+
+    def _tidy(self, plan: HostPlan) -> None:
+        """Close what is left of a rollout that succeeded, so that a failure now cannot undo it."""
         for slot in open_slots(plan):
             before = slot.checkpoint
             assert before, "the slot is open"
-            has_changed = (before.current, before.driver) != (slot.standing.release, now)
-            # A rollback leaves its mark even where it did nothing, so that a second does nothing.
-            slot.close(keep=bool(before.release) and (has_changed or self.kind == "rollback"))
+            if awaits_closing(slot.seen, self.over) and not before.kind == self.kind == "rollback":
+                _close(slot, (before.kind, before.rollout))
 
     def _remove_gateways(self, plan: HostPlan) -> None:
         for name in self.dropped[plan]:
@@ -195,24 +201,12 @@ def _claim(plan: HostPlan) -> None:
     plan.seen.gateways = now.gateways
 
 
-def _adopt(plan: HostPlan) -> None:
-    """What a rollout that was cut short began from becomes what the rollback returns to."""
-    for slot in open_slots(plan):
-        if (before := slot.checkpoint) and before.kind != "rollback":
-            slot.close(keep=before.kind == "serve" and bool(before.release))
-
-
-def _is_whole(run: Run) -> bool:
-    """Whether each service runs one proved release on all of its hosts."""
-    states: dict[str, set[object]] = {}
-    for plan in run.plans.values():
-        for name in plan.services:
-            seen = plan.seen.service(name)
-            if not (seen.proof and seen.running):
-                return False
-            state = (seen.current, seen.secrets_digest, running_driver(plan))
-            states.setdefault(name, set()).add(state)
-    return all(len(different) == 1 for different in states.values())
+def _close(slot: Slot, rollout: tuple[str, str]) -> None:
+    before, standing = slot.checkpoint, slot.standing
+    assert before, "the slot is open"
+    has_changed = before.has_changed(standing.release, standing.proof)
+    # A rollback leaves its mark even where it did nothing, so that a second does nothing.
+    slot.close(keep=has_changed or before.kind == "rollback", ended=rollout)
 
 
 def _require_steady(plan: HostPlan) -> None:

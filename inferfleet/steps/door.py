@@ -47,6 +47,8 @@ class Door:
     routes: dict[str, Route]
     wanted: Wanted | None
     routing: Routing = field(init=False)
+    # The addresses that this run has told each host to admit.
+    _admitted: dict[str, list[str]] = field(default_factory=dict)
     _turn: RLock = field(default_factory=RLock)
 
     def __post_init__(self) -> None:
@@ -72,14 +74,15 @@ class Door:
             "its files were changed": self._is_whole(seen.record),
             "HAProxy was changed while running": not seen.running
             or (is_loaded and open_now == {*seen.record.open_servers}),
-            "the hosts admit another address": not any(map(self._is_shut_out, self._hosts)),
+            "the hosts admit another address": all(map(self._admits_it_alone, self._hosts)),
         }
         return [fault for fault, holds in checks.items() if not holds]
 
     def open(self) -> None:
         """Get it running, with every host that is fit to serve, and let a new key in."""
+        # A gateway that is being replaced must still get through, until this one has proved itself.
         for plan in self._hosts:
-            self._let_through(plan)
+            self._let_through(plan, plan.seen.service(self.name).gateway_addresses)
         known, routing = self.seen.record.members if self.seen.record else {}, self._opening()
         for host, member in routing.members.items():
             if member.admitted and member != known.get(host):
@@ -108,6 +111,8 @@ class Door:
 
     def settle(self, has_succeeded: bool) -> None:
         self._change(lambda routing: self._settled(routing, has_succeeded))
+        for plan in self._hosts if has_succeeded and self.wanted else ():
+            self._let_through(plan, [])
 
     @property
     def _folder(self) -> GatewayFolder:
@@ -172,18 +177,19 @@ class Door:
         has_keys = all(one.key in (NO_KEY, *seen.keys) for one in routing.members.values())
         return has_files and has_keys and routing.front.tls in (None, *seen.certificates)
 
-    def _is_shut_out(self, plan: HostPlan) -> bool:
-        seen = plan.seen.service(self.name)
-        return seen.gateway_address != self.routes[plan.host.name].source
+    def _admits_it_alone(self, plan: HostPlan) -> bool:
+        return plan.seen.service(self.name).gateway_addresses == [
+            self.routes[plan.host.name].source
+        ]
 
-    def _let_through(self, plan: HostPlan) -> None:
-        if not self._is_shut_out(plan):
-            return
-        seen = plan.seen.service(self.name)
-        plan.agent.lock()
-        plan.agent.call("admit_gateway", name=self.name, address=self.routes[plan.host.name].source)
-        if seen.running and seen.manifest.get("gateway") and seen.manifest.get("closed_ports"):
-            plan.agent.call("close_ports", name=self.name)
+    def _let_through(self, plan: HostPlan, others: list[str]) -> None:
+        """Have the host admit this gateway and `others`, and nobody else."""
+        host = plan.host.name
+        addresses = list(dict.fromkeys([*others, self.routes[host].source]))
+        if addresses != self._admitted.get(host, plan.seen.service(self.name).gateway_addresses):
+            plan.agent.lock()
+            plan.agent.call("admit_gateway", name=self.name, addresses=addresses)
+            self._admitted[host] = addresses
 
     def _require_reach(self, member: Member) -> None:
         self._call("require_reach", member=member.model_dump(), key=self.wanted and self.wanted.key)

@@ -149,7 +149,9 @@ def driver_of(plan: HostPlan, accelerator: Accelerator | None = None) -> Driver 
 
 
 def is_serving(plan: HostPlan) -> bool:
-    has_own = not all(plan.seen.service(name).stopped for name in plan.services)
+    """Or was, until a rollout that has yet to end stopped it."""
+    own = map(plan.seen.service, plan.services)
+    has_own = any(not seen.stopped or (seen.before and seen.before.running) for seen in own)
     return has_own or bool(plan.dropped) or is_taken_over(plan)
 
 

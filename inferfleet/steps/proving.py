@@ -5,7 +5,7 @@ from typing import Any
 from inferfleet.errors import Failure
 from inferfleet.fleet import Check
 from inferfleet.plan.speed import Baseline, findings, is_worth_repeating, throughput
-from inferfleet.probe.answers import complaint, judge, known_words, quoted, texts_of
+from inferfleet.probe.answers import complaint, judge, known_words, loops, quoted, texts_of
 from inferfleet.probe.asking import garble_complaint, show_samples
 from inferfleet.probe.logs import mask
 from inferfleet.steps.baselines import as_baseline, stored_baseline
@@ -39,20 +39,27 @@ def _check_output(server: Server) -> None:
     shown = [mask(reply, secrets) for reply in by_replica[0]]
     server.proof["samples"] = [] if dialect["api"] == "embeddings" else shown
     for replies in by_replica:
-        if fault := garble_complaint(replies, dialect["api"]) or _forgetting(server, replies):
+        if fault := garble_complaint(replies, dialect["api"]) or _decline(server, replies):
             raise Failure(f"{mask(fault, secrets)} {_IF_MEANT['output']}")
+    if any(map(loops, by_replica)) and dialect["api"] != "embeddings":
+        server.plan.run.warn([f"{server.name}: its output repeats itself. Add checks, to be sure."])
 
 
-def _forgetting(server: Server, replies: list[str]) -> str | None:
+def _decline(server: Server, replies: list[str]) -> str | None:
     """Broken weights or kernels can give real words in no order, which only a comparison shows."""
     before, model = server.before, server.deployment.blueprint.model.id
-    if not (before and before.proof and before.manifest.get("model", {}).get("id") == model):
+    earlier = before.proof.get("samples") if before and before.proof else None
+    if not (before and earlier):
         return None
-    knew = known_words(before.proof.get("samples", []))
-    if not knew or known_words(replies) or server.proof["dialect"]["chat"]:
-        return None
-    said = f"release {before.release} of this model came to {quoted(knew[0])}"
-    return f"its output has lost its sense: {show_samples(replies)}, where {said}."
+    if loops(replies) and not loops(earlier):
+        return (
+            f"its output repeats itself, unlike that of {before.release}: {show_samples(replies)}."
+        )
+    is_alike = before.manifest["model"]["id"] == model and not server.proof["dialect"]["chat"]
+    if is_alike and (knew := known_words(earlier)) and not known_words(replies):
+        said = f"release {before.release} of this model came to {quoted(knew[0])}"
+        return f"its output has lost its sense: {show_samples(replies)}, where {said}."
+    return None
 
 
 def _check(server: Server, check: Check) -> None:

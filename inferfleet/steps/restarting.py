@@ -16,7 +16,7 @@ from inferfleet.steps.conducting import conduct
 from inferfleet.steps.drivers import driver_to_return_to, prepare_return
 from inferfleet.steps.planning import require_hosts
 from inferfleet.steps.run import HostPlan, Refusal, Run
-from inferfleet.steps.slot import Slot, slot_of
+from inferfleet.steps.slot import Slot, open_slots, slot_of
 from inferfleet.steps.turns import Move, Turn
 
 
@@ -87,7 +87,7 @@ def roll_back(plan: HostPlan) -> OperationMeta:
     version = _old_driver(way, plan)
     fetch = Change(f"download driver {version}", partial(_way_to_driver, plan, version))
     apply(plan, "Stage the driver", [fetch] if version else [])
-    return conduct(plan, "Roll back", "rollback", partial(_rollback_turn, way), way.rollout)
+    return conduct(plan, "Roll back", "rollback", partial(_rollback_turn, way), way)
 
 
 def _restart_turn(plan: HostPlan) -> Turn:
@@ -97,7 +97,7 @@ def _restart_turn(plan: HostPlan) -> Turn:
 def _rollback_turn(way: Way, plan: HostPlan) -> Turn:
     goals, version = _goals(way, plan), _old_driver(way, plan)
     # A change of driver stops the host's other services too.
-    bystanders = [name for name in plan.services if version and not plan.seen.service(name).stopped]
+    bystanders = [name for name in plan.services if _is_bystander(plan.seen.service(name), version)]
     names = dict.fromkeys([*goals, *bystanders])
     moves = [Revival(slot_of(plan, name), goals.get(name), bool(version)) for name in names]
 
@@ -107,6 +107,11 @@ def _rollback_turn(way: Way, plan: HostPlan) -> Turn:
 
     # All stop before any starts, as one's earlier release may need the cards of another.
     return Turn(plan, moves, meanwhile)
+
+
+def _is_bystander(seen: SeenService, version: str | None) -> bool:
+    was_stopped_for_it = seen.before and seen.before.kind == "rollback" and seen.before.running
+    return bool((version and not seen.stopped) or was_stopped_for_it)
 
 
 def _goals(way: Way, plan: HostPlan) -> dict[str, Checkpoint | None]:
@@ -124,17 +129,18 @@ def _way_to_driver(plan: HostPlan, version: str | None) -> Callable[[], None] | 
 
 
 def _find_way(run: Run) -> Way:
-    seen = {(host, n): p.seen.service(n) for host, p in run.plans.items() for n in p.services}
-    way = way_back(seen)
+    wanted = [(host, name) for host, plan in run.plans.items() for name in plan.services]
+    ours = [(host, slot.name) for host, plan in run.plans.items() for slot in open_slots(plan)]
+    seen = {place: run.plans[place[0]].seen.service(place[1]) for place in (*wanted, *ours)}
+    way = way_back(seen, wanted)
     _refuse_faults(run, partial(_check_rollback, way))
-    if not any(one.last or one.before for one in seen.values()):
+    if not any(one.last or one.before or "rollback" in (one.ended or ()) for one in seen.values()):
         raise Refusal("There is no earlier release to go back to.")
     for (host, name), one in seen.items():
-        if one.state == "unproven" and (host, name) not in way.goals:
-            run.verdicts.append(
-                f"{host}: {name} has no proof, and nothing to go back to. Run serve."
-            )
-    if way.goals:
+        is_seen_to = (host, name) in way.goals or (way.is_cut_short and one.before)
+        if not (one.proof or one.stopped or is_seen_to):
+            run.verdicts.append(f"{host}: {name} has no proof, and is not rolled back. Run serve.")
+    if way.goals or way.is_cut_short:
         run.notes.append("Undo the change in the fleet file too, or serve will make it again.")
     else:
         run.notes.append("The last rollout has been rolled back already. serve goes forward again.")

@@ -19,20 +19,23 @@ class Retreat:
     involved: list[HostPlan]
     # Those that were to be changed.
     due: list[HostPlan]
+    # The rollout, if it is `rollback` that asks for this and no gate has failed.
+    on_demand: str | None = None
     _undone: dict[HostPlan, Undoing] = field(default_factory=dict)
 
     def put_back(self, plan: HostPlan) -> None:
         if self._is_left(plan):
-            self._undone[plan] = Undoing(plan, open_slots(plan), self._is_alone)
+            self._undone[plan] = Undoing(plan, open_slots(plan), self._is_alone, self.on_demand)
             self._undone[plan].carry_out()
 
     def carry_out(self, doors: list[Door]) -> None:
-        """The failed hosts first, as they are out of service. The others go back in waves."""
+        """Hosts that are out of service first. The others go back in waves."""
         run, culprits = self.run, list(self.run.failures)
         for name in dict.fromkeys(run.gates.values()):
             hosts = [host for host, failed in run.gates.items() if failed == name]
             run.verdicts.append(f'The rollout stopped at gate "{name}" on {name_hosts(hosts)}.')
-        run.each(self.put_back, [plan for plan in self.involved if plan.host.name in culprits])
+        first = [p for p in self.involved if p.host.name in culprits or _is_out_of_service(p)]
+        run.each(self.put_back, first)
         switched = {p: open_slots(p) for p in reversed(self.involved) if self._is_left(p)}
         for wave in in_waves(switched):
             run.each(self.put_back, wave)
@@ -54,17 +57,17 @@ class Retreat:
         """Whether the service's other hosts are left on a release from before this rollout."""
         others = (p for p in self.run.plans.values() if slot.name in p.services and p != slot.plan)
         releases = {_old_release(plan.seen.service(slot.name)) for plan in others}
-        return bool(releases - {None, slot.standing.release})
+        return bool(self.on_demand or releases - {None, slot.standing.release})
 
     def _account_for(self, plan: HostPlan, because: str) -> None:
         """Say what the host runs. It is a success only if it has what was asked for."""
         outcomes, host, undone = self.run.outcomes, plan.host.name, self._undone.get(plan)
         if host in self.run.lost:
             outcomes.setdefault(host, ["what it runs now is not known."])
-        elif undone and undone.has_acted:
-            plan.fail(f"put back, {because}")
         elif undone and undone.is_stuck:
-            plan.fail("it has to go back, and cannot.")
+            plan.fail("it could not be put back as it was.")
+        elif undone and undone.has_acted and not self.on_demand:
+            plan.fail(f"put back, {because}")
         elif not undone and (slots := open_slots(plan)):
             plan.fail("not put back, because the old release no longer passes on another host.")
             outcomes[host] = [f"{s.name} keeps release {s.standing.release}." for s in slots]
@@ -77,6 +80,10 @@ class Retreat:
         for standing in map(plan.standing, plan.services):
             if standing.proof.get("run") == self.run.id and not standing.results:
                 bring_evidence(plan, standing.service)
+
+
+def _is_out_of_service(plan: HostPlan) -> bool:
+    return any(s.standing.state != "serving" for s in open_slots(plan) if s.name in plan.services)
 
 
 def _old_release(seen: SeenService) -> str | None:

@@ -92,8 +92,8 @@ class Slot:
         }
         self.checkpoint = Checkpoint.model_validate(self.call("open_checkpoint", **facts))
 
-    def close(self, keep: bool) -> None:
-        self.call("close_checkpoint", keep=keep)
+    def close(self, keep: bool = False, ended: tuple[str, str] | None = None) -> None:
+        self.call("close_checkpoint", keep=keep, ended=ended)
         self.checkpoint = None
 
     def drain(self) -> None:

@@ -110,7 +110,9 @@ def _drift(plan: HostPlan, name: str) -> Iterator[Drift]:
     yield from host_drift(seen, loaded_driver(plan), plan.seen.supervisor == "systemd")
     try:
         with plan.run.file.at("services", name):
-            blueprint, driver = blueprint_of(plan, name), driver_of(plan)
+            # A batch has its cards for now.
+            blueprint = blueprint_of(plan, name, on_empty_host=bool(seen.paused_by))
+            driver = driver_of(plan)
     except Failure as failure:
         yield Drift("unknown", f"it cannot be compared with the fleet file: {failure}")
         return

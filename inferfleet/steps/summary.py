@@ -49,7 +49,9 @@ def record_run(run: Run, failed: bool) -> None:
         "started": run.started.isoformat(timespec="seconds"),
         "seconds": round((datetime.now(UTC) - run.started).total_seconds(), 3),
         "outcome": outcome,
-        "hosts": {host: _host_record(run, host) for host in run.hosts},
+        "hosts": {
+            host: _host_record(run, host) for host in dict.fromkeys([*run.hosts, *run.failures])
+        },
     }
     write_run(run.id, record)
 
@@ -117,8 +119,10 @@ def show_status(run: Run) -> int:
         print(status.as_json(), file=_output(run).file)
     else:
         print_status(_output(run), status)
+    exit_status = UNWELL if run.failures else status.exit_status
+    run.failures = status.faults | run.failures
     show_problems(run, None)
-    return UNWELL if run.failures else status.exit_status
+    return exit_status
 
 
 def show_history(run: Run) -> None:
@@ -173,7 +177,8 @@ def _our_command() -> str:
 
 
 def show_problems(run: Run, verdict: str | None) -> None:
-    in_order = {host: run.failures[host] for host in run.hosts if host in run.failures}
+    hosts = [*run.hosts, *(plan.host.name for plan in run.outsiders)]
+    in_order = {host: run.failures[host] for host in hosts if host in run.failures}
     left_with = {host: " ".join(run.outcomes.get(host, [])) for host in run.hosts}
     outcomes = failure_lines({host: text for host, text in left_with.items() if text})
     lines = [*failure_lines(in_order), *filter(None, [verdict])]

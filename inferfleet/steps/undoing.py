@@ -21,12 +21,20 @@ from inferfleet.steps.turns import fail_host
 
 
 class Undoing:
-    """`is_alone` says of a slot that the other hosts of its service run another release."""
+    """`is_alone` says of a slot that its service's other hosts are left on another release.
+
+    `on_demand` is the rollout, if it is `rollback` that asks for this.
+    """
 
     def __init__(
-        self, plan: HostPlan, slots: Sequence[Slot], is_alone: Callable[[Slot], bool]
+        self,
+        plan: HostPlan,
+        slots: Sequence[Slot],
+        is_alone: Callable[[Slot], bool],
+        on_demand: str | None,
     ) -> None:
         self.plan, self.is_alone = plan, is_alone
+        self.ended = ("rollback", on_demand) if on_demand else None
         self.before = {slot: slot.checkpoint for slot in slots if slot.checkpoint}
         self.has_failed = plan.host.name in plan.run.failures
         self.is_stuck = False
@@ -59,6 +67,8 @@ class Undoing:
             )
 
     def _way_to_old_driver(self) -> Callable[[], None] | None:
+        if any(map(self._is_all_there_is, self.before)):
+            return None
         version = next(filter(None, (before.driver for before in self.before.values())), None)
         try:
             swap = prepare_return(self.plan, version)
@@ -84,11 +94,20 @@ class Undoing:
         if before.running and before.release:
             is_well = now.running and (is_untouched or has_passed)
             return self._keep if is_same and is_well else self._restart
-        if before.replaced_in and (slot.settings.restores or not has_passed):
-            return self._hand_back
+        if before.replaced_in:
+            return self._keep if self._is_all_there_is(slot) else self._hand_back
         is_first = before.release in (None, now.current)
-        stays = is_first and not swaps_driver and (before.replaced_in or not self.is_alone(slot))
+        # A service that comes back may need its cards and ports.
+        is_in_the_way = any(other.name not in self.plan.services for other in self.before)
+        stays = is_first and not (swaps_driver or is_in_the_way or self.is_alone(slot))
         return self._keep if stays else self._leave_stopped
+
+    def _is_all_there_is(self, slot: Slot) -> bool:
+        """It has passed, and the server that it replaced cannot be started again."""
+        has_replaced = (slot.look().before or self.before[slot]).replaced_in
+        return bool(
+            has_replaced and not slot.settings.restores and slot.standing.state == "serving"
+        )
 
     def _withdraw(self, slot: Slot) -> None:
         standing = slot.standing
@@ -99,17 +118,27 @@ class Undoing:
             with suppress(Failure):
                 bring_evidence(self.plan, slot.name)
             standing.state = "serving"
-        slot.drain()
+        self._at_gateway(slot.drain)
+
+    def _at_gateway(self, work: Callable[[], None]) -> None:
+        """A gateway that is out of reach must not keep the hosts on a release that has failed."""
+        try:
+            work()
+        except LinkLost:
+            raise
+        except Failure as failure:
+            self.plan.fail(failure)
+            self._say(f"Run again to bring the gateway up to date: {failure}")
 
     def _finish(self, slot: Slot, action: Callable[[Slot], None]) -> None:
         action(slot)
-        slot.close(keep=False)
+        slot.close(ended=self.ended)
 
     def _keep(self, slot: Slot) -> None:
         before, now = self.before[slot], slot.look()
         is_untouched = now.running and now.started == before.state.get("started")
         if now.answers and (now.proof or (is_untouched and before.proof)):
-            slot.admit()
+            self._at_gateway(slot.admit)
         if is_untouched and now.answers and now.proof:
             slot.standing.state, slot.standing.proof = "serving", now.proof
         self._say(f"{slot.name} {_condition(now, before)}")
@@ -129,7 +158,7 @@ class Undoing:
             # If it is the host that has become slower, the next rollout will not be blamed.
             measure_baseline(slot, before)
         if before.proof:
-            slot.admit()
+            self._at_gateway(slot.admit)
         slot.note("put back")
         how = "and has been verified" if before.proof else "which never had a proof"
         self._say(f"{slot.name} is back on release {before.release}, {how}.")
@@ -144,7 +173,7 @@ class Undoing:
 
     def _hand_back(self, slot: Slot) -> None:
         if not (command := slot.settings.restores):
-            slot.close(keep=False)
+            slot.close(ended=self.ended)
             raise Failure("start the server that it replaced by hand, or set rollout.restores.")
         ports, deadline = (
             self.before[slot].replaced_ports,

@@ -75,7 +75,7 @@ def test_a_taken_port_is_refused_while_the_old_server_still_runs(host, controlle
 
 
 def test_failed_requests_fail_the_run_and_are_brought_home(host, controller):
-    controller.write(args={"fail-from-request": 12})
+    controller.write(args={"fail-from-request": 14})
 
     failed = controller.serve(status=1)
 

@@ -26,8 +26,8 @@ def test_serve_proves_once_and_remove_leaves_nothing(local):
     (start,) = local.starts()
     assert (start["argv"][-5], start["env"]["TEXT"]) == (AWKWARD, AWKWARD)
     assert "UNRELATED" not in start["env"]
-    # One for readiness, one check, two rounds of warm-up, then the benchmark.
-    assert [request["top_k"] for request in local.requests()] == [5] * (1 + 1 + 2 * 2 + 8)
+    # One for readiness, two samples, one check, two rounds of warm-up, then the benchmark.
+    assert [request["top_k"] for request in local.requests()] == [5] * (1 + 2 + 1 + 2 * 2 + 8)
     assert served.row("@local")[1:4] == ["llm", local.link("current"), "serving"]
     assert "answered  Paris word word" in served.stdout
     assert "inferfleet stop fleet.yaml" in served.stdout

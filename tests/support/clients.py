@@ -1,4 +1,4 @@
-"""Users of a service: threads that stream requests without pause, and share no code with the probe."""
+"""Users of a service: threads that stream without pause, and share no code with the probe."""
 
 import http.client
 import json

@@ -212,11 +212,15 @@ def test_relative_paths_start_at_the_fleet_file(tmp_path):
 
 
 def test_settings_that_are_not_applied_say_so():
-    file = load(with_settings("bind: 0.0.0.0\nrollout: {wave: 2, max_slowdown: null}"))
+    file = load(
+        with_settings(
+            "bind: 0.0.0.0\nrollout: {wave: 2, max_slowdown: null}\nworkload: {scenario: server}"
+        )
+    )
 
     assert [warning.split(": ")[:2] for warning in check_fleet(file)] == [
         ["f.yaml:10", "services.llm.bind"],
-        ["f.yaml:11", "services.llm.rollout.wave"],
+        ["f.yaml:12", "services.llm.workload.scenario"],
     ]
     assert file.fleet.services["llm"].rollout.max_slowdown is None
 
