@@ -52,7 +52,7 @@ def test_status_asks_each_replica_and_finds_the_drift_that_serve_repairs(hosts, 
     assert {event["operator"] for event in events} == {controller.record()["operator"]}
 
     following = controller.start([BIN / "inferfleet", "logs"])
-    shown = [following.stdout.readline() for _ in range(6)]
+    shown = [following.stdout.readline() for _ in range(8)]
     assert f"{host.address} llm@1 | key is ***\n" in shown
     host.run("systemctl restart inferfleet-llm@1")
     next(line for line in following.stdout if line.endswith("llm@1 | scripted engine starting\n"))
