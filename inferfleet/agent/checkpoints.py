@@ -67,7 +67,7 @@ def close_checkpoint(layout: Layout, name: str, keep: bool, ended: list[str] | N
     service = layout.service(name)
     folder = service.checkpoint(OPEN)
     if ended:
-        write_file(service.checkpoint(ENDED), " ".join(ended).encode())
+        write_json(service.checkpoint(ENDED), {"ended": ended})
     if keep and folder.exists():
         _discard(service.checkpoint(LAST))
         folder.rename(service.checkpoint(LAST))
@@ -87,6 +87,9 @@ def check_return(layout: Layout, name: str, which: str) -> None:
     if missing:
         raise Failure(f"release {release} needs {missing[0]}, which is no longer on the host.")
     _carried_secrets(service, folder)
+    has_key = service.manifest().get("key_variable") in _secrets_read_by(service.current)
+    if has_key and manifest["key_variable"] not in _secrets_read_by(folder):
+        raise Failure(f"release {release} is from before api_key, and would let anyone in.")
 
 
 def go_back(layout: Layout, name: str, which: str, old_secrets: bool) -> None:
@@ -115,12 +118,14 @@ def _carried_secrets(service: ServiceFolder, release: Path) -> dict[str, str]:
     key = secrets.get(service.manifest().get("key_variable", ""))
     if key:
         secrets[read_json(release / "release.json")["key_variable"]] = key
-    named = re.findall(r"(?m)^# Sets ([\w, ]+)\.\n\. ", read_text(release / "launch-0.sh"))
-    if lost := [name for line in named for name in line.split(", ") if name not in secrets]:
-        raise Failure(
-            f"the earlier release reads the secret {lost[0]}, which the host has no more."
-        )
+    if lost := [name for name in _secrets_read_by(release) if name not in secrets]:
+        raise Failure(f"the earlier release reads the secret {lost[0]}, which is gone.")
     return secrets
+
+
+def _secrets_read_by(release: Path) -> list[str]:
+    lines = re.findall(r"(?m)^# Sets ([\w, ]+)\.\n\. ", read_text(release / "launch-0.sh"))
+    return [name for line in lines for name in line.split(", ")]
 
 
 def _needs(manifest: dict[str, Any]) -> list[str]:

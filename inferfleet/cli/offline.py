@@ -9,7 +9,7 @@ from inferfleet.engines import ENGINES
 from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import FleetFile, Service, fleet_path, load_fleet
 from inferfleet.fleet.lock import load_lock, lock_notes
-from inferfleet.fleet.secrets import read_secrets, read_tls
+from inferfleet.fleet.secrets import is_at_hand, read_secrets, read_tls
 from inferfleet.plan.batches import prompts_of
 from inferfleet.plan.checks import check_blueprint, check_fleet
 from inferfleet.plan.fit import is_fitted
@@ -36,12 +36,15 @@ def load_offline(given: str | None) -> tuple[FleetFile, dict[str, Blueprint], li
                 _check_wheels(service)
             if service.batch:
                 prompts_of(service, service.batch)
+            tls = service.gateway.tls if service.gateway else None
+            if tls and (not tls.key or is_at_hand(tls.key)):
+                read_tls(tls)
         # Only a warning, so that a file can be checked where its secrets are not at hand.
         try:
             with file.at("services", name):
                 read_secrets(service, ENGINES[service.engine].key_variable)
-                if service.gateway and service.gateway.tls:
-                    read_tls(service.gateway.tls)
+                if tls:
+                    read_tls(tls)
         except Failure as failure:
             warnings.append(str(failure))
     if is_locked:

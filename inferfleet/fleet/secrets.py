@@ -35,11 +35,11 @@ def read_tls(tls: Tls) -> str:
     """The certificates and their key, as the one PEM text that HAProxy takes."""
     own, other = (("gateway", "tls", name) for name in ("certificate", "key"))
     text = _read(Secret(file=tls.certificate), *own)
-    key_text = _read(tls.key, *other) if tls.key else text
     try:
         chain = x509.load_pem_x509_certificates(text.encode())
     except ValueError:
         raise SettingError(f"{tls.certificate} holds no certificate in PEM form.", *own) from None
+    key_text = _read(tls.key, *other) if tls.key else text
     try:
         key = serialization.load_pem_private_key(key_text.encode(), password=None)
     except (ValueError, TypeError, UnsupportedAlgorithm):
@@ -51,6 +51,10 @@ def read_tls(tls: Tls) -> str:
     pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
     private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
     return b"".join([*(one.public_bytes(pem) for one in chain), private]).decode()
+
+
+def is_at_hand(secret: Secret) -> bool:
+    return secret.file.exists() if secret.file else bool(os.environ.get(secret.env or ""))
 
 
 def _read(secret: Secret, *keys: str) -> str:

@@ -179,11 +179,20 @@ class Batch(Section):
         return self
 
 
+def _fraction(value: Any) -> Any:
+    if isinstance(json_value(value), bool):
+        raise ValueError("write a share, such as 0.10 or 10%, or null to turn the gate off.")
+    percent = isinstance(value, str) and re.fullmatch(r"(\d{1,2}(\.\d+)?) ?%", value)
+    return float(percent[1]) / 100 if percent else value
+
+
 class Rollout(Section):
     ready_timeout: Annotated[float, Field(gt=0, le=86_400)] = 3600
     canary: Share = "1"
     wave: Share = "25%"
-    max_slowdown: float | None = Field(0.10, ge=0, lt=1, json_schema_extra=NULL_MEANS_OFF)
+    max_slowdown: Annotated[
+        Annotated[float, Field(ge=0, lt=1)] | None, BeforeValidator(_fraction)
+    ] = Field(0.10, json_schema_extra=NULL_MEANS_OFF)
     drain_timeout: Annotated[float, Field(ge=0, le=86_400)] = 300
     max_unreachable: Annotated[int, Field(ge=0)] = 0
     allow_garbled: bool = False
@@ -271,8 +280,8 @@ class Service(Section):
                 "behind a gateway, replicas listen on 0.0.0.0 or ::. Set gateway.bind instead."
             )
             raise SettingError(message, "bind")
-        if self.task == "embed" and self.workload.limits.tpot_ms:
-            message = "an embedding has no output tokens. Use ttft_ms for the whole reply."
+        if self.load["output_tokens"] < 2 and self.workload.limits.tpot_ms:
+            message = "it takes two output tokens to measure this. Use ttft_ms."
             raise SettingError(message, "workload", "limits", "tpot_ms")
         names = [path.name for path in self.files]
         for index, name in enumerate(names):
@@ -367,6 +376,9 @@ class Fleet(Section):
         for name, service in self.services.items():
             if not (gateway := service.gateway):
                 continue
+            if gateway.host not in self.hosts and gateway.host in self.groups:
+                message = f'"{gateway.host}" is a group. Name one host.'
+                raise SettingError(message, "services", name, "gateway")
             if gateway.host not in self.hosts:
                 ssh = self.groups[service.group].ssh
                 self.groups[f"{name}:gateway"] = Group(hosts=[gateway.host], ssh=ssh)

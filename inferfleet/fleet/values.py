@@ -56,7 +56,13 @@ def one_or_many(value: Any) -> Any:
 
 def short_for(key: str) -> BeforeValidator:
     """Lets text stand for a mapping that has only `key`."""
-    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+
+    def expand(value: Any) -> Any:
+        if isinstance(json_value(value), bool):
+            raise ValueError(f"this is no switch. Give its {key}, or leave it out.")
+        return {key: value} if isinstance(value, str) else value
+
+    return BeforeValidator(expand)
 
 
 def matching(pattern: str, advice: str) -> AfterValidator:

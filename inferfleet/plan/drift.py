@@ -14,10 +14,10 @@ from inferfleet.probe.logs import mask
 MAX_NAMED = 3
 
 # For secrets that a fleet file or a hand has written out.
-_SENSITIVE = re.compile(
-    r"(?is)^((?:export )?\S*(?:key|token|secret|password|passwd|credentials?)[= ]).*"
-)
-_PASSWORD_IN_URL = re.compile(r"(://[^/\s:@]*:)[^/\s]*@")
+_SENSITIVE = "(?:key|token|secret|password|passwd|credentials?)"
+_SENSITIVE_SETTING = re.compile(rf"(?is)^((?:export )?\S*{_SENSITIVE}[= ]).*")
+_SENSITIVE_FIELD = re.compile(rf'(?i)({_SENSITIVE}": ?")(?:\\.|[^"\\])*')
+_PASSWORD_IN_URL = re.compile(r"(://[^/\s:@]*:)[^/\s]*(?=@)")
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,9 @@ def _settings(script: str) -> list[str]:
 
 
 def _hide(line: str) -> str:
-    return _PASSWORD_IN_URL.sub(r"\1***@", _SENSITIVE.sub(r"\1***", line))
+    for pattern in (_SENSITIVE_SETTING, _SENSITIVE_FIELD, _PASSWORD_IN_URL):
+        line = pattern.sub(r"\1***", line)
+    return line
 
 
 def _changed_secrets(seen: SeenService, secrets: Mapping[str, str]) -> list[str]:

@@ -1,6 +1,6 @@
 """Which rollouts have ended, and which services a rollback takes back."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from inferfleet.plan.survey import Checkpoint, SeenService
@@ -13,10 +13,13 @@ Place = tuple[str, str]
 class Way:
     # The rollout that is undone.
     rollout: str
-    # The checkpoint that each place returns to; None where it has nothing earlier.
+    # The checkpoint that each place returns to. It is None where a host has nothing earlier,
+    # and the service's other hosts do.
     goals: dict[Place, Checkpoint | None]
     # That rollout never ended, and is put back as after a failed gate.
     is_cut_short: bool = False
+    # The services that it installed for the first time, which stay.
+    newcomers: Sequence[str] = ()
 
 
 def ended(services: Iterable[SeenService]) -> set[tuple[str, str]]:
@@ -61,7 +64,11 @@ def way_back(seen: Mapping[Place, SeenService], wanted: Iterable[Place]) -> Way:
     for place, one in seen.items():
         if (place[1], one.current) in leaving:
             goals.setdefault(place, marks.get(place))
-    return Way(newest, goals)
+    possible = {place: goal for place, goal in goals.items() if goal and goal.proof}
+    going = {service for _, service in possible}
+    newcomers = sorted({service for _, service in goals} - going)
+    goals = {place: possible.get(place) for place in goals if place[1] in going}
+    return Way(newest, goals, newcomers=newcomers)
 
 
 def _mark(seen: SeenService) -> Checkpoint | None:

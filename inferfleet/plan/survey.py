@@ -42,10 +42,10 @@ class Checkpoint(BaseModel):
     replaced_ports: list[int] = []
 
     def has_changed(self, release: str | None, proof: dict[str, Any] | None) -> bool:
-        """Whether a service with this release and proof has something else to go back to here."""
+        """Whether a service with this release and proof has been installed or changed since."""
         driver = (proof or {}).get("driver")
         has_new_driver = self.driver and driver and not agree(self.driver, driver)
-        return bool(self.release and (self.current != release or has_new_driver))
+        return bool(self.current != release or has_new_driver)
 
 
 class SeenGateway(BaseModel):

@@ -30,7 +30,7 @@ UNIT_FOLDER = Path("/etc/systemd/system")
 # A service's checkpoints: as it was before the rollout under way, and before the last whole one.
 OPEN, LAST = "open", "last"
 # Beside them, names the last rollout that has succeeded.
-ENDED = "ended"
+ENDED = "ended.json"
 
 
 @dataclass(frozen=True)

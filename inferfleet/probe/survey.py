@@ -186,7 +186,7 @@ def _service(service: ServiceFolder) -> dict[str, Any]:
         "secrets": {name: digest_of(value) for name, value in service.secrets().items()},
         "started": state.get("started"),
         "gateway_addresses": read_text(service.gateway_file).split(),
-        "ended": read_text(service.checkpoint(ENDED)).split() or None,
+        "ended": read_json(service.checkpoint(ENDED)).get("ended"),
         "before": show_checkpoint(service, OPEN),
         "last": show_checkpoint(service, LAST),
         "passed": (passed and read_json(service.proof(passed) / "proof.json")) or None,

@@ -123,7 +123,7 @@ def print_history(console: Console, entries: Sequence[Mapping[str, Any]]) -> Non
     table = new_table(*(Column(key, overflow="fold") for key in keys))
     for entry in entries:
         table.add_row(*(Text(plain(str(entry.get(key) or "-"))) for key in keys))
-    console.print(table if entries else "Nothing has been deployed to these hosts.")
+    console.print(table if entries else "These hosts have recorded nothing yet.")
 
 
 def _span(seconds: float | None) -> str | None:

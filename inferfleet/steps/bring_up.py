@@ -61,7 +61,8 @@ class Task(Move):
     def description(self) -> str:
         name, deployment = self.server.name, self.server.deployment
         if reason := deployment.start_reason:
-            reason = "takes over" if self.takes_over else reason
+            if self.takes_over:
+                reason = f"takes over, by: {self.server.service.rollout.replaces}"
             return f"start and prove release {deployment.release.id} of {name} ({reason})"
         if deployment.seen.exposed:
             return f"close the internal ports of {name} again"

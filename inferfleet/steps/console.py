@@ -43,7 +43,9 @@ class Log(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.ERROR:
             self.errors.append(Text.from_ansi(record.getMessage()).plain)
-        console.print(Text.from_ansi(self.format(record)), soft_wrap=True)
+        # pyinfra counts a step as one command, and so says that a failed one has done nothing.
+        line = self.format(record).replace("Error: executed 0 commands", "Failed")
+        console.print(Text.from_ansi(line), soft_wrap=True)
 
 
 def take_over_log() -> Log:
@@ -52,6 +54,8 @@ def take_over_log() -> Log:
     log = Log()
     log.setFormatter(pyinfra.logger.handlers[0].formatter)
     pyinfra.logger.handlers = [log]
+    # With no handler, its thread prints a traceback for each try at a host that is booting.
+    logging.getLogger("paramiko").addHandler(logging.NullHandler())
     return log
 
 

@@ -26,6 +26,10 @@ def follow_logs(services: Collection[str], backlog: int, follow: bool) -> None:
     known = [*run.file.fleet.services, *(n for p in run.plans.values() for n in p.seen.services)]
     for name in (name for name in services if name not in known):
         raise Refusal(f'There is no service "{name}". {suggest(name, dict.fromkeys(known))}')
+    if not any(
+        name in p.seen.services for p in run.plans.values() for name in services or p.services
+    ):
+        raise Refusal("Nothing is installed on these hosts, so there is no log. Run serve.")
     colours = dict(zip(run.plans, cycle(_COLOURS), strict=False))
 
     def show(plan: HostPlan) -> None:

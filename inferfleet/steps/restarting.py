@@ -8,7 +8,7 @@ from pyinfra.api.operation import OperationMeta
 
 from inferfleet.errors import Failure
 from inferfleet.plan.problems import install_problems
-from inferfleet.plan.rollback import Way, way_back
+from inferfleet.plan.rollback import Way, ended, way_back
 from inferfleet.plan.survey import Checkpoint, SeenService
 from inferfleet.probe.layout import LAST, OPEN
 from inferfleet.steps.changes import Change, apply
@@ -134,8 +134,12 @@ def _find_way(run: Run) -> Way:
     seen = {place: run.plans[place[0]].seen.service(place[1]) for place in (*wanted, *ours)}
     way = way_back(seen, wanted)
     _refuse_faults(run, partial(_check_rollback, way))
-    if not any(one.last or one.before or "rollback" in (one.ended or ()) for one in seen.values()):
-        raise Refusal("There is no earlier release to go back to.")
+    is_done = ("rollback", way.rollout) in ended(seen.values())
+    stay = [f"{name} has no earlier release that has passed." for name in way.newcomers]
+    if not (way.goals or way.is_cut_short or is_done):
+        advice = "To undo the last rollout, undo the change in the fleet file and serve."
+        raise Refusal(" ".join([*(stay or ["There is no earlier release."]), advice]))
+    run.warn(f"{text} It stays as it is." for text in stay)
     for (host, name), one in seen.items():
         is_seen_to = (host, name) in way.goals or (way.is_cut_short and one.before)
         if not (one.proof or one.stopped or is_seen_to):
@@ -166,8 +170,8 @@ def _check_restart(plan: HostPlan) -> None:
         _require_no_batch(name, seen)
         if seen.before and seen.before.kind != "restart":
             raise Failure(f"a rollout of {name} was cut short. Finish it with serve or rollback.")
-        if not seen.passed:
-            raise Failure(f"{name} has no release that has passed its gates. Run serve.")
+        if not (seen.proof or (seen.before and seen.before.proof)):
+            raise Failure(f"{name} has not passed its gates here. Run serve.")
 
 
 def _check_rollback(way: Way, plan: HostPlan) -> None:
@@ -175,14 +179,18 @@ def _check_rollback(way: Way, plan: HostPlan) -> None:
     for name, goal in goals.items():
         seen = plan.seen.service(name)
         _require_no_batch(name, seen)
-        if not (goal and goal.proof):
-            raise Failure(f"{name} has no earlier release that has passed. Use --exclude for it.")
+        if not goal:
+            raise Failure(
+                f"{name} has no earlier release that has passed. Leave this host out with --exclude."
+            )
         try:
             plan.agent.call("check_return", name=name, which=OPEN if goal is seen.before else LAST)
         except Failure as failure:
             raise Failure(
                 f"{name}: {failure} Undo the change in the fleet file, and serve."
             ) from None
+        if seen.manifest.get("gateway") and not goal.manifest.get("gateway"):
+            plan.run.warn([f"{name} goes back to before its gateway, which will have no replicas."])
         for other, holder in plan.seen.services.items():
             if other not in goals and (clash := _clash(goal, holder)):
                 raise Failure(

@@ -14,6 +14,7 @@ from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import Accelerator, Rollout
 from inferfleet.plan.survey import Checkpoint, SeenReplica, SeenService
 from inferfleet.probe.layout import OPEN
+from inferfleet.results.folder import find_results
 from inferfleet.results.standing import Standing
 from inferfleet.steps.console import progress
 from inferfleet.steps.door import Door
@@ -114,7 +115,8 @@ class Slot:
     def halt(self, for_good: bool = False) -> None:
         """Unless it is `for_good`, a reboot starts it again."""
         self.restarts = None
-        self.call("stop" if for_good else "halt")
+        with progress(f"[{self.plan.host.name}] {self.name}: stopping, by force after 120 s"):
+            self.call("stop" if for_good else "halt")
         self.standing.state = "stopped" if for_good else "switching"
 
     def await_room(self, manifest: Mapping[str, Any]) -> None:
@@ -152,6 +154,8 @@ class Slot:
             self.probe("verify", "verifying", checkpoint, proof=proof)
         self.call("set_proof", release=checkpoint.release, proof=proof)
         self.standing.state, self.standing.proof = "serving", proof
+        if not (self.standing.tried or self.standing.gate):
+            self.standing.results = find_results(self.standing)
 
     def probe(self, task: str, doing: str, runs: Checkpoint, /, **arguments: Any) -> Any:
         """Run a task on a checkpoint's release, which may be slower to start than the file's."""

@@ -106,7 +106,7 @@ def _drift(plan: HostPlan, name: str) -> Iterator[Drift]:
     if name not in plan.services or not seen.current:
         return
     if seen.before and not plan.seen.deploying:
-        yield Drift("rollout", f"a {seen.before.kind} was cut short, and has to be run again")
+        yield Drift("rollout", f"a {seen.before.kind} was cut short. Run it again, or rollback")
     yield from host_drift(seen, loaded_driver(plan), plan.seen.supervisor == "systemd")
     try:
         with plan.run.file.at("services", name):

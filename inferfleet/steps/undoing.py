@@ -211,6 +211,8 @@ class Undoing:
 def _condition(now: SeenService, before: Checkpoint) -> str:
     if not now.running:
         return "is stopped, and has no earlier release to go back to."
+    if not now.proof and before.proof and now.current == before.release:
+        return f"goes on serving release {now.current}, which has not passed as it is asked to now."
     if not now.proof:
         return f"runs release {now.current} without a proof, and has nothing else to go back to."
     if now.current == before.release:

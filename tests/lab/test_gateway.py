@@ -13,6 +13,7 @@ from tests.support.certificates import write_certificate
 from tests.support.clients import Clients, stream
 from tests.support.lab import wait_until
 from tests.support.pool import GATEWAY_PORT, can_connect
+from tests.support.repositories import Package
 
 pytestmark = pytest.mark.lab
 
@@ -102,3 +103,19 @@ def test_a_gateway_on_a_serving_host_sends_to_the_least_busy_replica(hosts, flee
     controller.serve()
     assert not can_connect(*door)
     assert not hosts[0].path("/opt/inferfleet/gateways/llm").exists()
+
+
+def test_haproxy_is_installed_where_it_is_lacking(hosts, spend, mirror):
+    host, controller = hosts[0], spend(hosts[:1])
+    # The package is a stand-in that leads to the real program.
+    program = {"/usr/sbin/haproxy": '#!/bin/sh\nexec /srv/haproxy "$@"\n'}
+    source = f"{mirror.url}/{mirror.apt('haproxy', [Package('haproxy', files=program)])}"
+    host.path("/etc/apt/sources.list").write_text(f"deb [trusted=yes] {source} /\n")
+    host.run("cp /usr/sbin/haproxy /srv; dpkg --remove haproxy")
+    controller.write(gateway=host.address)
+
+    served = controller.serve()
+
+    assert "install haproxy" in served.output
+    assert f"http://{host.address}:80/" in served.curl_line
+    assert "Paris" in controller.shell(served.curl_line)

@@ -33,6 +33,7 @@ def test_new_checks_need_no_restart_but_a_new_secret_does(host, controller):
     assert 'should contain "Rome", but is "Paris word word"' in failed.output
     assert len(observe.starts(host)) == 1
     assert controller.inferfleet("status", status=1).row(host.address)[3] == "unproven"
+    assert "has not passed its gates" in controller.pyinfra("restart", "-y", status=1).output
 
     controller.env["LLM_KEY"] = "second"
     controller.write(api_key=key)
@@ -233,3 +234,45 @@ def test_a_model_on_the_host_is_used_in_place_and_left_there(host, controller):
         assert host.run("cat '/srv/nas model/weights'") == "one\ntwo"
     finally:
         host.run("rm -r '/srv/nas model'")
+
+
+def test_rollback_goes_by_the_links_where_a_host_has_no_checkpoints(host, controller):
+    for note in ("one", "two"):
+        controller.write(args={"note": note})
+        controller.serve()
+        if note == "one":
+            assert (
+                "llm has no earlier release"
+                in controller.pyinfra("rollback", "-y", status=1).output
+            )
+    # What a host holds that was deployed before there were any.
+    host.run(f"cd {observe.SERVICE}; rm -r checkpoints; truncate -s0 releases/*/.from-inferfleet")
+
+    for _ in range(2):
+        controller.pyinfra("rollback", "-y")
+
+    assert [start["argv"][-1] for start in observe.starts(host)] == ["one", "two", "one"]
+    controller.write(args={"note": "one"})
+    controller.inferfleet("status")
+
+    controller.env["LLM_KEY"] = "sesame"
+    controller.write(api_key={"env": "LLM_KEY"})
+    controller.serve()
+    assert "would let anyone in" in controller.pyinfra("rollback", "-y", status=1).output
+
+
+def test_rollback_undoes_an_interrupted_rollout_once(host, controller):
+    for note in ("one", "two"):
+        controller.write(args={"note": note})
+        controller.serve()
+    controller.write(args={"hang": True, "note": "three"})
+    serving = controller.start(controller.playbook_argv("serve", "-y"))
+    wait_until(lambda: len(observe.starts(host)) == 3)
+    serving.kill()
+    controller.finish(serving, status=-9)
+    assert "was cut short" in controller.pyinfra("restart", "-y", status=1).output
+
+    for _ in range(2):
+        assert controller.pyinfra("rollback", "-y").row(host.address)[3] == "serving"
+
+    assert [start["argv"][-1] for start in observe.starts(host)] == ["one", "two", "three", "two"]

@@ -22,7 +22,8 @@ TEXTS = [
 
 def test_the_demo_fleet_serves_a_correctly_converted_model(local, real_model):
     fleet = yaml.safe_load((PROJECT / "inventories/local.yaml").read_text())
-    local.write_services(llm=fleet["services"]["smol"] | {"group": "pool", "port": local.port})
+    demo = fleet["services"]["smol"] | {"group": "pool", "port": local.port}
+    local.write_services(llm=demo)
 
     served = local.serve()
 
@@ -38,6 +39,13 @@ def test_the_demo_fleet_serves_a_correctly_converted_model(local, real_model):
         body = json.dumps({"content": text, "add_special": True}).encode()
         with urllib.request.urlopen(f"http://127.0.0.1:{local.port}/tokenize", body) as reply:
             assert json.load(reply)["tokens"] == reference.encode(text).ids
+
+    # A release that loads and reports healthy, and whose numbers have run off.
+    garbling = {"override-kv": "llama.attention.layer_norm_rms_epsilon=float:1000"}
+    local.write_services(llm=demo | {"checks": None, "args": garbling})
+    undone = local.serve(status=1)
+    assert 'stopped at gate "output"' in undone.stderr
+    assert "Paris" in local.shell(served.curl_line)
 
     (local.folder / "broken.gguf").write_text("not a model")
     local.write_services(

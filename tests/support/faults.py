@@ -93,7 +93,8 @@ def survive(pool, case):
         pool.assert_whole(old if case.is_bad else new)
         if case.fault == "freeze":
             first.send_signal(signal.SIGCONT)
-            assert first.wait(timeout=300) == 1
+            # It may have had nothing left to do.
+            assert first.wait(timeout=300) in ((1,) if case.is_bad else (0, 1))
             pool.assert_whole(old if case.is_bad else new)
     finally:
         first.kill()

@@ -22,13 +22,13 @@ class Pool(Controller):
         super().__init__(folder, [host.address for host in self.hosts], ssh)
         self.env["LLM_KEY"] = "first-key"
 
-    def release(self, note, rollout=(), gateway=(), **args):
+    def release(self, note, rollout=(), gateway=(), workload=(), **args):
         """Write a fleet file. `note` tells its release from others, and `args` are its faults."""
         flags = {name.replace("_", "-"): value for name, value in args.items()}
         self.write(
             args={"note": note, "per-token": PER_TOKEN, **flags},
             api_key={"env": "LLM_KEY"},
-            workload=WORKLOAD,
+            workload=WORKLOAD | dict(workload),
             checks=None,
             gateway={"host": self.gateway.address, "port": GATEWAY_PORT, **dict(gateway)},
             rollout={"ready_timeout": 60, "wave": 1, **dict(rollout)},

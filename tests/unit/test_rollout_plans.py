@@ -50,7 +50,12 @@ def test_groups_go_side_by_side():
 
 
 def mark(release, rollout, kind="serve"):
-    fields = {"manifest": {}, "proof": {}, "state": {}, "has_same_secrets": True}
+    fields = {
+        "manifest": {},
+        "proof": release and {"key": "k"},
+        "state": {},
+        "has_same_secrets": True,
+    }
     return Checkpoint(kind=kind, rollout=rollout, current=release, release=release, **fields)
 
 
@@ -112,6 +117,9 @@ def test_a_rollback_leaves_a_service_that_the_newest_rollout_did_not_change():
     seen = {("a", "llm"): on("B", mark("A", "2")), ("a", "embed"): on("Y", mark("X", "1"))}
     assert list(way_back(seen, seen).goals) == [("a", "llm")]
 
+    seen["a", "new"] = on("N", mark(None, "3"))
+    assert (way_back(seen, seen).goals, way_back(seen, seen).newcomers) == ({}, ["new"])
+
     seen["a", "new"] = on("N", before=mark(None, "3"))
     assert (way_back(seen, seen).goals, way_back(seen, seen).is_cut_short) == ({}, True)
 
@@ -147,12 +155,15 @@ def test_differences_show_flags_and_variables_and_hide_secrets():
     old = blueprint(args={"threads": 2}, env=env)
     launch = old.release(Layout()).files["launch-0.sh"].content.decode()
     env = {"HF_TOKEN": "hf_other", "MOVED": {"env": "MOVED"}, "URL": "http://u:pw@b/"}
-    new = replace(old, service=blueprint(args={"threads": 4}, env=env).service)
+    new = replace(
+        old, service=blueprint(args={"threads": 4, "x": {"password": 'a"b'}}, env=env).service
+    )
 
     lines = differences(Deployment(new, {"MOVED": "now\nsecret"}, host_serving(old, launch=launch)))
 
     assert sorted(lines) == [
         "+ --threads 4",
+        """+ --x '{"password":"***"}'""",
         "+ export HF_TOKEN=***",
         "+ export URL=http://u:***@b/",
         "- --threads 2",
@@ -171,6 +182,9 @@ def test_differences_show_flags_and_variables_and_hide_secrets():
         ({"gateway": {"host": "a", "port": 8000}}, 'gateway.port: "llm" has port 8000 there'),
         ({"gateway": "gw", "bind": "127.0.0.1"}, "bind: behind a gateway"),
         ({"gateway": {"host": "gw", "network": "lan"}}, 'gateway.network: "lan" is not a network'),
+        ({"gateway": True}, "gateway: this is no switch. Give its host"),
+        ({"gateway": "pool"}, 'gateway: "pool" is a group'),
+        ({"rollout": {"max_slowdown": False}}, "rollout.max_slowdown: write a share"),
         ({"gateway": {"port": 80}}, "gateway.host: this key is required"),
         ({"rollout": {"restores": "x"}}, "rollout.restores: there is nothing to restore"),
         ({"rollout": {"wave": "a few"}}, 'rollout.wave: "a few" is not allowed'),
@@ -181,28 +195,38 @@ def test_settings_that_cannot_work_are_refused(render, settings, refusal):
     assert render.refusal("llamacpp", CPU, model="a/b", **settings).startswith(refusal)
 
 
+@pytest.fixture
+def with_tls(render, tmp_path):
+    write_certificate(tmp_path, "good")
+    write_certificate(tmp_path, "old", days=-1)
+    both = (tmp_path / "good.key").read_text() + (tmp_path / "good.crt").read_text()
+    (tmp_path / "both.pem").write_text("\ufeff" + both, newline="\r\n")
+    return lambda tls: render("llamacpp", CPU, model="a/b", gateway={"host": "gw", "tls": tls})
+
+
+def test_a_certificate_may_hold_its_key_and_a_key_that_is_elsewhere_is_a_warning(with_tls):
+    assert "gateway.tls" not in with_tls("both.pem").warnings
+    assert "gateway.tls" not in with_tls({"certificate": "good.crt", "key": "good.key"}).warnings
+    assert "gateway.tls.key" in with_tls({"certificate": "good.crt", "key": "far.key"}).warnings
+
+
 @pytest.mark.parametrize(
-    ("tls", "warning"),
+    ("tls", "refusal"),
     [
-        ({"certificate": "good.crt", "key": "good.key"}, None),
-        ("both.pem", None),
+        ("none.crt", "cannot read"),
         ("good.crt", "name a private key"),
         ({"certificate": "good.key", "key": "good.key"}, "holds no certificate"),
         ({"certificate": "good.crt", "key": "old.key"}, "not the key of the first certificate"),
         ({"certificate": "old.crt", "key": "old.key"}, "it expired on"),
     ],
 )
-def test_a_certificate_is_checked_on_the_controller(render, tmp_path, tls, warning):
-    write_certificate(tmp_path, "good")
-    write_certificate(tmp_path, "old", days=-1)
-    both = (tmp_path / "good.key").read_text() + (tmp_path / "good.crt").read_text()
-    (tmp_path / "both.pem").write_text("\ufeff" + both, newline="\r\n")
+def test_an_unusable_certificate_is_refused_on_the_controller(with_tls, tls, refusal):
+    with pytest.raises(Failure, match=refusal):
+        with_tls(tls)
 
-    rendered = render("llamacpp", CPU, model="a/b", gateway={"host": "gw", "tls": tls})
 
-    about_tls = [line for line in rendered.warnings.splitlines() if "gateway.tls" in line]
-    assert [warning in line for line in about_tls] == [True] * bool(warning)
-    assert rendered.flags["--host"] == "0.0.0.0"
+def test_a_slowdown_may_be_a_percentage():
+    assert Rollout(max_slowdown="12.5%").max_slowdown == 0.125
 
 
 def test_a_pasted_private_key_is_refused_and_not_repeated(render):
