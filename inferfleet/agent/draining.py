@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 
-from inferfleet.agent import wire
+from inferfleet.agent import jobs, wire
 from inferfleet.probe.layout import Layout
 from inferfleet.probe.traffic import requests_of_others
 
@@ -13,11 +13,13 @@ QUIET_MS = 2000
 POLL_SECONDS = 0.1
 
 
-def await_requests(layout: Layout, ports: list[int], timeout: float) -> int:
+def await_requests(layout: Layout, name: str, ports: list[int], timeout: float) -> int:
     """Wait for those that are under way now, and return how many still are.
 
     Only a gateway can keep new ones away, so waiting for those too might never end.
     """
+    # The requests of an interrupted run's probe are nobody's to wait for.
+    jobs.cancel(layout.service(name))
     deadline = time.monotonic() + timeout
     left = requests_of_others(ports, QUIET_MS) or set()
     while left and time.monotonic() < deadline and not wire.hung_up.wait(POLL_SECONDS):

@@ -181,7 +181,7 @@ def _check_rollback(way: Way, plan: HostPlan) -> None:
         _require_no_batch(name, seen)
         if not goal:
             raise Failure(
-                f"{name} has no earlier release that has passed. Leave this host out with --exclude."
+                f"{name} has no earlier release here. Leave this host out with --exclude."
             )
         try:
             plan.agent.call("check_return", name=name, which=OPEN if goal is seen.before else LAST)

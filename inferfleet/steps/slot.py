@@ -105,9 +105,7 @@ class Slot:
             left = self.door.drain(self.plan.host.name, timeout) if self.door else 0
             if not left:
                 with progress(f"[{self.plan.host.name}] {self.name}: draining") as report:
-                    left = self.plan.agent.call(
-                        "await_requests", None, report, ports=ports, timeout=timeout
-                    )
+                    left = self.call("await_requests", report=report, ports=ports, timeout=timeout)
         if left:
             text = f"{left} requests outlasted rollout.drain_timeout, {timeout:g} s, and are cut."
             self.plan.run.warn([f"{self.plan.host.print_prefix}{self.name}: {text}"])
