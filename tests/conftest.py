@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from hypothesis import settings
 
@@ -5,6 +7,9 @@ pytest.register_assert_rewrite("tests.support")
 
 from tests.support.controller import MODEL, unavailable  # noqa: E402
 from tests.support.rendering import Renderer  # noqa: E402
+
+# The tests start inferfleet some hundred times, and it need not be compiled for each.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")

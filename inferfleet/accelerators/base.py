@@ -46,6 +46,8 @@ class AcceleratorKind:
     # A glob of the vendor's shell files that a login would read, and a service would not.
     profiles: str | None = None
     vendor: Vendor | None = None
+    # The arguments of probe/cards.py's CardMeter, for telemetry.
+    meter: Mapping[str, Any] | None = None
 
     @property
     def has_cards(self) -> bool:

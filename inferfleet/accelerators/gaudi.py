@@ -13,6 +13,14 @@ MEMORY_MIB = {"gaudi1": 32768, "gaudi2": 98304, "gaudi2e": 98304, "gaudi3": 1310
 IDLE_AT_MOST = 1536 * MIB
 
 _FIELDS = "module_id,name,driver_version,memory.total,memory.used"
+_READINGS = {
+    "power.draw": "power_w",
+    "memory.used": "memory_mib",
+    "temperature.aip": "temperature_c",
+    "utilization.aip": "utilization",
+}
+# How long the latest slowdown for heat has lasted. One for power is ordinary at full load.
+_THROTTLING = "stats.violation.thermal"
 
 
 def hardware(accelerator: Accelerator, machine: Mapping[str, Any]) -> Hardware:
@@ -46,4 +54,13 @@ KIND = AcceleratorKind(
     card_variables=("HABANA_VISIBLE_MODULES", "HLS_MODULE_ID", "HPU_VISIBLE_DEVICES"),
     profiles="/etc/profile.d/habanalabs*.sh",
     vendor=VENDOR,
+    meter={
+        "queries": [
+            ("hl-smi", "-Q", ",".join(["module_id", *_READINGS, *more]), "-f", "csv")
+            for more in ([_THROTTLING], [])
+        ],
+        "key": "module_id",
+        "fields": _READINGS,
+        "throttling": {_THROTTLING: 0},
+    },
 )

@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from inferfleet.accelerators.listing import table
 from inferfleet.accelerators.system import PciDevice, System
 from inferfleet.accelerators.vendor import Recipe, Source, Vendor
 from inferfleet.errors import Problem, SettingError
 from inferfleet.fleet.versions import parse_version
+from inferfleet.probe.cards import table
 
 VAULT = "https://vault.habana.ai/artifactory"
 MODELS = {

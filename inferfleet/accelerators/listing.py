@@ -9,6 +9,7 @@ from inferfleet.accelerators.base import Hardware
 from inferfleet.errors import SettingError
 from inferfleet.fleet import Accelerator
 from inferfleet.fleet.versions import agree
+from inferfleet.probe.cards import table
 
 MIB = 1 << 20
 
@@ -21,20 +22,6 @@ class Card:
     memory: int | None
     busy: bool
     capability: str | None = None
-
-
-def table(output: str, key: str) -> list[dict[str, str]]:
-    """The rows that have a number under `key`. Cells that hold no value are left out."""
-    cells = (line.split(",") for line in output.splitlines())
-    lines = [[cell.strip() for cell in line] for line in cells]
-    headers = ([cell.partition(" [")[0] for cell in line] for line in lines)
-    names = next((header for header in headers if key in header), [])
-    rows = [
-        {name: cell for name, cell in zip(names, line, strict=True) if cell.strip("[]") != "N/A"}
-        for line in lines
-        if len(line) == len(names)
-    ]
-    return [row for row in rows if row.get(key, "").isdecimal()]
 
 
 def read_rows(outcome: Mapping[str, Any], tool: str, key: str) -> list[dict[str, str]]:

@@ -31,6 +31,15 @@ MEMORY_MIB = {
 IDLE_SHARE = 0.1
 
 _FIELDS = "index,name,driver_version,memory.total,memory.used,compute_cap"
+_READINGS = {
+    "power.draw": "power_w",
+    "memory.used": "memory_mib",
+    "temperature.gpu": "temperature_c",
+    "utilization.gpu": "utilization",
+}
+# By its name and its older one: hardware slowdown, heat and the power brake. The power cap is
+# left out, as it is ordinary at full load.
+_THROTTLING = {"clocks_event_reasons.active": 0xE8, "clocks_throttle_reasons.active": 0xE8}
 
 
 def hardware(accelerator: Accelerator, machine: Mapping[str, Any]) -> Hardware:
@@ -68,4 +77,13 @@ KIND = AcceleratorKind(
     select=select,
     card_variables=("CUDA_VISIBLE_DEVICES",),
     vendor=VENDOR,
+    meter={
+        "queries": [
+            ("nvidia-smi", f"--query-gpu={','.join(['index', *_READINGS, *more])}", "--format=csv")
+            for more in (*([name] for name in _THROTTLING), [])
+        ],
+        "key": "index",
+        "fields": _READINGS,
+        "throttling": _THROTTLING,
+    },
 )

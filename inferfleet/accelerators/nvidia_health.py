@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator
 
-from inferfleet.accelerators.listing import table
 from inferfleet.accelerators.system import System
 from inferfleet.errors import Problem
+from inferfleet.probe.cards import table
 
 VERSION_FILE = "/proc/driver/nvidia/version"
 FILES = [VERSION_FILE, "/sys/class/infiniband/*/device/vpd"]

@@ -121,7 +121,8 @@ def _watch(batch: ServiceFolder, job: dict[str, Any], report: Callable[..., None
 def _warm_again(service: ServiceFolder, timeout: float, report: Callable[..., None]) -> None:
     """As its proof did. The release is the same, so the proof stands, as it does after a reboot."""
     # Imported here so that a survey does not pay for asyncio.
-    from inferfleet.probe.tasks import Subject, run_task
+    from inferfleet.probe.subject import Subject
+    from inferfleet.probe.tasks import run_task
 
     proof = service.current_proof()
     if not proof:

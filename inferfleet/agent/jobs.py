@@ -19,6 +19,7 @@ from inferfleet.agent.system import delete, kill, wait_for, write_json
 from inferfleet.agent.wire import REPORT_SECONDS
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import Layout, ServiceFolder, read_json, read_text
+from inferfleet.probe.queries import session_members
 
 
 def follow(layout: Layout, name: str, job: dict[str, Any]) -> Any:
@@ -61,9 +62,19 @@ def wait_out(layout: Layout, name: str) -> Any:
 def cancel(service: ServiceFolder) -> None:
     folder = _folder(service)
     if pid := _live_pid(folder):
-        kill([pid])
+        kill(session_members(pid))
         wait_for(lambda: not _live_pid(folder), 5)
     delete(folder)
+
+
+def detach(arguments: list[str], **streams: Any) -> int:
+    """Start the agent again, in a session of its own."""
+    # The zipapp exists only as an open file, /proc/self/fd/N, which the process inherits.
+    zipapp = Path(__file__).parents[2]
+    argv = [sys.executable, "-I", "-S", str(zipapp), *arguments]
+    return subprocess.Popen(
+        argv, pass_fds=[int(zipapp.name)], start_new_session=True, **streams
+    ).pid
 
 
 def work(layout: Layout, name: str) -> None:
@@ -88,7 +99,8 @@ def work(layout: Layout, name: str) -> None:
 
 def _prove(service: ServiceFolder, job: dict[str, Any], report: Callable[..., None]) -> Any:
     # Imported here so that a survey does not pay for asyncio.
-    from inferfleet.probe.tasks import Subject, run_task
+    from inferfleet.probe.subject import Subject
+    from inferfleet.probe.tasks import run_task
 
     subject = Subject(service, job["restarts"], job["timeout"], report, job["failures"])
     return run_task(subject, job["task"], job["arguments"])
@@ -102,18 +114,9 @@ def _start(service: ServiceFolder, job: dict[str, Any]) -> None:
     folder = _folder(service)
     folder.mkdir(mode=0o700)
     write_json(folder / "job.json", job)
-    # The zipapp exists only as an open file, /proc/self/fd/N, which the job inherits.
-    zipapp = Path(__file__).parents[2]
     with (folder / "job.json").open() as request, (folder / "output.log").open("w") as log:
-        process = subprocess.Popen(
-            [sys.executable, "-I", "-S", zipapp, "job", service.name],
-            stdin=request,
-            stdout=log,
-            stderr=log,
-            pass_fds=[int(zipapp.name)],
-            start_new_session=True,
-        )
-    (folder / "pid").write_text(str(process.pid))
+        pid = detach(["job", service.name], stdin=request, stdout=log, stderr=log)
+    (folder / "pid").write_text(str(pid))
 
 
 def _live_pid(folder: Path) -> int | None:

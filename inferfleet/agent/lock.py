@@ -62,6 +62,13 @@ def lock(layout: Layout, run: str, operator: str, resumes: bool = False) -> None
     threading.Thread(target=_keep, args=(descriptor,), daemon=True).start()
 
 
+def is_held_by(layout: Layout, run: str) -> bool:
+    holder = read_json(layout.lock_file)
+    if holder.get("run") != run or holder.get("abandoned"):
+        return False
+    return time.time() - layout.lock_file.stat().st_mtime <= LEASE_SECONDS
+
+
 def _is_in_use(path: Path, run: str, began: float) -> bool:
     """False while that is in doubt. A holder that has lost its controller is ended."""
     holder, heard, now = read_json(path), path.stat().st_mtime, time.time()

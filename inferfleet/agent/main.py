@@ -10,13 +10,16 @@ from typing import Any
 
 from inferfleet.agent import (
     batches,
+    benches,
     checkpoints,
+    collecting,
     draining,
     gateways,
     history,
     images,
     jobs,
     kernel,
+    loans,
     lock,
     packages,
     peers,
@@ -28,7 +31,7 @@ from inferfleet.agent import (
     takeover,
     wire,
 )
-from inferfleet.probe.evidence import evidence
+from inferfleet.probe.evidence import measurements
 from inferfleet.probe.gateways import require_reach, routes, streams
 from inferfleet.probe.history import read_history
 from inferfleet.probe.layout import Layout
@@ -42,7 +45,7 @@ from inferfleet.probe.tailing import read_logs
 VERBS: list[Callable[..., Any]] = [
     *(survey, survey_services),
     *(list_cards, real_answers, replica_states, read_logs, read_history),
-    evidence,
+    *(measurements, collecting.send_evidence, collecting.keep_failure),
     shortfalls,
     boot_id,
     lock.lock,
@@ -71,6 +74,8 @@ VERBS: list[Callable[..., Any]] = [
     *(jobs.attend, jobs.follow, jobs.wait_out),
     batches.put_prompts,
     batches.read_outputs,
+    *(benches.begin_bench, benches.put_harness),
+    *(loans.borrow, loans.pause_for, loans.give_back),
 ]
 
 
@@ -83,5 +88,7 @@ def main() -> None:
         os.environ["PATH"] = f"{os.environ.get('PATH', SYSTEM_PATH)}:{SYSTEM_PATH}"
     if sys.argv[1:2] == ["job"]:
         jobs.work(layout, sys.argv[2])
+    elif sys.argv[1:2] == ["keep"]:
+        loans.keep(layout, sys.argv[2])
     else:
         wire.serve({verb.__name__: partial(verb, layout) for verb in VERBS})

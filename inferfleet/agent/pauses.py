@@ -1,4 +1,4 @@
-"""Stops services for a batch, and leaves a mark by which any later run can start them again."""
+"""Stops services for a batch or a trial, with a mark by which any later run can start them."""
 
 from __future__ import annotations
 
@@ -15,13 +15,17 @@ def pause(service: ServiceFolder, batch: str) -> None:
 
 
 def resume(layout: Layout, batch: str) -> list[ServiceFolder]:
-    paused = [one for one in layout.services() if one.state().get("paused_by") == batch]
+    paused = paused_by(layout, batch)
     for service in paused:
         if not all(process_state(service, replica).running for replica in service.replicas()):
             supervisor(layout).stop(service)
             start(service)
         mark(service, None)
     return paused
+
+
+def paused_by(layout: Layout, batch: str) -> list[ServiceFolder]:
+    return [one for one in layout.services() if one.state().get("paused_by") == batch]
 
 
 def mark(service: ServiceFolder, batch: str | None) -> None:

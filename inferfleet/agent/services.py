@@ -24,6 +24,7 @@ from inferfleet.probe.layout import (
     Layout,
     ServiceFolder,
     link_name,
+    listens,
     read_json,
 )
 
@@ -98,7 +99,7 @@ def halt(layout: Layout, name: str) -> None:
 
 def await_ports(layout: Layout, manifest: dict[str, Any], seconds: float) -> str | None:
     """What still keeps a release from one of its ports after `seconds`, if anything does."""
-    ports = [] if manifest.get("batch") else [(manifest["bind"], p) for p in manifest["ports"]]
+    ports = [(manifest["bind"], port) for port in manifest["ports"] if listens(manifest)]
     ports += [("0.0.0.0", port) for port in manifest.get("internal_ports", [])]
 
     def problem() -> str | None:

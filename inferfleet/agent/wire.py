@@ -2,8 +2,8 @@
 
 A request is a line of JSON, {"verb", "arguments", "size"}, and then `size` raw bytes. Each reply
 is a line of JSON after MARK, which sets it apart from whatever a login script or a library prints.
-It holds `progress`, `result` or `error`, or nothing at all as a sign of life. The caller's
-sign of life is an empty line.
+It holds `progress`, a `piece` of a long answer, `result` or `error`, or nothing at all as a sign
+of life. The caller's sign of life is an empty line.
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ class Payload:
                 raise EOFError
             size -= len(block)
             self.remaining -= len(block)
-            _hear()
+            hear()
             if not self.remaining:
                 self.taken.set()
             yield block
@@ -53,6 +53,10 @@ class Payload:
 
 def report(text: str, done: int | None = None, total: int | None = None) -> None:
     _send({"progress": [text, done, total]})
+
+
+def send_piece(**piece: Any) -> None:
+    _send({"piece": piece})
 
 
 class Meter:
@@ -107,7 +111,7 @@ def _listen(hand_over: Callable[[Any], None]) -> None:
     """Also while a verb is at work, so that the caller is heard, and missed as soon as it goes."""
     with suppress(OSError, ValueError):
         for line in sys.stdin.buffer:
-            _hear()
+            hear()
             if line.strip():
                 request = json.loads(line)
                 payload = Payload(request["size"] or 0)
@@ -118,7 +122,7 @@ def _listen(hand_over: Callable[[Any], None]) -> None:
     hand_over(None)
 
 
-def _hear() -> None:
+def hear() -> None:
     global last_heard
     last_heard = time.time()
 

@@ -26,16 +26,17 @@ BLOCK = 1 << 24
 Report = Callable[[str, int, int], None]
 
 
-def attachments(service: Service) -> dict[str, File]:
+def attachments(service: Service, for_bench: bool = False) -> dict[str, File]:
     """Each file or folder of `files` goes into the working folder under its own name."""
+    keys, paths = ["bench"] * for_bench + ["files"], (service.bench if for_bench else service).files
     settings = (service.api_key, *service.env.values())
     secrets = {s.file.resolve() for s in settings if isinstance(s, Secret) and s.file}
     files = {}
-    for index, path in enumerate(service.files):
-        for name in _listing(path, "files", index):
+    for index, path in enumerate(paths):
+        for name in _listing(path, *keys, index):
             file = path / name
             if file.resolve() in secrets:
-                raise SettingError(f"{file} is a secret. Keep it out of files.", "files", index)
+                raise SettingError(f"{file} is a secret. Keep it out of files.", *keys, index)
             executable = bool(file.stat().st_mode & 0o100)
             files[Path(path.name, name).as_posix()] = File(file, digest_of(file), executable)
     return files

@@ -2,7 +2,7 @@
 
 import click
 
-from inferfleet.cli import inspect, locking, playbooks
+from inferfleet.cli import inspect, load, locking, playbooks, reports
 from inferfleet.errors import Failure
 
 
@@ -35,6 +35,9 @@ for command in (
     inspect.render,
     locking.lock,
     locking.bundle,
+    load.load,
+    reports.report,
+    reports.compare,
 ):
     cli.add_command(command)
 

@@ -11,11 +11,13 @@ from inferfleet.fleet import FleetFile, Service, fleet_path, load_fleet
 from inferfleet.fleet.lock import load_lock, lock_notes
 from inferfleet.fleet.secrets import is_at_hand, read_secrets, read_tls
 from inferfleet.plan.batches import prompts_of
+from inferfleet.plan.benches import samples_of
 from inferfleet.plan.checks import check_blueprint, check_fleet
 from inferfleet.plan.fit import is_fitted
 from inferfleet.plan.models import Model
 from inferfleet.plan.preview import preview
 from inferfleet.plan.releases import Blueprint
+from inferfleet.plan.tuning import candidates
 from inferfleet.plan.wheels import check_distinct
 
 
@@ -36,6 +38,9 @@ def load_offline(given: str | None) -> tuple[FleetFile, dict[str, Blueprint], li
                 _check_wheels(service)
             if service.batch:
                 prompts_of(service, service.batch)
+            samples_of(service)
+            attachments(service, for_bench=True)
+            candidates(service)
             tls = service.gateway.tls if service.gateway else None
             if tls and (not tls.key or is_at_hand(tls.key)):
                 read_tls(tls)

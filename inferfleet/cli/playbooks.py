@@ -15,6 +15,9 @@ _PLAYBOOKS = {
     "serve": "Install, start, check, warm up and measure the fleet's services.",
     "check": "Report every problem on every host, each with its fix. Exits with 1 on an error.",
     "drivers": "Install, hold and load the accelerators' drivers, and nothing else.",
+    "bench": "Measure what is running, and write a report.",
+    "tune": "Try settings on many hosts at once, and print the best.",
+    "collect": "Fetch the logs and the latest results, also after a failure.",
     "batch": "Run prompts through the engine's offline API, and fetch the outputs.",
     "status": "Show what each replica runs and answers. Exits with 1 on a fault, 3 on drift.",
     "history": "Show who has deployed what on each host.",
@@ -61,7 +64,9 @@ def _command(name: str, summary: str) -> click.Command:
     @_choosing_hosts
     @click.option("-v", "verbosity", count=True, help="More detail; up to -vvv.")
     def playbook(yes: bool, dry: bool, verbosity: int, as_json: bool = False, **where: Any) -> None:
-        options = ["-y"] * (yes or name in _REPORTS) + ["--dry"] * dry + ["-v"] * verbosity
+        options = (
+            ["-y"] * (yes or name in (*_REPORTS, "collect")) + ["--dry"] * dry + ["-v"] * verbosity
+        )
         if name in _REPORTS:
             options.append(f"--data={_REPORTS[name]}={'json' if as_json else 'table'}")
         _become_pyinfra(RESOURCES / "deploys" / f"{name}.py", options, **where)

@@ -1,5 +1,6 @@
 """Reads and validates the fleet file."""
 
+from inferfleet.fleet.benchmarks import Bench, Tune
 from inferfleet.fleet.gateway import Gateway
 from inferfleet.fleet.hosts import LOCAL
 from inferfleet.fleet.load import FleetFile, fleet_path, load_fleet
@@ -21,6 +22,7 @@ __all__ = [
     "LOCAL",
     "Accelerator",
     "Batch",
+    "Bench",
     "Check",
     "Fleet",
     "FleetFile",
@@ -32,6 +34,7 @@ __all__ = [
     "Secret",
     "Service",
     "Ssh",
+    "Tune",
     "Workload",
     "fleet_path",
     "load_fleet",

@@ -15,18 +15,21 @@ from pydantic import (
 )
 
 from inferfleet.errors import SettingError, suggest
+from inferfleet.fleet.benchmarks import Bench, Concurrency, Tune
 from inferfleet.fleet.gateway import Gateway
 from inferfleet.fleet.hosts import expand_hosts
 from inferfleet.fleet.sources import FileSetting, ImageSetting, RequirementText, Url
 from inferfleet.fleet.values import (
     NULL_MEANS_OFF,
     Address,
+    AnyCase,
     Choice,
     Count,
     EnvValue,
     HostPath,
     Json,
     LocalPath,
+    Many,
     ModelSetting,
     Name,
     Port,
@@ -38,17 +41,15 @@ from inferfleet.fleet.values import (
     matching,
     one_or_many,
     short_for,
+    spelled_flags,
 )
+from inferfleet.probe.client import RESERVED_FIELDS
 
 # pyinfra's own groups, and the parameters of the constructor that receives ours as keywords.
 _RESERVED_GROUPS = ("all", "inventory", "names_data", "override_data", "self")
-# The probe sets these itself, and could not measure if they were replaced.
-_RESERVED_FIELDS = ("model", "prompt", "messages", "max_tokens", "stream", "stream_options", "n")
 
 MAX_PROMPTS = 1_000_000
 
-AnyCase = BeforeValidator(lambda value: str(value).lower())
-Many = BeforeValidator(one_or_many)
 Share = Annotated[str, BeforeValidator(str), matching(r"\d{1,4}%?", "Write a count, or 25%.")]
 DriverVersion = Annotated[
     str, matching(r"v?\d[\w.+~-]{0,63}", "Write a version, such as 1.22.0-740 or 580.95.05.")
@@ -134,11 +135,15 @@ class Limits(Section):
     ttft_ms: Annotated[float, Field(gt=0)] | None = None
     tpot_ms: Annotated[float, Field(gt=0)] | None = None
 
+    @property
+    def given(self) -> dict[str, float]:
+        return self.model_dump(exclude_none=True)
+
 
 class Workload(Section):
     input_tokens: Count = 128
     output_tokens: Count = 64
-    concurrency: Annotated[int, Field(ge=1, le=4096)] = 4
+    concurrency: Concurrency = 4
     requests: Count | None = None
     scenario: Annotated[Literal["offline", "server"], AnyCase] = "offline"
     limits: Limits = Limits()
@@ -223,7 +228,7 @@ class Service(Section):
     tensor_parallel: Count | None = None
     replicas: Annotated[int, Field(ge=1, le=64)] = 1
     workload: Workload = Workload()
-    args: dict[str, Any] = {}
+    args: Annotated[dict[str, Any], AfterValidator(spelled_flags)] = {}
     env: dict[Variable, EnvValue] = {}
     files: Annotated[list[LocalPath], Many] = []
     request: dict[str, Json] = {}
@@ -231,6 +236,8 @@ class Service(Section):
     rollout: Rollout = Rollout()
     gateway: Annotated[Gateway, short_for("host")] | None = None
     batch: Batch | None = None
+    bench: Bench = Bench()
+    tune: Tune | None = None
 
     @property
     def ports(self) -> range:
@@ -250,24 +257,11 @@ class Service(Section):
         is_behind = isinstance(data, dict) and data.get("gateway") and not data.get("bind")
         return {**data, "bind": "0.0.0.0"} if is_behind else data
 
-    @field_validator("args")
-    @classmethod
-    def _spell_flags_one_way(cls, args: dict[str, Any]) -> dict[str, Any]:
-        flags: dict[str, Any] = {}
-        for key, value in args.items():
-            if not re.fullmatch(r"-{0,2}[A-Za-z0-9][\w.-]*", key):
-                raise SettingError("not a flag's name. Write name: value.", key)
-            flag = key.replace("_", "-") if key.startswith("-") else "--" + key.replace("_", "-")
-            if flag in flags:
-                raise SettingError(f"{flag} is given twice. Keep one.", key)
-            flags[flag] = _flag_value(value)
-        return flags
-
     @field_validator("request")
     @classmethod
     def _leave_the_probe_its_fields(cls, request: dict[str, Any]) -> dict[str, Any]:
         for key in request:
-            if key in _RESERVED_FIELDS:
+            if key in RESERVED_FIELDS:
                 raise SettingError("inferfleet sets this field itself. Remove it.", key)
         return request
 
@@ -283,12 +277,14 @@ class Service(Section):
         if self.load["output_tokens"] < 2 and self.workload.limits.tpot_ms:
             message = "it takes two output tokens to measure this. Use ttft_ms."
             raise SettingError(message, "workload", "limits", "tpot_ms")
-        names = [path.name for path in self.files]
-        for index, name in enumerate(names):
-            if name in names[:index]:
-                raise SettingError(
-                    f'two files would be named "{name}". Rename one.', "files", index
-                )
+        if self.task == "embed" and self.bench.api == "chat":
+            raise SettingError("an embedding is no chat. Remove it.", "bench", "api")
+        for keys, files in ((["files"], self.files), (["bench", "files"], self.bench.files)):
+            names = [path.name for path in files]
+            for index, name in enumerate(names):
+                if name in names[:index]:
+                    message = f'two files would be named "{name}". Rename one.'
+                    raise SettingError(message, *keys, index)
         return self
 
     @model_validator(mode="after")
@@ -303,14 +299,6 @@ class Service(Section):
                 if not getattr(check, key):
                     raise SettingError("this key is required. Add it.", "checks", index, key)
         return self
-
-
-def _flag_value(value: Any) -> Any:
-    """Numbers keep their spelling on a command line; inside a mapping they are JSON."""
-    if isinstance(value, list):
-        return [_flag_value(item) for item in value]
-    typed = json_value(value)
-    return typed if typed is None or isinstance(typed, bool | dict) else str(value)
 
 
 class Fleet(Section):

@@ -89,6 +89,27 @@ def json_value(value: Any) -> Any:
     return str(value)
 
 
+def spelled_flags(args: dict[str, Any]) -> dict[str, Any]:
+    """Each flag in one spelling, with its dashes."""
+    flags: dict[str, Any] = {}
+    for key, value in args.items():
+        if not re.fullmatch(r"-{0,2}[A-Za-z0-9][\w.-]*", key):
+            raise SettingError("not a flag's name. Write name: value.", key)
+        flag = key.replace("_", "-") if key.startswith("-") else "--" + key.replace("_", "-")
+        if flag in flags:
+            raise SettingError(f"{flag} is given twice. Keep one.", key)
+        flags[flag] = _flag_value(value)
+    return flags
+
+
+def _flag_value(value: Any) -> Any:
+    """Numbers keep their spelling on a command line; inside a mapping they are JSON."""
+    if isinstance(value, list):
+        return [_flag_value(item) for item in value]
+    typed = json_value(value)
+    return typed if typed is None or isinstance(typed, bool | dict) else str(value)
+
+
 def local_path(text: str | Path, info: ValidationInfo) -> Path:
     folder = (info.context or {}).get("folder", "")
     return Path(os.path.abspath(Path(folder, os.path.expanduser(text))))
@@ -107,6 +128,8 @@ def _address(text: str) -> str:
         raise ValueError(f'"{text}" is not an IP address such as 127.0.0.1 or 0.0.0.0.') from None
 
 
+AnyCase = BeforeValidator(lambda value: str(value).lower())
+Many = BeforeValidator(one_or_many)
 Text = Annotated[str, Field(min_length=1)]
 Choice = Annotated[Text, AfterValidator(str.lower)]
 Name = Annotated[

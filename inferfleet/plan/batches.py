@@ -17,7 +17,7 @@ from inferfleet.plan.ids import content_id
 from inferfleet.plan.releases import Blueprint, File, text_file
 from inferfleet.plan.survey import Survey
 from inferfleet.probe.layout import BATCH_SUFFIX, Layout
-from inferfleet.probe.load import TOKENS, synthetic_prompt
+from inferfleet.probe.prompts import TOKENS, synthetic_prompt
 from inferfleet.resources import PACKAGE
 
 # Moves a batch's internal ports away from those of its service, which may go on serving.
@@ -42,6 +42,17 @@ def prompts_of(service: Service, batch: Batch) -> list[Prompt]:
     return [Prompt(n, synthetic_prompt(tokens, random.Random(n))) for n in range(1, count + 1)]
 
 
+def set_apart(service: Service) -> Service:
+    """On other ports and behind no gateway, to run once beside the service or in its place."""
+    changes = {
+        "port": service.port + (PORT_SHIFT if service.port < 60000 else -PORT_SHIFT),
+        "gateway": None,
+        "rollout": service.rollout.model_copy(update={"replaces": None, "restores": None}),
+        "args": {k: v for k, v in service.args.items() if not k.endswith("-port")},
+    }
+    return service.model_copy(update=changes)
+
+
 @dataclass(frozen=True, kw_only=True)
 class BatchBlueprint(Blueprint):
     batch: Batch
@@ -54,17 +65,13 @@ class BatchBlueprint(Blueprint):
             raise SettingError("this service cannot run a batch.", "batch")
         groups = serving.engine.card_groups(service)
         changes = {
-            "port": service.port + (PORT_SHIFT if service.port < 60000 else -PORT_SHIFT),
             "api_key": None,
-            "gateway": None,
-            "rollout": service.rollout.model_copy(update={"replaces": None, "restores": None}),
             "tensor_parallel": len(serving.cards[0]) // groups if serving.cards else None,
-            "args": {k: v for k, v in service.args.items() if not k.endswith("-port")},
         }
         parts = {field.name: getattr(serving, field.name) for field in fields(serving)}
         parts |= {
             "name": serving.name + BATCH_SUFFIX,
-            "service": service.model_copy(update=changes),
+            "service": set_apart(service).model_copy(update=changes),
         }
         return cls(**parts, batch=service.batch, offline=offline)
 

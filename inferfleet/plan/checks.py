@@ -26,7 +26,7 @@ def check_fleet(file: FleetFile) -> list[str]:
     hardware = {group: hardware_of(file, group, {}) for group in file.fleet.groups}
     for name, service in services.items():
         with file.at("services", name):
-            _check_service(service, hardware[service.group])
+            check_service(service, hardware[service.group])
     warnings, blueprints = [], []
     for name, service in services.items():
         with file.at("services", name):
@@ -39,7 +39,7 @@ def check_fleet(file: FleetFile) -> list[str]:
     return warnings
 
 
-def _check_service(service: Service, hardware: Hardware) -> None:
+def check_service(service: Service, hardware: Hardware) -> None:
     check_choice(service.engine, ENGINES, "engine")
     engine, kind = ENGINES[service.engine], hardware.kind
     if not {kind, "cpu"} & set(engine.accelerators):
@@ -86,9 +86,6 @@ def _doubts(service: Service) -> Iterator[Doubt]:
                 ("bind",),
                 f"a key does not guard {open_routes}. Put a firewall or proxy in front.",
             )
-    # TGI's batches are shaped by it.
-    if service.workload.scenario == "server" and service.engine != "tgi":
-        yield ("workload", "scenario"), "not applied: the benchmark runs at a fixed concurrency."
 
 
 def check_sharing(blueprints: Iterable[Blueprint]) -> None:

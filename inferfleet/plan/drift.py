@@ -1,23 +1,16 @@
 """How a host differs from what was put on it, and from the fleet file."""
 
-import difflib
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from inferfleet.fleet.versions import agree
 from inferfleet.plan.deployments import Deployment
+from inferfleet.plan.launch_text import changed_lines, settings_of
 from inferfleet.plan.survey import SeenService
 from inferfleet.probe.layout import MARKER, digest_of
 from inferfleet.probe.logs import mask
 
 MAX_NAMED = 3
-
-# For secrets that a fleet file or a hand has written out.
-_SENSITIVE = "(?:key|token|secret|password|passwd|credentials?)"
-_SENSITIVE_SETTING = re.compile(rf"(?is)^((?:export )?\S*{_SENSITIVE}[= ]).*")
-_SENSITIVE_FIELD = re.compile(rf'(?i)({_SENSITIVE}": ?")(?:\\.|[^"\\])*')
-_PASSWORD_IN_URL = re.compile(r"(://[^/\s:@]*:)[^/\s]*(?=@)")
 
 
 @dataclass(frozen=True)
@@ -62,9 +55,8 @@ def differences(wanted: Deployment) -> list[str]:
     script = files["launch-0.sh"].content
     if not seen.current or not isinstance(script, bytes):
         return []
-    old, new = _settings(seen.launch), _settings(script.decode(errors="replace"))
-    changed = (line for line in difflib.ndiff(old, new) if line[0] in "-+")
-    lines = [f"{line[0]} {_hide(mask(line[2:], wanted.secrets.values()))}" for line in changed]
+    old, new = settings_of(seen.launch), settings_of(script.decode(errors="replace"))
+    lines = [mask(line, wanted.secrets.values()) for line in changed_lines(old, new)]
     lines += [f"~ secret {name}" for name in _changed_secrets(seen, wanted.secrets)]
     digests = {name: file.digest for name, file in files.items()}
     for name in sorted({*digests, *seen.digests} - {MARKER}):
@@ -72,19 +64,6 @@ def differences(wanted: Deployment) -> list[str]:
             sign = "+" if name not in seen.digests else "~" if name in digests else "-"
             lines.append(f"{sign} file {name.removeprefix('files/')}")
     return lines
-
-
-def _settings(script: str) -> list[str]:
-    """A flag or a variable each. A quoted value may span lines, and is masked as one."""
-    statements = re.findall(r"""(?:'[^']*'|"[^"]*"|[^\n])+""", re.sub(r"(?m)^#.*", "", script))
-    lines = (statement.strip().removesuffix(" \\") for statement in statements)
-    return [line for line in lines if not line.startswith(". ")]
-
-
-def _hide(line: str) -> str:
-    for pattern in (_SENSITIVE_SETTING, _SENSITIVE_FIELD, _PASSWORD_IN_URL):
-        line = pattern.sub(r"\1***", line)
-    return line
 
 
 def _changed_secrets(seen: SeenService, secrets: Mapping[str, str]) -> list[str]:

@@ -5,13 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from inferfleet.accelerators import ACCELERATORS, Hardware
-from inferfleet.accelerators.listing import MIB, table
+from inferfleet.accelerators.listing import MIB
 from inferfleet.accelerators.system import Package, System
 from inferfleet.accelerators.vendor import Recipe, Source, Vendor
 from inferfleet.errors import SettingError
 from inferfleet.fleet import Accelerator
 from inferfleet.fleet.versions import agree, is_release_of, parse_version
 from inferfleet.plan.survey import Survey
+from inferfleet.probe.cards import table
 from inferfleet.probe.layout import (
     BLACKLIST_FILE,
     DOCKER_FILE,

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from inferfleet.fleet.spec import Limits
+from inferfleet.probe.noise import t_quantile
+from inferfleet.probe.summary import p99, throughput
 
 Summary = Mapping[str, Any]
 
@@ -14,8 +16,7 @@ Summary = Mapping[str, Any]
 LEAST_TO_CONDEMN, MOST = 3, 5
 # The scheduler alone can add this to a benchmark, which matters only to the shortest.
 JITTER_SECONDS = 0.05
-# Student's t for 99%, one-sided, by the number of measurements.
-_T = {3: 6.96, 4: 4.54, 5: 3.75}
+CERTAINTY = 0.99
 _LATENCIES = {"ttft_ms": "time to first token", "tpot_ms": "time per output token"}
 
 
@@ -33,11 +34,6 @@ class Finding:
     text: str
     # False while noise or other traffic could explain it.
     is_certain: bool
-
-
-def throughput(summary: Summary) -> float:
-    """Tokens a second that came out or, for embeddings, that went in."""
-    return float(summary.get("output_throughput", summary.get("total_token_throughput", 0)))
 
 
 def clean(attempts: Sequence[Summary]) -> list[Summary]:
@@ -61,9 +57,7 @@ def is_worth_repeating(attempts: Sequence[Summary]) -> bool:
 
 
 def _latency(attempts: Sequence[Summary], key: str, limit: float | None) -> Finding | None:
-    # An embedding's first token is its whole reply.
-    keys = [f"p99_{key}", *["p99_e2el_ms"] * (key == "ttft_ms")]
-    best = min(next((one[k] for k in keys if k in one), 0) for one in attempts)
+    best = min(p99(one, key) or 0 for one in attempts)
     if limit is None or best <= limit:
         return None
     text = (
@@ -88,7 +82,7 @@ def _slowdown(attempts: Sequence[Summary], baseline: Baseline, allowed: float) -
         return Finding("slowdown", text, len(clean(attempts)) >= LEAST_TO_CONDEMN)
     # The baseline is one draw with as much noise as these, which widens the margin.
     logs, count = list(map(math.log, rates)), len(rates)
-    margin = _T[count] * statistics.stdev(logs) * math.sqrt(1 + 1 / count)
+    margin = t_quantile(CERTAINTY, count - 1) * statistics.stdev(logs) * math.sqrt(1 + 1 / count)
     # Beyond noise it is slower than the baseline, and in every measurement slower than allowed.
     return Finding(
         "slowdown", text, statistics.fmean(logs) + margin < math.log(baseline.throughput)

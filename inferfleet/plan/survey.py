@@ -145,6 +145,8 @@ class SeenService(BaseModel):
     def state(self) -> str:
         if not self.current:
             return "not installed"
+        if self.manifest.get("trial"):
+            return "trial ended" if self.stopped else "trial running"
         if self.is_batch:
             return "batch ended" if self.stopped else "batch running"
         if self.stopped:

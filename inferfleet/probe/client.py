@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Union
 
 from inferfleet.probe import http
@@ -15,6 +15,8 @@ CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 EMBEDDINGS = "/v1/embeddings"
 TGI_STREAM = "/generate_stream"
+# The client sets these itself, and could not measure if they were replaced.
+RESERVED_FIELDS = ("model", "prompt", "messages", "max_tokens", "stream", "stream_options", "n")
 
 # Text, or token ids.
 Prompt = Union[str, list[int]]
@@ -68,7 +70,10 @@ class Dialect:
 
 @dataclass(frozen=True)
 class Record:
-    """Times are in seconds, and `start` is on the host's monotonic clock."""
+    """Times are in seconds, and `start` is on the host's monotonic clock.
+
+    For a request that was scheduled, `start` is when it was due, and `lag` how much later it went.
+    """
 
     start: float
     duration: float
@@ -80,6 +85,8 @@ class Record:
     output_tokens: int
     estimated: bool
     finish_reason: str | None
+    lag: float = 0
+    asked_tokens: int = 0
 
 
 @dataclass(frozen=True)
@@ -98,24 +105,29 @@ class Client:
         record, stream = await self._send(*self.dialect.request(prompt, max_tokens, chat))
         return record, stream.reasoning * thinking + stream.text
 
-    async def generate(self, prompt: Prompt, tokens: int, **fields: Any) -> Record:
+    async def generate(
+        self, prompt: Prompt, tokens: int, due: float | None = None, **fields: Any
+    ) -> Record:
         """Ask for exactly `tokens` tokens, where the server allows that."""
         dialect = self.dialect
         route, body = dialect.request(prompt, tokens, **fields)
         if route in (CHAT, COMPLETIONS):
             least = {"min_tokens": tokens} if dialect.min_tokens else {}
             body = {**dialect.fixed_length, **least, **body}
-        record, _ = await self._send(route, body)
-        return record
+        record, _ = await self._send(route, body, due, skims=True)
+        return replace(record, asked_tokens=tokens)
 
-    async def _send(self, route: str, body: dict[str, Any]) -> tuple[Record, Embedding | Stream]:
-        stream = Embedding() if route == EMBEDDINGS else Stream()
+    async def _send(
+        self, route: str, body: dict[str, Any], due: float | None = None, skims: bool = False
+    ) -> tuple[Record, Embedding | Stream]:
+        stream = Embedding(skims) if route == EMBEDDINGS else Stream(skims=skims)
         if route in (CHAT, COMPLETIONS):
             body = {**body, "stream": True, "stream_options": {"include_usage": True}}
         elif self.dialect.prompts == "ids as text":
             # The fork counts no prompt, and without a tokenizer it decodes no reply.
             stream = Stream(shows_ids=True, input_tokens=body["inputs"].count(",") + 1)
-        status, start = 0, time.perf_counter()
+        status, sent = 0, time.perf_counter()
+        start = sent if due is None else min(due, sent)
         try:
             status = await http.request(self.endpoint, route, body, stream.feed, self.patience)
             error = stream.close(status, time.perf_counter())
@@ -126,10 +138,12 @@ class Client:
             duration=time.perf_counter() - start,
             status=status,
             error=error,
-            arrivals=[round(moment - start, 6) for moment in stream.arrivals],
+            # To the microsecond. round(seconds, 6) would take longer than reading the token did.
+            arrivals=[int((moment - start) * 1e6) / 1e6 for moment in stream.arrivals],
             input_tokens=stream.input_tokens,
             output_tokens=stream.output_tokens,
             estimated=stream.estimated,
             finish_reason=stream.finish_reason,
+            lag=round(sent - start, 6),
         )
         return record, stream

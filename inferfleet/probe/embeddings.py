@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import base64
 import json
 import math
+from array import array
 
-from inferfleet.probe.stream import error_text
+from inferfleet.probe.stream import error_text, token_count
 
 
 class Embedding:
@@ -14,8 +16,9 @@ class Embedding:
     finish_reason = None
     reasoning = ""
 
-    def __init__(self) -> None:
-        # The vector, as JSON.
+    def __init__(self, skims: bool = False) -> None:
+        self.skims = skims
+        # The vector, as JSON, unless it skims.
         self.text = ""
         self.arrivals: list[float] = []
         self.input_tokens: int | None = None
@@ -33,11 +36,14 @@ class Embedding:
         try:
             reply = json.loads(body)
             vector = reply["data"][0]["embedding"]
+            if isinstance(vector, str):
+                vector = array("f", base64.b64decode(vector, validate=True)).tolist()
             length = math.hypot(*vector)
-            self.input_tokens = int((reply.get("usage") or {}).get("prompt_tokens") or 0) or None
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            usage = reply.get("usage") or {}
+            self.input_tokens = token_count(usage.get("prompt_tokens") or 0) or None
+        except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
             return f"the reply holds no list of numbers: {error_text(body)[:200]}"
         if not 0 < length < math.inf:
             return "the embedding is empty, all zeros or not a number"
-        self.text = json.dumps(vector)
+        self.text = "" if self.skims else json.dumps(vector)
         return None

@@ -1,4 +1,4 @@
-"""How to reach one replica from its own host."""
+"""How to reach a server: as a rule, one replica from its own host."""
 
 from __future__ import annotations
 
@@ -7,8 +7,13 @@ import http.client
 import socket
 from contextlib import closing, suppress
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from inferfleet.probe.layout import ServiceFolder
+from inferfleet.probe.layout import ServiceFolder, listens
+
+if TYPE_CHECKING:
+    # A host's Python may have been built without it.
+    import ssl
 
 HEALTH_TIMEOUT = 5
 
@@ -21,6 +26,14 @@ class Endpoint:
     port: int
     health_route: str = "/v1/models"
     key: str | None = field(default=None, repr=False)
+    # For a server that a URL names: its name, the path before each route, and how to trust it.
+    name: str | None = None
+    prefix: str = ""
+    tls: ssl.SSLContext | None = None
+
+    @property
+    def authority(self) -> str:
+        return authority(self.name or self.address, self.port)
 
     @property
     def headers(self) -> dict[str, str]:
@@ -30,7 +43,7 @@ class Endpoint:
 def endpoints(service: ServiceFolder) -> list[Endpoint]:
     """One for each replica of the current release."""
     manifest = service.manifest()
-    if not manifest or manifest.get("batch"):
+    if not manifest or not listens(manifest):
         return []
     address = own_address(manifest["bind"])
     key = service.secrets().get(manifest["key_variable"])

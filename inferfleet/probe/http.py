@@ -3,117 +3,56 @@
 from __future__ import annotations
 
 import asyncio
+import errno
 import json
-import time
+import socket
+import struct
 from collections.abc import Callable
+from contextlib import suppress
+from time import perf_counter
 from typing import Any
 
-from inferfleet.probe.endpoint import Endpoint, authority
+from inferfleet.probe.endpoint import Endpoint
+from inferfleet.probe.responses import HttpError, ResponseParser
+from inferfleet.probe.traffic import OUR_SEGMENT_SIZE
 
-MAX_HEAD = 64 * 1024
+__all__ = ["HttpError", "ResponseParser", "get", "request"]
+
 MAX_BODY = 256 * 1024 * 1024
 
+# Takes a piece of the body and the moment at which it arrived. Returns whether that was only a
+# keep-alive, which a server that hangs may go on sending.
+BodyReader = Callable[[bytes, float], Any]
 
-class HttpError(Exception):
-    """No whole reply arrived."""
-
-
-class ResponseParser:
-    """Takes a response in pieces cut anywhere, and returns the body without its framing."""
-
-    def __init__(self) -> None:
-        self.status = 0
-        self.finished = False
-        self._buffer = b""
-        self._chunked = False
-        # What is left of the body or of this chunk; None when the body ends with the connection.
-        self._remaining: int | None = None
-
-    def feed(self, data: bytes) -> bytes:
-        self._buffer += data
-        try:
-            if not self.status and not self._read_head():
-                return b""
-            return self._read_chunks() if self._chunked else self._take()
-        except (ValueError, IndexError):
-            raise HttpError("the reply is not valid HTTP") from None
-
-    def close(self) -> None:
-        if not self.finished and (not self.status or self._remaining is not None):
-            raise HttpError("the connection closed before the reply was complete")
-
-    def _read_head(self) -> bool:
-        head = self._read_until(b"\r\n\r\n")
-        if head is None:
-            return False
-        first, *lines = head.decode("latin-1").lower().split("\r\n")
-        if not first.startswith("http/"):
-            raise ValueError(first)
-        self.status = int(first.split()[1])
-        headers = {name: value.strip() for name, _, value in (x.partition(":") for x in lines)}
-        self._chunked = "chunked" in headers.get("transfer-encoding", "")
-        if self._chunked or self.status in (204, 304):
-            self._remaining = 0
-        elif "content-length" in headers:
-            self._remaining = _length(headers["content-length"], 10)
-        return True
-
-    def _read_until(self, mark: bytes) -> bytes | None:
-        text, found, rest = self._buffer.partition(mark)
-        if len(text) > MAX_HEAD:
-            raise ValueError("endless line")
-        if found:
-            self._buffer = rest
-        return text if found else None
-
-    def _take(self) -> bytes:
-        body = self._buffer[: self._remaining]
-        self._buffer = self._buffer[len(body) :]
-        if self._remaining is not None:
-            self._remaining -= len(body)
-            self.finished = not self._remaining and not self._chunked
-        return body
-
-    def _read_chunks(self) -> bytes:
-        pieces = []
-        while self._buffer and not self.finished:
-            if self._remaining:
-                pieces.append(self._take())
-            elif (line := self._read_until(b"\r\n")) is None:
-                break
-            elif line:
-                self._remaining = _length(line.partition(b";")[0], 16)
-                self.finished = not self._remaining
-        return b"".join(pieces)
+# Shared, as each read is copied out at once. asyncio would allocate 256 KiB for every token.
+_BUFFER = memoryview(bytearray(64 * 1024))
+_RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
-def _length(text: str | bytes, base: int) -> int:
-    length = int(text, base)
-    if length < 0:
-        raise ValueError(text)
-    return length
-
-
-# Takes a piece of the body and the moment at which it arrived.
-BodyReader = Callable[[bytes, float], None]
-
-
-class _Exchange(asyncio.Protocol):
-    def __init__(self, on_body: BodyReader) -> None:
+class _Exchange(asyncio.BufferedProtocol):
+    def __init__(self, payload: bytes, on_body: BodyReader) -> None:
+        self.payload = payload
         self.parser = ResponseParser()
         self.on_body = on_body
-        self.heard = time.perf_counter()
+        self.heard = perf_counter()
         self.received = 0
         self.done: asyncio.Future[HttpError | None] = asyncio.get_running_loop().create_future()
 
-    def data_received(self, data: bytes) -> None:
-        self.heard = time.perf_counter()
-        self.received += len(data)
+    def connection_made(self, transport: Any) -> None:
+        transport.write(self.payload)
+
+    def get_buffer(self, sizehint: int) -> memoryview:
+        return _BUFFER
+
+    def buffer_updated(self, nbytes: int) -> None:
+        now = perf_counter()
+        self.received += nbytes
         try:
             if self.received > MAX_BODY:
                 raise HttpError("the reply does not end")
-            if body := self.parser.feed(data):
-                self.on_body(body, self.heard)
+            body = self.parser.feed(_BUFFER[:nbytes].tobytes())
+            if not (body and self.on_body(body, now)):
+                self.heard = now
         except HttpError as error:
             self._finish(error)
         if self.parser.finished:
@@ -139,17 +78,14 @@ async def request(
     Gives up after `patience` seconds of silence. Every request has a connection of its own, so
     none waits unseen for a pool or meets a connection that the server has closed.
     """
-    exchange = _Exchange(on_body)
-    loop = asyncio.get_running_loop()
+    exchange = _Exchange(_encode(endpoint, route, body), on_body)
     try:
-        connecting = loop.create_connection(lambda: exchange, endpoint.address, endpoint.port)
-        transport, _ = await asyncio.wait_for(connecting, patience)
-    except (OSError, asyncio.TimeoutError):
-        raise HttpError(f"no connection to {authority(endpoint.address, endpoint.port)}") from None
+        transport = await asyncio.wait_for(_connect(endpoint, exchange), patience)
+    except (OSError, asyncio.TimeoutError) as failure:
+        raise HttpError(f"no connection to {endpoint.authority}{_reason(failure)}") from None
     try:
-        transport.write(_encode(endpoint, route, body))
         while not exchange.done.done():
-            left = exchange.heard + patience - time.perf_counter()
+            left = exchange.heard + patience - perf_counter()
             if left <= 0:
                 raise HttpError(f"nothing arrived for {patience:g} s")
             await asyncio.wait([exchange.done], timeout=left)
@@ -166,12 +102,44 @@ async def get(endpoint: Endpoint, route: str, patience: float) -> tuple[int, byt
     return status, b"".join(pieces)
 
 
+async def _connect(endpoint: Endpoint, exchange: _Exchange) -> asyncio.Transport:
+    loop = asyncio.get_running_loop()
+    family = socket.AF_INET6 if ":" in endpoint.address else socket.AF_INET
+    connection = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
+    try:
+        connection.setblocking(False)
+        # A closed connection would hold its port for a minute, and a fast run would use them up.
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+        # Only where the server is a replica of this host, which traffic.py watches.
+        if not endpoint.name:
+            with suppress(OSError):
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, OUR_SEGMENT_SIZE)
+        await loop.sock_connect(connection, (endpoint.address, endpoint.port))
+        name = endpoint.name if endpoint.tls else None
+        transport, _ = await loop.create_connection(
+            lambda: exchange, sock=connection, ssl=endpoint.tls, server_hostname=name
+        )
+    except BaseException:
+        connection.close()
+        raise
+    return transport
+
+
+def _reason(failure: Exception) -> str:
+    """Said only where it is not the server that is missing."""
+    if certificate := getattr(failure, "verify_message", None):
+        return f": {certificate}"
+    if getattr(failure, "library", None) == "SSL":
+        return ": it does not speak TLS"
+    is_ours = getattr(failure, "errno", None) in (errno.EMFILE, errno.EADDRNOTAVAIL)
+    return ": the client has run out of sockets" if is_ours else ""
+
+
 def _encode(endpoint: Endpoint, route: str, body: Any) -> bytes:
     payload = b"" if body is None else json.dumps(body).encode()
-    headers = {"Host": authority(endpoint.address, endpoint.port), "Connection": "close"}
-    headers.update(endpoint.headers)
+    headers = {"Host": endpoint.authority, "Connection": "close", **endpoint.headers}
     if payload:
         headers.update({"Content-Type": "application/json", "Content-Length": str(len(payload))})
-    lines = [f"{'POST' if payload else 'GET'} {route} HTTP/1.1"]
+    lines = [f"{'POST' if payload else 'GET'} {endpoint.prefix}{route} HTTP/1.1"]
     lines += [f"{name}: {value}" for name, value in headers.items()]
     return "\r\n".join([*lines, "", ""]).encode() + payload

@@ -20,6 +20,7 @@ CACHES = "caches"
 CONTAINER_SCRIPT = "container.sh"
 IMAGE_NAME = "localhost/inferfleet"
 BATCH_SUFFIX = ".batch"
+TUNE_SUFFIX = ".tune"
 # A managed driver's settings.
 DRIVER_HEADER = "# Written by inferfleet, for the accelerators' driver.\n"
 MODULES_FILE = "/etc/modules-load.d/inferfleet.conf"
@@ -167,6 +168,16 @@ class ServiceFolder:
     def proof(self, key: str) -> Path:
         return self.path / "proofs" / key
 
+    @property
+    def bench(self) -> Path:
+        """What the latest `bench` has measured."""
+        return self.path / "bench"
+
+    @property
+    def failed(self) -> Path:
+        """The evidence of the latest release that failed a gate."""
+        return self.path / "failed"
+
     def work(self, replica: int) -> Path:
         return self.path / "work" / str(replica)
 
@@ -220,6 +231,11 @@ def finished_items(folder: Path) -> list[str]:
 def image_tag(item: str) -> str:
     """Under this name Podman or Docker holds an image for us."""
     return f"{IMAGE_NAME}:{item}"
+
+
+def listens(manifest: Mapping[str, Any]) -> bool:
+    """A batch has no API. A trial of `tune` is run like one, but has."""
+    return bool(manifest.get("trial") or not manifest.get("batch"))
 
 
 def items_of(manifest: dict[str, Any]) -> list[tuple[str, str]]:

@@ -1,68 +1,100 @@
-"""A closed loop: a fixed number of requests in flight, each with a prompt of its own."""
+"""Sends a load: in a closed loop, or in an open one whose arrivals do not wait for the server."""
 
 from __future__ import annotations
 
 import asyncio
 import random
-from collections.abc import Callable
-from dataclasses import dataclass
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from inferfleet.probe.client import Client, Dialect, Prompt, Record
-
-# Common words, which tokenizers for English text keep whole: a word is a token.
-_WORDS = (
-    "about after again air also always animal answer around back because before begin best big "
-    "black book both boy call car carry change child city close come country cut day different "
-    "door down each early earth end enough even every example eye face family far fast father "
-    "feel field find fire first fish follow food form found four friend give good great green "
-    "group grow hand hard head hear help high home house idea keep kind know land large last "
-    "late learn leave letter life light line list little live long look make man many mean "
-    "mother move music name near need never new next night number often old open order page "
-    "paper part people picture place plant play point question read real right river road room "
-    "run school sea second see show side small song sound start state story study sun table "
-    "take tell thing think time tree turn under voice walk water white word work world year"
-)
-# The first word of a prompt gets its space too: without one, some are two tokens.
-TOKENS = [f" {word}" for word in _WORDS.split()]
-# Above the special tokens at the start of a vocabulary, and within the smallest.
-_IDS = range(1000, 10000)
+from inferfleet.probe.client import Client, Record
+from inferfleet.probe.prompts import Script
 
 
 @dataclass(frozen=True)
 class Load:
+    """What one replica is sent."""
+
     input_tokens: int
     output_tokens: int
-    concurrency: int
+    # The requests in flight. With a `rate` it is a cap, and None sets none.
+    concurrency: int | None
     requests: int
+    # Requests a second.
+    rate: float | None = None
 
 
-def synthetic_prompt(tokens: int, chance: random.Random) -> str:
-    """Random from the first word on, so that no prefix cache has seen it."""
-    return "".join(chance.choices(TOKENS, k=tokens))
+@dataclass(frozen=True)
+class Lane:
+    """The part of one replica's load that one process sends."""
+
+    replica: int
+    client: Client
+    script: Script
+    numbers: Sequence[int]
+    slots: int
+    # When each of the replica's requests is due, in seconds. Empty for a closed loop.
+    schedule: Sequence[float] = ()
+    fields: Mapping[str, Any] = field(default_factory=dict)
+
+    async def send(self, began: float, keep: Callable[[Record], None]) -> None:
+        await (self._open_loop(began, keep) if self.schedule else self._closed_loop(keep))
+
+    async def _closed_loop(self, keep: Callable[[Record], None]) -> None:
+        turns = iter(self.numbers)
+
+        async def keep_one_in_flight() -> None:
+            for number in turns:
+                line = self.script.line(self.client.dialect, number)
+                keep(await self.client.generate(*line, **self.fields))
+
+        slots = []
+        for _ in range(self.slots):
+            slots.append(asyncio.ensure_future(keep_one_in_flight()))
+            # Or the first one's clock would run while thousands more are being prepared.
+            await asyncio.sleep(0)
+        await asyncio.gather(*slots)
+
+    async def _open_loop(self, began: float, keep: Callable[[Record], None]) -> None:
+        room, in_flight = asyncio.Semaphore(self.slots), set()
+
+        async def send_one(line: tuple[Any, int], due: float) -> None:
+            try:
+                keep(await self.client.generate(*line, due, **self.fields))
+            finally:
+                room.release()
+
+        def forget(task: asyncio.Future[None]) -> None:
+            if not task.cancelled() and not task.exception():
+                in_flight.discard(task)
+
+        for number in self.numbers:
+            line, due = self.script.line(self.client.dialect, number), began + self.schedule[number]
+            await asyncio.sleep(due - time.perf_counter())
+            await room.acquire()
+            in_flight.add(task := asyncio.ensure_future(send_one(line, due)))
+            task.add_done_callback(forget)
+        await asyncio.gather(*in_flight)
 
 
-def prompt_for(dialect: Dialect, tokens: int, chance: random.Random) -> Prompt:
-    if dialect.prompts == "words" or dialect.chat:
-        return synthetic_prompt(tokens, chance)
-    ids = chance.choices(_IDS, k=tokens)
-    return ids if dialect.prompts == "ids" else ", ".join(map(str, ids))
+def poisson_schedule(requests: int, rate: float, chance: random.Random) -> list[float]:
+    """Poisson arrivals, given that there are just so many: chance does not change the rate."""
+    return [0, *sorted(chance.uniform(0, requests / rate) for _ in range(requests - 1))]
 
 
-async def run_load(
-    client: Client, load: Load, on_record: Callable[[], None], **fields: Any
-) -> list[Record]:
-    """Return one record for every request, failures included, in the order they started."""
-    records: list[Record] = []
-    turns = iter(range(load.requests))
-    # Never seeded: a second run on a live server would replay the first into its cache.
-    chance = random.Random()
-
-    async def keep_one_in_flight() -> None:
-        for _ in turns:
-            prompt = prompt_for(client.dialect, load.input_tokens, chance)
-            records.append(await client.generate(prompt, load.output_tokens, **fields))
-            on_record()
-
-    await asyncio.gather(*(keep_one_in_flight() for _ in range(load.concurrency)))
-    return sorted(records, key=lambda record: record.start)
+def deal(
+    clients: Sequence[Client], script: Script, load: Load, processes: int, **fields: Any
+) -> list[list[Lane]]:
+    """Each process's lanes. A replica's load is split only where processes outnumber replicas."""
+    slots = min(load.concurrency or load.requests, load.requests)
+    parts, lanes = min(-(-processes // len(clients)), slots), []
+    for replica, client in enumerate(clients):
+        own = script.anew()
+        schedule = poisson_schedule(load.requests, load.rate, random.Random()) if load.rate else ()
+        for part in range(parts):
+            numbers = [n for n in range(load.requests) if n % slots % parts == part]
+            share = len(range(part, slots, parts))
+            lanes.append(Lane(replica, client, own, numbers, share, schedule, fields))
+    return [lanes[turn::processes] for turn in range(min(processes, len(lanes)))]

@@ -23,12 +23,16 @@ _CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
 
 
 def mask(text: str, secrets: Iterable[str]) -> str:
-    """Hide each line of each secret, also as JSON and Python would escape it."""
-    lines = {line for secret in secrets for line in secret.splitlines() if line.strip()}
-    escaped = {quote(line)[1:-1] for line in lines for quote in (json.dumps, repr)}
-    for spelling in sorted(lines | escaped, key=len, reverse=True):
+    for spelling in spellings(secrets):
         text = text.replace(spelling, "***")
     return text
+
+
+def spellings(secrets: Iterable[str]) -> list[str]:
+    """Each line of each secret, also as JSON and Python would escape it. The longest first."""
+    lines = {line for secret in secrets for line in secret.splitlines() if line.strip()}
+    escaped = {quote(line)[1:-1] for line in lines for quote in (json.dumps, repr)}
+    return sorted(lines | escaped, key=len, reverse=True)
 
 
 def telling_lines(log: str) -> list[str]:

@@ -1,52 +1,57 @@
-"""Reads counters from an engine's /metrics."""
+"""Reads an engine's /metrics, under names that are the same for every engine."""
 
 from __future__ import annotations
 
+import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 
 from inferfleet.probe import http
-from inferfleet.probe.endpoint import Endpoint, endpoints
-from inferfleet.probe.layout import ServiceFolder
+from inferfleet.probe.endpoint import Endpoint
 
 PATIENCE = 10
 
-_NUMBER = r"[0-9]+(?:\.[0-9]*)?(?:[eE][-+]?[0-9]{1,2})?"
+# Each engine's own name for it, the newest first. A `command` may be any of these engines.
+NAMES: Mapping[str, Sequence[str]] = {
+    "running": (
+        *("vllm:num_requests_running", "fastdeploy:num_requests_running"),
+        *("sglang:num_running_reqs", "tgi_batch_current_size", "llamacpp:requests_processing"),
+    ),
+    "waiting": (
+        *("vllm:num_requests_waiting", "fastdeploy:num_requests_waiting"),
+        *("sglang:num_queue_reqs", "tgi_queue_size", "llamacpp:requests_deferred"),
+    ),
+    "kv_cache_usage": (
+        *("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
+        *("fastdeploy:gpu_cache_usage_perc", "sglang:token_usage"),
+    ),
+    "preemptions": ("vllm:num_preemptions_total",),
+    "cache_hits": ("vllm:prefix_cache_hits_total", "fastdeploy:prefix_cache_token_num_total"),
+    "cache_queries": ("vllm:prefix_cache_queries_total", "fastdeploy:prompt_tokens_total"),
+}
+
+_SAMPLE = re.compile(r"^([A-Za-z_:][\w:]*)(?:{.*})? +(\S+)", re.MULTILINE)
 
 
-async def read_counters(
-    service: ServiceFolder, counters: Sequence[str], ports: Sequence[int | None]
-) -> list[float] | None:
-    """Each counter, summed over the replicas; None unless all of them answer.
-
-    A replica's entry in `ports` is None when its metrics are on its own port.
-    """
-    pages = []
-    for own, port in zip(endpoints(service), ports):
-        endpoint = Endpoint("127.0.0.1", port) if port else own
-        try:
-            status, body = await http.get(endpoint, "/metrics", PATIENCE)
-        except http.HttpError:
-            return None
-        if status != 200:
-            return None
-        pages.append(body.decode(errors="replace"))
-    return [total("\n".join(pages), counter) for counter in counters]
+async def read_metrics(endpoint: Endpoint, names: Mapping[str, Sequence[str]]) -> dict[str, float]:
+    with suppress(http.HttpError):
+        status, body = await http.get(endpoint, "/metrics", PATIENCE)
+        if status == 200:
+            return read_page(body.decode(errors="replace"), names)
+    return {}
 
 
-def total(page: str, name: str) -> float:
-    """Summed over its labels. A counter that has not yet counted may be missing."""
-    samples = re.findall(rf"^{re.escape(name)}(?:{{.*}})? +({_NUMBER})(?: |$)", page, re.MULTILINE)
-    return sum(map(float, samples))
-
-
-def speculation_figures(before: list[float] | None, after: list[float] | None) -> dict[str, float]:
-    """From the growth of accepted and drafted tokens; empty when nothing was drafted."""
-    if not before or not after or after[1] <= before[1]:
-        return {}
-    accepted, drafted = after[0] - before[0], after[1] - before[1]
+def read_page(page: str, names: Mapping[str, Sequence[str]] = NAMES) -> dict[str, float]:
+    """Each summed over its labels, but for a share. One that is missing is unknown, not zero."""
+    samples: dict[str, list[float]] = {}
+    for name, text in _SAMPLE.findall(page):
+        with suppress(ValueError):
+            if math.isfinite(value := float(text)):
+                samples.setdefault(name, []).append(value)
+    found = {key: next(filter(None, map(samples.get, own)), None) for key, own in names.items()}
     return {
-        "spec_decode_acceptance_rate": 100 * accepted / drafted,
-        "spec_decode_accepted_tokens": int(accepted),
-        "spec_decode_draft_tokens": int(drafted),
+        key: max(values) if key == "kv_cache_usage" else sum(values)
+        for key, values in found.items()
+        if values
     }

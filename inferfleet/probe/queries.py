@@ -6,6 +6,7 @@ import os
 import pwd
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 from inferfleet.probe.layout import ACCOUNT, Layout
@@ -40,12 +41,25 @@ def ask(
 def ask_as_engine(
     layout: Layout, argv: Sequence[str], runtime: str | None, env: dict[str, str], **options: Any
 ) -> dict[str, Any]:
-    """With the engine's variables and its rights: a runtime that others can write is no root."""
+    return ask(argv, **options, **as_engine(layout, runtime, env))
+
+
+def as_engine(layout: Layout, runtime: str | None, env: dict[str, str]) -> dict[str, Any]:
+    """Popen's options. With the engine's rights, as a runtime that others can write is no root."""
     under_systemd = layout.supervisor == "systemd"
     path = env.get("PATH") or (SYSTEM_PATH if under_systemd else os.environ.get("PATH", ""))
     inherited = {} if under_systemd else {"HOME": os.path.expanduser("~")}
     env = {**inherited, **env, "PATH": f"{runtime}/bin:{path}" if runtime else path}
-    return ask(argv, env=env, **options, **(_engine_account() if under_systemd else {}))
+    return {"env": env, **(_engine_account() if under_systemd else {})}
+
+
+def session_members(leader: int) -> list[int]:
+    """A job, and whatever it has started that has not made itself a daemon."""
+    members = []
+    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+        with suppress(OSError):
+            members += [pid] * (os.getsid(pid) == leader)
+    return members
 
 
 def _engine_account() -> dict[str, Any]:

@@ -17,9 +17,9 @@ from inferfleet.probe.errors import Failure
 POLL_SECONDS = 0.1
 GET_PATIENCE = 10
 
-_NO_SUCH_ROUTE = (404, 405, 501)
-_BAD_REQUEST = (400, 422)
-_NOT_ALLOWED = (401, 403)
+NO_SUCH_ROUTE = (404, 405, 501)
+BAD_REQUEST = (400, 422)
+NOT_ALLOWED = (401, 403)
 # TGI says this inside a 200.
 _INVALID = "Input validation error"
 
@@ -67,7 +67,7 @@ async def wait_until_generating(
 
 async def _get(endpoint: Endpoint, route: str) -> bytes:
     status, body = await http.get(endpoint, route, GET_PATIENCE)
-    if status in _NOT_ALLOWED:
+    if status in NOT_ALLOWED:
         raise Failure(f"{route} answers HTTP {status}. Check the service's api_key.")
     if status != 200:
         raise _NotYet(f"{route} answers HTTP {status}")
@@ -90,10 +90,10 @@ async def _negotiate(client: Client) -> Dialect:
     record = await client.generate(prompt, 1 if dialect.api == "tgi" else 4)
     if record.error is None:
         return dialect
-    if record.status in _NO_SUCH_ROUTE and dialect.api == "openai" and not dialect.chat:
+    if record.status in NO_SUCH_ROUTE and dialect.api == "openai" and not dialect.chat:
         return await _negotiate(replace(client, dialect=replace(dialect, chat=True)))
-    if record.status in _BAD_REQUEST and dialect.api == "openai" and dialect.fixed_length:
+    if record.status in BAD_REQUEST and dialect.api == "openai" and dialect.fixed_length:
         return await _negotiate(replace(client, dialect=replace(dialect, fixed_length={})))
-    if record.status in _NO_SUCH_ROUTE + _BAD_REQUEST + _NOT_ALLOWED or _INVALID in record.error:
+    if record.status in NO_SUCH_ROUTE + BAD_REQUEST + NOT_ALLOWED or _INVALID in record.error:
         raise Failure(f"the server refuses to generate: {record.error}")
     raise _NotYet(f"its first request fails ({record.error})")

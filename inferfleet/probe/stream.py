@@ -3,15 +3,31 @@
 from __future__ import annotations
 
 import json
+import re
 from typing import Any
 
 MAX_ERROR = 2000
+MAX_LINE = 4 << 20
 NO_TOKENS = "the reply holds no tokens"
 _CUT_SHORT = ("abort", "error", "recover_stop")
+_TEXT = re.compile(rb'"(?:text|content|reasoning|reasoning_content)": ?"([^"\\]+)"')
+# The inside of a JSON string, with something in it.
+_STRING = re.compile(rb'(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})+')
+# No line starts with this.
+_NO_PATTERN = (b"\n", b"", 0, 0)
+# A server whose events differ in more than their text is not worth studying for ever.
+_PATTERN_TRIES = 3
 
 
 class Stream:
-    def __init__(self, shows_ids: bool = False, input_tokens: int | None = None) -> None:
+    """One that `skims` keeps no whole text, and decodes only the events that tell it something new.
+
+    An event that is the one before with other text in it can only be more output.
+    """
+
+    def __init__(
+        self, shows_ids: bool = False, input_tokens: int | None = None, skims: bool = False
+    ) -> None:
         self.shows_ids = shows_ids
         self.text = ""
         self.reasoning = ""
@@ -23,6 +39,10 @@ class Stream:
         self._error: str | None = None
         self._buffer = b""
         self._other = b""
+        # What came before the text and after it, and the bounds of the text between them.
+        self._pattern = _NO_PATTERN
+        self._tries = _PATTERN_TRIES if skims else 0
+        self._may_try = self._tries
 
     @property
     def estimated(self) -> bool:
@@ -33,10 +53,24 @@ class Stream:
     def output_tokens(self) -> int:
         return len(self.arrivals) if self._counted_tokens is None else self._counted_tokens
 
-    def feed(self, data: bytes, now: float) -> None:
-        *lines, self._buffer = (self._buffer + data).split(b"\n")
-        for line in lines:
-            self._read_line(line.strip(), now)
+    def feed(self, data: bytes, now: float) -> bool:
+        """Return whether it was only a keep-alive."""
+        lines = (self._buffer + data).split(b"\n")
+        self._buffer = lines.pop()
+        for line in filter(None, lines):
+            before, after, start, end = self._pattern
+            if (
+                line.startswith(before)
+                and line.endswith(after)
+                and _STRING.fullmatch(line[start:end])
+            ):
+                self.arrivals.append(now)
+                self._tries = self._may_try
+            else:
+                self._read_line(line, now)
+        if len(self._buffer) > MAX_LINE:
+            self._buffer, self._error = b"", "the stream holds a line that does not end"
+        return data[:1] == b":" and b"data:" not in data
 
     def close(self, status: int, now: float) -> str | None:
         """Return why the reply is a failure, if it is one. Errors also arrive inside a 200."""
@@ -57,16 +91,30 @@ class Stream:
         return None
 
     def _read_line(self, line: bytes, now: float) -> None:
-        field, _, value = line.partition(b":")
+        field, _, value = line.strip().partition(b":")
         try:
             if field == b"data" and value.strip() not in (b"", b"[DONE]"):
+                said = len(self.text) + len(self.reasoning)
+                self._pattern = _NO_PATTERN
                 self._read_event(json.loads(value.decode(errors="replace")), now)
+                if self._tries and said < len(self.text) + len(self.reasoning):
+                    self._learn(line)
             elif field == b"error":
                 self._error = error_text(value)
             elif field not in (b"", b"data", b"event", b"id", b"retry"):
-                self._other = (self._other + line)[:MAX_ERROR]
+                self._other = (self._other + line.strip())[:MAX_ERROR]
         except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
             self._error = "the stream holds an event that is not an OpenAI chunk"
+
+    def _learn(self, line: bytes) -> None:
+        """From an event with one text in it, which brings no count and no finish."""
+        texts = list(_TEXT.finditer(line))
+        self._tries -= bool(texts)
+        if len(texts) == 1 and self._counted_tokens is None and not self.finish_reason:
+            start, end = texts[0].span(1)
+            text = texts[0][1].decode(errors="replace")
+            if self.text.endswith(text) or self.reasoning.endswith(text):
+                self._pattern = (line[:start], line[end:], start, end - len(line))
 
     def _read_event(self, event: dict[str, Any], now: float) -> None:
         if event.get("error") or event.get("object") == "error":
@@ -77,9 +125,9 @@ class Stream:
             return
         usage = event.get("usage") or {}
         if usage.get("completion_tokens") is not None:
-            self._counted_tokens = int(usage["completion_tokens"])
+            self._counted_tokens = token_count(usage["completion_tokens"])
         if usage.get("prompt_tokens") is not None:
-            self.input_tokens = int(usage["prompt_tokens"])
+            self.input_tokens = token_count(usage["prompt_tokens"])
         if sum(self._read_choice(choice, now) for choice in event.get("choices") or ()):
             self.arrivals.append(now)
 
@@ -90,9 +138,9 @@ class Stream:
             self.text += token.get("text") or ""
         self.arrivals.append(now)
         # Here an event is always one token.
-        self._counted_tokens = int(details.get("generated_tokens") or len(self.arrivals))
+        self._counted_tokens = token_count(details.get("generated_tokens") or len(self.arrivals))
         if details.get("input_length"):
-            self.input_tokens = int(details["input_length"])
+            self.input_tokens = token_count(details["input_length"])
         if details.get("finish_reason"):
             self.finish_reason = str(details["finish_reason"])
 
@@ -107,6 +155,12 @@ class Stream:
         if text or any(delta.get(key) for key in ("reasoning", "reasoning_content", "tool_calls")):
             return True
         return text == "" and not delta.get("role") and not choice.get("finish_reason")
+
+
+def token_count(value: Any) -> int:
+    if not 0 <= (count := int(value)) < 1 << 32:
+        raise ValueError(value)
+    return count
 
 
 def error_text(body: bytes) -> str:

@@ -1,52 +1,25 @@
-"""The slow work that proves a release, done on all of a service's replicas at once."""
+"""The slow work that proves or measures a release, done on all of a service's replicas at once."""
 
 from __future__ import annotations
 
 import asyncio
-import json
-import resource
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, replace
 from typing import Any
 
+from inferfleet.probe import warming
 from inferfleet.probe.asking import answer, garble_complaint, pass_check, take_samples
-from inferfleet.probe.client import Client, Dialect, Record
+from inferfleet.probe.benching import bench, harness
 from inferfleet.probe.endpoint import endpoints
 from inferfleet.probe.engine_logs import explain
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.evidence import records_file
-from inferfleet.probe.layout import ServiceFolder
-from inferfleet.probe.load import Load, run_load
-from inferfleet.probe.logs import mask
-from inferfleet.probe.metrics import read_counters, speculation_figures
+from inferfleet.probe.measuring import REQUESTS, allow_many_streams
 from inferfleet.probe.ready import wait_until_generating
-from inferfleet.probe.summary import summarize
+from inferfleet.probe.subject import Subject
 from inferfleet.probe.supervisors import is_alive, process_state
-from inferfleet.probe.traffic import requests_of_others
 
 WATCH_SECONDS = 0.5
-MAX_PATIENCE = 600
-SIGHTING_SECONDS = 0.05
-OTHERS_SHARE = 0.1
-
-
-@dataclass(frozen=True)
-class Subject:
-    """A running service, and how long to wait for it."""
-
-    service: ServiceFolder
-    # Each replica's restart count when the proof began.
-    restarts: list[int]
-    timeout: float
-    # Takes a text and, where the work can be counted, how much is done and how much there is.
-    report: Callable[..., None]
-    # Patterns in the engine's log, each with what it means.
-    failures: dict[str, str] = field(default_factory=dict)
-
-    def clients(self, dialect: dict[str, Any]) -> list[Client]:
-        patience = min(self.timeout, MAX_PATIENCE)
-        return [Client(where, Dialect(**dialect), patience) for where in endpoints(self.service)]
 
 
 async def ready(
@@ -94,11 +67,7 @@ async def verify(subject: Subject, proof: dict[str, Any]) -> dict[str, Any]:
 async def warm_up(
     subject: Subject, dialect: dict[str, Any], load: dict[str, int]
 ) -> dict[str, Any]:
-    """One round that samples, since engines compile the sampler on first use, then one as is."""
-    one_round = replace(Load(**load), requests=load["concurrency"])
-    sampled = await _load_all(subject, dialect, one_round, "sampled round", temperature=0.7)
-    plain = await _load_all(subject, dialect, one_round, "plain round")
-    return summarize([record for records in sampled + plain for record in records], one_round)
+    return await warming.warm_up(subject.rig(dialect, load))
 
 
 async def benchmark(
@@ -106,75 +75,27 @@ async def benchmark(
     dialect: dict[str, Any],
     load: dict[str, int],
     proof: str | None,
-    speculation: dict[str, Any] | None = None,
+    words: int | None = None,
+    **settings: Any,
 ) -> dict[str, Any]:
-    """`speculation` names the engine's two counters, and the port of each replica's metrics.
-
-    The records are kept with `proof`, if one is named.
-    """
-    before = await read_counters(subject.service, **speculation) if speculation else None
-    loading = asyncio.ensure_future(_load_all(subject, dialect, Load(**load), "requests"))
-    other_traffic = await _sees_others(subject.service, loading)
-    by_replica = await loading
-    after = await read_counters(subject.service, **speculation) if speculation else None
-    pooled = [record for records in by_replica for record in records]
-    began = min(record.start for record in pooled)
-    for replica, records in enumerate(by_replica) if proof else ():
-        rows = (asdict(replace(record, start=round(record.start - began, 6))) for record in records)
-        path = records_file(subject.service, proof or "", replica)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    summary = {"max_concurrency": load["concurrency"], **summarize(pooled, Load(**load))}
-    if other_traffic is not None:
-        summary["other_traffic"] = other_traffic
-    return {**summary, **speculation_figures(before, after)}
-
-
-async def _sees_others(service: ServiceFolder, loading: asyncio.Future[Any]) -> bool | None:
-    """Whether others' requests are under way for more of the time than health checks would be."""
-    ports, sightings = service.manifest()["ports"], []
-    while not loading.done():
-        began = time.perf_counter()
-        requests = requests_of_others(ports, quiet_ms=int(1000 * SIGHTING_SECONDS))
-        if requests is None:
-            return None
-        sightings.append(bool(requests))
-        # Among thousands of streams a look takes long, and must not take the client's time.
-        await asyncio.wait(
-            [loading], timeout=max(SIGHTING_SECONDS, 50 * (time.perf_counter() - began))
-        )
-    return sum(sightings) >= max(2, OTHERS_SHARE * len(sightings))
-
-
-async def _load_all(
-    subject: Subject, dialect: dict[str, Any], load: Load, label: str, **fields: Any
-) -> list[list[Record]]:
-    clients = subject.clients(dialect)
-    done, total = 0, load.requests * len(clients)
-    secrets = subject.service.secrets().values()
-
-    def count() -> None:
-        nonlocal done
-        done += 1
-        subject.report(label, done, total)
-
-    def masked(record: Record) -> Record:
-        return replace(record, error=record.error and mask(record.error, secrets))
-
-    runs = await asyncio.gather(*(run_load(client, load, count, **fields) for client in clients))
-    return [[masked(record) for record in records] for records in runs]
+    """The records are kept with `proof`, if one is named. `words` is the warm-up's finding."""
+    folder = subject.service.proof(proof) if proof else None
+    for earlier in folder.glob("*.jsonl") if folder else ():
+        earlier.unlink()
+    rig = subject.rig(dialect, load, folder, **settings)
+    rig.script = replace(rig.script, words=words or rig.script.words)
+    stage = await rig.measure(rig.load, "requests", REQUESTS)
+    return {**rig.summarize(stage), "limits": rig.limits}
 
 
 TASKS: dict[str, Callable[..., Awaitable[Any]]] = {
-    task.__name__: task for task in (ready, ask, sample, warm_up, benchmark, verify)
+    task.__name__: task for task in (ready, ask, sample, warm_up, benchmark, verify, bench, harness)
 }
 
 
 def run_task(subject: Subject, task: str, arguments: dict[str, Any]) -> Any:
     """Run a task while watching the engine, and give up as soon as it exits or restarts."""
-    # Each stream takes a descriptor, and the usual soft limit is 1024.
-    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    allow_many_streams()
     try:
         return asyncio.run(_watched(subject, TASKS[task](subject, **arguments)))
     except Failure as failure:
@@ -192,7 +113,6 @@ async def _watched(subject: Subject, work: Awaitable[Any]) -> Any:
     task = asyncio.ensure_future(work)
     while not task.done():
         await asyncio.wait([task], timeout=WATCH_SECONDS)
-        # In a thread, so that asking systemd does not delay the timing of streams.
         await asyncio.to_thread(_check_engines, subject)
     return task.result()
 

@@ -5,19 +5,22 @@ That works for any engine, and tells a request under way from a connection that 
 
 from __future__ import annotations
 
-import os
 import socket
 import struct
 from collections.abc import Collection, Iterator
-from contextlib import suppress
 from dataclasses import dataclass
+
+# Our own connections ask for this odd segment size, which the server's end of each then shows,
+# less the room for options. So they are known whichever process has made them.
+OUR_SEGMENT_SIZE = 16_001
+_MAX_OPTIONS = 40
 
 # A dump of the established TCP sockets, each with its tcp_info. See sock_diag(7).
 _NETLINK_SOCK_DIAG, _BY_FAMILY, _DUMP, _WITH_INFO, _ESTABLISHED = 4, 20, 0x301, 2, 1 << 1
 _ERROR, _DONE, _INFO = 2, 3, 2
 _HEADER = struct.Struct("=IHHII")
-_SOCKET = struct.Struct("=4x2s2s16s16s28xI")
-_TIMES_AND_BYTES = struct.Struct("=44xI4xI64xQQ")
+_SOCKET = struct.Struct("=4x2s2s16s16s32x")
+_FIGURES = struct.Struct("=16xI24xI4xI64xQQ")
 
 
 @dataclass(frozen=True)
@@ -25,11 +28,15 @@ class Connection:
     port: int
     peer_port: int
     is_within_host: bool
-    inode: int
+    segment_size: int
     ms_since_sent: int
     ms_since_received: int
     bytes_sent: int
     bytes_received: int
+
+    @property
+    def is_ours(self) -> bool:
+        return self.is_within_host and 0 <= OUR_SEGMENT_SIZE - self.segment_size <= _MAX_OPTIONS
 
     def is_busy(self, quiet_ms: int) -> bool:
         """A request waits for its reply, or a part of the reply has gone out within `quiet_ms`."""
@@ -38,32 +45,21 @@ class Connection:
 
 
 def requests_of_others(ports: Collection[int], quiet_ms: int) -> set[tuple[int, int, int]] | None:
-    """Names each request under way that is not this process's. None if the kernel will not say."""
+    """Names each request under way that is not the probe's. None if the kernel will not say."""
     try:
         everything = [*_connections(socket.AF_INET), *_connections(socket.AF_INET6)]
     except (OSError, struct.error):
         return None
-    own = _own_sockets()
-    ours = {(one.peer_port, one.port) for one in everything if one.inode in own}
     return {
         (one.port, one.peer_port, one.bytes_received)
         for one in everything
-        if one.port in ports and one.is_busy(quiet_ms)
-        if not (one.is_within_host and (one.port, one.peer_port) in ours)
+        if one.port in ports and one.is_busy(quiet_ms) and not one.is_ours
     }
-
-
-def _own_sockets() -> set[int]:
-    inodes = set()
-    for descriptor in os.listdir("/proc/self/fd"):
-        with suppress(OSError):
-            inodes.add(os.fstat(int(descriptor)).st_ino)
-    return inodes
 
 
 def _connections(family: int) -> Iterator[Connection]:
     for body in _dump(family):
-        port, peer_port, address, peer, inode = _SOCKET.unpack_from(body)
+        port, peer_port, address, peer = _SOCKET.unpack_from(body)
         ports = (int.from_bytes(one, "big") for one in (port, peer_port))
         # A connection to any of 127.0.0.0/8 comes from 127.0.0.1.
         is_within = address == peer or (family == socket.AF_INET and peer[0] == 127)
@@ -71,8 +67,8 @@ def _connections(family: int) -> Iterator[Connection]:
         while offset < len(body):
             size, kind = struct.unpack_from("=HH", body, offset)
             if kind == _INFO:
-                figures = _TIMES_AND_BYTES.unpack_from(body, offset + 4)
-                yield Connection(next(ports), next(ports), is_within, inode, *figures)
+                figures = _FIGURES.unpack_from(body, offset + 4)
+                yield Connection(next(ports), next(ports), is_within, *figures)
             offset += (size + 3) & ~3
 
 

@@ -1,9 +1,9 @@
 """Writes results/RUN/. docs/results.md describes the files."""
 
 import json
-import re
+import os
 import secrets
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -15,8 +15,7 @@ from inferfleet.results.standing import Standing
 
 RESULTS = Path("results")
 RESULTS_FORMAT = 1
-# Only these, and logs with plain names, are written, whatever a host sends.
-REPLICA_FILES = ("engine.log", "launch.sh", "requests.jsonl")
+REPORT = "report.html"
 
 
 def new_run_id() -> str:
@@ -36,31 +35,39 @@ def find_results(standing: Standing) -> Path | None:
     return None
 
 
-def write_service(run: str, standing: Standing, replicas: Sequence[Mapping[str, Any]]) -> Path:
-    folder = RESULTS / run / standing.host / standing.service
+def earlier_folder(standing: Standing) -> Path | None:
+    """The newest that has anything of this service, even if its run was cut short."""
+    folders = (service_folder(run.name, standing) for run in sorted(RESULTS.glob("*"))[::-1])
+    return next(filter(os.path.isdir, folders), None)
+
+
+def service_folder(run: str, standing: Standing) -> Path:
+    return RESULTS / run / standing.host / standing.service
+
+
+def write_run(folder: Path, record: Mapping[str, Any]) -> None:
     with writing():
-        _write_replicas(folder, replicas)
-        # Last, because it marks the folder as complete.
-        write_json(folder / "summary.json", _summary(standing))
-    return RESULTS / run
+        write_json(folder / "run.json", {"format": RESULTS_FORMAT, "run": folder.name, **record})
 
 
-def _write_replicas(folder: Path, replicas: Sequence[Mapping[str, Any]]) -> None:
-    for replica, files in enumerate(replicas):
-        for name in filter(files.__getitem__, REPLICA_FILES):
-            _write(folder / f"replica-{replica}" / name, files[name])
-        for name, text in files.get("logs", {}).items():
-            if re.fullmatch(r"\w[\w.-]{0,99}", name):
-                _write(folder / f"replica-{replica}" / "logs" / name, text)
-
-
-def write_run(run: str, record: Mapping[str, Any]) -> None:
+def write_summary(folder: Path, standing: Standing) -> None:
+    """Write this last, because it marks the folder as complete."""
     with writing():
-        write_json(RESULTS / run / "run.json", {"format": RESULTS_FORMAT, "run": run, **record})
+        write_json(folder / "summary.json", summary_of(standing))
 
 
-def _summary(standing: Standing) -> dict[str, Any]:
-    proof = standing.proof
+def summary_of(standing: Standing) -> dict[str, Any]:
+    proof, figures = standing.proof, standing.figures
+    dialect, ports = proof.get("dialect", {}), standing.manifest.get("ports")
+    if "warnings" in figures:
+        figures["warnings"] = list(dict.fromkeys([*figures["warnings"], *proof.get("caveats", [])]))
+    about = {
+        "replicas": ports and len(ports),
+        "api": dialect and _api(dialect),
+        "request": dialect.get("extra"),
+        "gate": standing.gate,
+    }
+    kept = ("prompts", "command", "outcome", "answers", "samples", "warm_up")
     return {
         "format": RESULTS_FORMAT,
         "host": standing.host,
@@ -68,19 +75,24 @@ def _summary(standing: Standing) -> dict[str, Any]:
         "release": standing.release,
         "state": standing.state,
         "measured_in": proof.get("run"),
-        "model_id": proof.get("dialect", {}).get("model"),
+        "model_id": dialect.get("model"),
         "workload": proof.get("workload"),
-        **({"gate": standing.gate} if standing.gate else {}),
-        **standing.figures,
-        **{key: proof[key] for key in ("answers", "samples", "warm_up") if key in proof},
+        **{key: value for key, value in about.items() if value},
+        **figures,
+        **{key: proof[key] for key in kept if key in proof},
     }
 
 
+def _api(dialect: Mapping[str, Any]) -> str:
+    usual = dialect.get("api", "openai").replace("openai", "completions")
+    return "chat" if dialect.get("chat") else str(usual)
+
+
 def write_json(path: Path, data: Mapping[str, Any]) -> None:
-    _write(path, json.dumps(data, indent=2, ensure_ascii=False) + "\n")
+    write_text(path, json.dumps(data, indent=2, ensure_ascii=False) + "\n")
 
 
-def _write(path: Path, text: str) -> None:
+def write_text(path: Path, text: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text(text, encoding="utf-8", errors="replace")
 

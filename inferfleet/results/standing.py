@@ -26,3 +26,8 @@ class Standing:
     @property
     def figures(self) -> dict[str, Any]:
         return dict(self.proof.get("benchmark", {}))
+
+    @property
+    def is_measured(self) -> bool:
+        """A bench that was cut short may have a part of its sweep, and nothing more."""
+        return "completed" in self.figures or "output_throughput" in self.figures

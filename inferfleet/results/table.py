@@ -2,25 +2,33 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, TextIO
 
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from inferfleet.plan.speed import throughput
+from inferfleet.probe.summary import throughput
 from inferfleet.results.standing import Standing
 
 MAX_NAMED_HOSTS = 5
+# A file or a pipe has no edge to fold at.
+UNFOLDED = 1000
 
 _COLOURS = {
     **dict.fromkeys(("serving", "done"), "green"),
     **dict.fromkeys(("stopped", "removed", "batch running", "batch ended"), "cyan"),
+    **dict.fromkeys(("trial running", "trial ended"), "cyan"),
     **dict.fromkeys(("not installed", "paused"), "yellow"),
 }
 _COLOUR_CODE = re.compile(r"\x1b\[[0-9;]*m")
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def plain_console(file: TextIO) -> Console:
+    width = None if file.isatty() else UNFOLDED
+    return Console(file=file, width=width, highlight=False, markup=False, emoji=False)
 
 
 def print_standings(console: Console, standings: Sequence[Standing]) -> None:
@@ -54,7 +62,8 @@ def _table(standings: Sequence[Standing]) -> Table:
         Column("results"),
     )
     for standing in standings:
-        figures = standing.figures if standing.state in ("serving", "done") else {}
+        is_shown = standing.is_measured and standing.state in ("serving", "done")
+        figures = standing.figures if is_shown else {}
         table.add_row(
             Text(standing.host),
             Text(standing.service),

@@ -2,7 +2,9 @@
 
 from inferfleet.errors import Failure
 from inferfleet.steps.batching import check_batch, run_batch
+from inferfleet.steps.benching import run_bench
 from inferfleet.steps.checking import check, report_problems
+from inferfleet.steps.collecting import collect_all
 from inferfleet.steps.drivers import install_driver, stage_driver
 from inferfleet.steps.inventory import load_inventory
 from inferfleet.steps.lifecycle import remove, require_serving, stop
@@ -16,6 +18,7 @@ from inferfleet.steps.server import Server
 from inferfleet.steps.staging import fetch_models, install_runtimes, write_releases
 from inferfleet.steps.status import report_history, report_status
 from inferfleet.steps.surveying import survey
+from inferfleet.steps.tuning import check_tuning, tune
 
 __all__ = [
     "Failure",
@@ -25,7 +28,9 @@ __all__ = [
     "check",
     "check_answers",
     "check_batch",
+    "check_tuning",
     "collect",
+    "collect_all",
     "fetch_models",
     "install_driver",
     "install_runtimes",
@@ -40,9 +45,11 @@ __all__ = [
     "roll_back",
     "roll_out",
     "run_batch",
+    "run_bench",
     "stage_driver",
     "stop",
     "survey",
+    "tune",
     "warm_up",
     "write_releases",
 ]

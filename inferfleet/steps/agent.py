@@ -2,6 +2,7 @@
 
 import getpass
 import io
+import marshal
 import shlex
 import socket
 import sys
@@ -9,6 +10,10 @@ import zipfile
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
+from importlib.machinery import SourceFileLoader
+from importlib.util import MAGIC_NUMBER
+from pathlib import Path
+from types import CodeType
 from typing import Any, TypeVar
 
 import gevent
@@ -44,6 +49,8 @@ _BOOTSTRAP = "; ".join(
     ]
 )
 _PYTHON_OPTIONS = ["-I", "-S", "-c", _BOOTSTRAP]
+# The head of a .pyc that is not held against its source. See PEP 552.
+_UNCHECKED_BYTECODE = MAGIC_NUMBER + (1).to_bytes(4, "little") + bytes(8)
 # Root is of use only with systemd; without either, the service lives in the user's own folder.
 _START = (
     "command -v python3 >/dev/null || { echo 'Install python3, 3.9 or newer, on it.'; exit 1; }; "
@@ -54,14 +61,23 @@ _START = (
 
 @cache
 def zipapp() -> bytes:
-    """The probe and the agent, as one file that Python can run."""
+    """The probe and the agent, as one file that Python can run.
+
+    A host with this Python's version takes the bytecode, and any other compiles the source.
+    """
     buffer = io.BytesIO()
-    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED) as archive:
+    with zipfile.ZipFile(buffer, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
         archive.writestr("__main__.py", "from inferfleet.agent.main import main\nmain()\n")
         archive.writestr("inferfleet/__init__.py", "")
         for path in sorted([*PACKAGE.glob("agent/*.py"), *PACKAGE.glob("probe/*.py")]):
-            archive.writestr(f"inferfleet/{path.parent.name}/{path.name}", path.read_bytes())
+            name = f"inferfleet/{path.parent.name}/{path.name}"
+            archive.writestr(name, path.read_bytes())
+            archive.writestr(f"{name}c", _UNCHECKED_BYTECODE + marshal.dumps(_code_of(path)))
     return buffer.getvalue()
+
+
+def _code_of(path: Path) -> CodeType | None:
+    return SourceFileLoader(path.stem, str(path)).get_code(path.stem)
 
 
 class Agent:

@@ -7,8 +7,9 @@ from typing import Any
 from inferfleet.errors import Failure
 from inferfleet.fleet import Service
 from inferfleet.plan.ids import content_id
-from inferfleet.plan.speed import Baseline, Summary, clean, throughput
+from inferfleet.plan.speed import Baseline, Summary, clean
 from inferfleet.plan.survey import Checkpoint
+from inferfleet.probe.summary import throughput
 from inferfleet.steps.link import LinkLost
 from inferfleet.steps.slot import Slot
 
@@ -42,7 +43,8 @@ def measure_baseline(slot: Slot, before: Checkpoint) -> None:
     request = {"dialect": {**proof["dialect"], "extra": service.request}, "load": service.load}
     try:
         with slot.plan.timed("baseline"):
-            slot.probe("warm_up", "warming up the old release", before, **request)
+            warm = slot.probe("warm_up", "warming up the old release", before, **request)
+            request["words"] = warm["prompt_words"]
             summary = slot.probe(
                 "benchmark", "measuring the old release", before, proof=None, **request
             )

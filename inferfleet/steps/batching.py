@@ -13,7 +13,7 @@ from inferfleet.probe.layout import BATCH_SUFFIX
 from inferfleet.results.outputs import Outputs
 from inferfleet.results.table import name_hosts
 from inferfleet.steps.batch_share import Share
-from inferfleet.steps.changes import add_operation, announce
+from inferfleet.steps.changes import announce, together
 from inferfleet.steps.planning import blueprint_of, driver_of, for_services, server_of
 from inferfleet.steps.run import HostPlan, Refusal, Run
 
@@ -43,9 +43,7 @@ def run_batch(plan: HostPlan) -> OperationMeta:
     run, jobs = plan.run, _jobs(plan.run)
     announce(plan, [s.description for job in jobs for s in job.shares if s.plan is plan])
     announce(plan, ["remove what an earlier batch left" for job in jobs if plan in job.leftovers])
-    # As in a rollout, the first host to get here sets the whole fleet going.
-    take_part = partial(run.once, "drive", partial(_drive, run, jobs, plan.host.state))
-    return add_operation(plan, "Run the batch", lambda: [take_part] if jobs else [])
+    return together(plan, "Run the batch", partial(_drive, run, jobs, plan.host.state), bool(jobs))
 
 
 def _jobs(run: Run) -> list[_Job]:

@@ -115,7 +115,7 @@ class Task(Move):
         server.restarts = slot.restarts or server.restarts
         if self.needs_proof:
             self._begin_proof()
-        self._await_ready()
+        await_ready(server)
         if self.needs_proof:
             standing.state = "unproven"
             for name, step in zip(self.step_names, self.prove, strict=True):
@@ -155,20 +155,10 @@ class Task(Move):
             began=datetime.now(UTC).isoformat(timespec="seconds"),
             steps=self.step_names,
             workload=server.load,
+            caveats=deployment.launches[0].caveats,
             ready_timeout=server.service.rollout.ready_timeout,
         )
         server.standing.proof, server.standing.results = server.proof, None
-
-    def _await_ready(self) -> None:
-        server, deployment = self.server, self.server.deployment
-        request = {
-            "fixed_length": deployment.blueprint.engine.fixed_length,
-            "extra": server.service.request,
-            "quirks": deployment.launches[0].dialect,
-        }
-        with server.plan.timed("wait until ready"), gate("start"):
-            server.proof["dialect"] = server.probe("ready", "starting", **request)
-        server.log("ready")
 
 
 @dataclass(frozen=True)
@@ -200,6 +190,18 @@ def _pass_through(step: ProvingStep, server: Server) -> None:
     except Exception:
         # A playbook's own step may raise anything, and that must fail only its host.
         raise Failure(f"a proving step broke:\n{traceback.format_exc().rstrip()}") from None
+
+
+def await_ready(server: Server) -> None:
+    deployment = server.deployment
+    request = {
+        "fixed_length": deployment.blueprint.engine.fixed_length,
+        "extra": server.service.request,
+        "quirks": deployment.launches[0].dialect,
+    }
+    with server.plan.timed("wait until ready"), gate("start"):
+        server.proof["dialect"] = server.probe("ready", "starting", **request)
+    server.log("ready")
 
 
 def start_order(server: Server) -> dict[str, Any]:

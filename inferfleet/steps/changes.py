@@ -58,6 +58,11 @@ def add_operation(
     return step(name=name)
 
 
+def together(plan: HostPlan, name: str, drive: Action, takes_part: bool = True) -> OperationMeta:
+    """Add an operation in which the first host to arrive does `drive` for all of them."""
+    return add_operation(plan, name, lambda: [partial(plan.run.once, name, drive)] * takes_part)
+
+
 def _make(plan: HostPlan, phase: str, change: Change) -> None:
     plan.host.log(change.description)
     plan.run.worth_recording |= plan.run.goal in ("serve", "install drivers")

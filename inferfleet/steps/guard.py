@@ -15,9 +15,9 @@ from pyinfra.api.state import StateStage
 
 from inferfleet.errors import Failure
 from inferfleet.steps.console import Log, clear_bars, take_over_log
+from inferfleet.steps.recording import record_run
 from inferfleet.steps.run import Refusal, Run
 from inferfleet.steps.summary import (
-    record_run,
     show_history,
     show_problems,
     show_report,
@@ -26,6 +26,10 @@ from inferfleet.steps.summary import (
 )
 
 UNCHANGED = "No host was changed."
+_AFTER_INTERRUPTION: dict[str | None, str] = {
+    "benchmark": "The benchmark goes on to its end on the hosts: fetch it with collect.",
+    "tune": "Within a minute each host ends its trial by itself, and starts what was paused.",
+}
 
 
 @contextmanager
@@ -106,8 +110,8 @@ def _verdict(run: Run, cause: object, executed: bool) -> tuple[str | None, bool]
     """What to say last, and whether pyinfra should go on to report `cause` in its own way."""
     if run.interrupted_by:
         undo = ", or rollback to undo it" * run.serves
-        advice = f"Run it again to finish what was begun{undo}." if executed else UNCHANGED
-        return f"Interrupted. {advice}", False
+        advice = _AFTER_INTERRUPTION.get(run.goal, f"Run it again to finish what was begun{undo}.")
+        return f"Interrupted. {advice if executed else UNCHANGED}", False
     if isinstance(cause, Refusal | Failure) and not executed:
         return f"{cause}\n{UNCHANGED}".strip(), False
     if type(cause) is PyinfraError and state.initialised and state.failed_hosts:

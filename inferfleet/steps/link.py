@@ -4,7 +4,7 @@ import json
 import socket
 import subprocess
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -18,6 +18,7 @@ from inferfleet.steps.console import Report
 
 # The other end gives a sign of life every second, so this much silence is a dead link.
 SILENCE_SECONDS = 60
+MAX_MESSAGE = 256 << 20
 
 _LINK_ERRORS = (OSError, EOFError, paramiko.SSHException)
 
@@ -77,6 +78,7 @@ class Link:
         arguments: dict[str, Any],
         payload: Payload | None = None,
         report: Report | None = None,
+        take_piece: Callable[[Any], None] | None = None,
     ) -> Any:
         request = {"verb": verb, "arguments": arguments, "size": payload and payload.size}
         with self._sending:
@@ -88,6 +90,8 @@ class Link:
                 raise Failure(reply["error"])
             if report and "progress" in reply:
                 report(*reply["progress"])
+            if take_piece and "piece" in reply:
+                take_piece(reply["piece"])
         return reply["result"]
 
     def send(self, data: bytes) -> None:
@@ -130,7 +134,7 @@ class Link:
                 received = self.stream.recv(1 << 16)
             except _LINK_ERRORS:
                 received = b""
-            if not received:
+            if not received or searched > MAX_MESSAGE:
                 raise self._lost()
             self._buffer += received
         line = bytes(self._buffer[:end])

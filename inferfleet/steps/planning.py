@@ -89,7 +89,7 @@ def require_hosts(run: Run) -> None:
 def _plan_host(plan: HostPlan) -> Planned:
     run, found = plan.run, Planned()
     try:
-        hardware = _hardware(plan)
+        hardware = hardware_on(plan)
     except Failure as failure:
         found.problems.append(Problem.of("cards", str(failure)))
         # So that the services' own problems come out in the same pass.
@@ -114,7 +114,7 @@ def replan(plan: HostPlan) -> None:
     run = plan.run
     for server in servers(plan) if run.serves else ():
         with run.file.at("services", server.name):
-            hardware = _hardware(plan)
+            hardware = hardware_on(plan)
             with run.file.at("services"):
                 cards = _place(plan, hardware)[server.name]
             blueprint = replace(server.deployment.blueprint, hardware=hardware, cards=cards)
@@ -167,7 +167,7 @@ def _place(plan: HostPlan, hardware: Hardware) -> Placing:
     return place(plan.services, replace(hardware, busy=busy), held)
 
 
-def _hardware(plan: HostPlan) -> Hardware:
+def hardware_on(plan: HostPlan) -> Hardware:
     if not (driver := driver_of(plan)):
         return hardware_of(plan.run.file, plan.group, plan.seen.machine)
     with plan.run.file.at("groups", plan.group, "accelerator"):
@@ -176,7 +176,7 @@ def _hardware(plan: HostPlan) -> Hardware:
 
 def blueprint_of(plan: HostPlan, name: str, on_empty_host: bool = False) -> Blueprint:
     """With `on_empty_host`, it gets the cards that it would get if nothing were running."""
-    return _blueprint(plan, name, _hardware(plan), on_empty_host)
+    return _blueprint(plan, name, hardware_on(plan), on_empty_host)
 
 
 def _blueprint(

@@ -4,10 +4,13 @@ from typing import Any
 
 from inferfleet.errors import Failure
 from inferfleet.fleet import Check
-from inferfleet.plan.speed import Baseline, findings, is_worth_repeating, throughput
+from inferfleet.plan.benches import rig_settings
+from inferfleet.plan.speed import Baseline, findings, is_worth_repeating
 from inferfleet.probe.answers import complaint, judge, known_words, loops, quoted, texts_of
 from inferfleet.probe.asking import garble_complaint, show_samples
 from inferfleet.probe.logs import mask
+from inferfleet.probe.summary import throughput
+from inferfleet.results.verdicts import UNSETTLED
 from inferfleet.steps.baselines import as_baseline, stored_baseline
 from inferfleet.steps.gates import GateFailure, gate
 from inferfleet.steps.server import Server
@@ -74,12 +77,14 @@ def _check(server: Server, check: Check) -> None:
 
 
 def warm_up(server: Server) -> None:
-    """Send requests of the workload's shape, so that nobody's real request is the first."""
+    """Send the workload's shapes until latency settles, so that no real request is the first."""
     with gate("requests"):
         summary = server.probe("warm_up", "warming up", **_load(server))
         server.proof["warm_up"] = summary
         _refuse_failures("warm-up", summary)
     server.log(f"warmed up with {summary['completed']} requests")
+    if not summary["settled"]:
+        server.plan.run.warn([f"{_prefix(server)}{UNSETTLED}."])
 
 
 def benchmark(server: Server) -> None:
@@ -121,11 +126,14 @@ def _baseline(server: Server) -> Baseline | None:
 def _measure(
     server: Server, earlier: list[dict[str, Any]], baseline: Baseline | None
 ) -> dict[str, Any]:
-    request = {"proof": server.proof["key"], "speculation": _speculation(server), **_load(server)}
+    request = {
+        "proof": server.proof["key"],
+        "words": server.proof.get("warm_up", {}).get("prompt_words"),
+        **rig_settings(server.service, server.deployment.blueprint.hardware.kind),
+        **_load(server),
+    }
     summary: dict[str, Any] = server.probe("benchmark", "measuring", **request)
     summary["warnings"] += server.deployment.launches[0].caveats
-    if "spec_decode_acceptance_rate" in summary:
-        summary["warnings"].append("random prompts misstate the acceptance rate of real text")
     if "other_traffic" not in summary:
         summary["warnings"].append("the host's kernel does not show whether there is other traffic")
     if earlier:
@@ -146,12 +154,6 @@ def _caution(server: Server, text: str) -> None:
 
 def _prefix(server: Server) -> str:
     return f"{server.plan.host.print_prefix}{server.name}: "
-
-
-def _speculation(server: Server) -> dict[str, Any] | None:
-    counters = server.deployment.blueprint.engine.speculation_counters
-    ports = [launch.internal_ports.get("--metrics-port") for launch in server.deployment.launches]
-    return {"counters": counters, "ports": ports} if counters else None
 
 
 def _load(server: Server) -> dict[str, Any]:

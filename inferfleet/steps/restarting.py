@@ -210,4 +210,4 @@ def _clash(goal: Checkpoint, holder: SeenService) -> str | None:
 
 def _require_no_batch(name: str, seen: SeenService) -> None:
     if seen.paused_by:
-        raise Failure(f"a batch has paused {name}. Wait until it has ended.")
+        raise Failure(f"{seen.paused_by} has paused {name}. Wait until it has ended.")

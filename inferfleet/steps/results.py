@@ -2,11 +2,15 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import Any
 
 from pyinfra.api.operation import OperationMeta
 
-from inferfleet.results.folder import write_service
+from inferfleet.results.folder import RESULTS, service_folder, summary_of, write_summary
+from inferfleet.results.receiving import Receiver
+from inferfleet.results.standing import Standing
 from inferfleet.steps.changes import Action, add_operation
+from inferfleet.steps.link import Link
 from inferfleet.steps.planning import servers
 from inferfleet.steps.run import HostPlan
 from inferfleet.steps.server import Server
@@ -30,11 +34,34 @@ def bring_home(server: Server) -> None:
     bring_evidence(server.plan, server.name)
 
 
-def bring_evidence(plan: HostPlan, name: str) -> None:
+def bring_evidence(plan: HostPlan, name: str, bench: bool = False) -> None:
+    """With `bench`, the records are of the last bench, and not of the proof."""
     standing = plan.standing(name)
+    folder = service_folder(plan.run.id, standing)
+    fetch(plan, name, Receiver(folder), proof=_measured_proof(standing), bench=bench)
+    write_summary(folder, standing)
+    standing.results = RESULTS / plan.run.id
+
+
+def keep_failure(plan: HostPlan, name: str) -> None:
+    standing = plan.standing(name)
+    summary = {**summary_of(standing), "measured_in": plan.run.id}
+    plan.agent.call("keep_failure", name=name, proof=_measured_proof(standing), summary=summary)
+
+
+def fetch(plan: HostPlan, name: str, receiver: Receiver, **wanted: Any) -> None:
+    """`wanted` are the arguments of probe/evidence.py's `sources`."""
+
+    def talk(link: Link) -> Any:
+        with receiver:
+            arguments = {"name": name, "known": receiver.known, **wanted}
+            return link.call("send_evidence", arguments, take_piece=receiver.take)
+
     plan.run.worth_recording = True
-    proof = standing.proof["key"] if standing.figures else None
     with plan.timed("collect"):
-        evidence = plan.agent.call("evidence", name=name, proof=proof)
-        standing.packages = evidence["packages"]
-        standing.results = write_service(plan.run.id, standing, evidence["replicas"])
+        plan.standing(name).packages = plan.agent.converse(talk)
+    plan.run.warn(f"{plan.host.print_prefix}{name}: {note}" for note in receiver.notes)
+
+
+def _measured_proof(standing: Standing) -> str | None:
+    return standing.proof.get("key") if standing.figures else None

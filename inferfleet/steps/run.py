@@ -18,8 +18,10 @@ from inferfleet.errors import Failure, Problem
 from inferfleet.fleet import FleetFile, Gateway, Service
 from inferfleet.plan.survey import Survey
 from inferfleet.results.folder import new_run_id
+from inferfleet.results.reading import RunResults
 from inferfleet.results.standing import Standing
 from inferfleet.results.status import Status
+from inferfleet.results.tuning import Tuning
 from inferfleet.steps.agent import Agent
 
 T = TypeVar("T")
@@ -31,6 +33,9 @@ Goal = Literal[
     "stop",
     "remove",
     "run a batch",
+    "benchmark",
+    "tune",
+    "collect",
     "install drivers",
     "check",
     "report status",
@@ -70,6 +75,8 @@ class Run:
     goal: Goal | None = None
     # False for a run that found nothing to do, which leaves no folder of results.
     worth_recording: bool = False
+    # The run's folder, once it is written and read again.
+    results: RunResults | None = None
     # What to say below the closing table.
     notes: list[str] = field(default_factory=list)
     # How `check` reports, "table" or "json", and what it has found on each host.
@@ -78,6 +85,7 @@ class Run:
     # What `status` and `history` have found.
     status: Status | None = None
     history: list[dict[str, Any]] = field(default_factory=list)
+    tunings: list[Tuning] = field(default_factory=list)
     # The driver that each host has loaded, where a step has looked.
     drivers: dict[str, str | None] = field(default_factory=dict)
     # Each is shown once, however many hosts share it.

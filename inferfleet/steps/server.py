@@ -7,7 +7,6 @@ from typing import Any
 from inferfleet.fleet import Service
 from inferfleet.plan.deployments import Deployment
 from inferfleet.plan.survey import Checkpoint
-from inferfleet.probe.layout import BATCH_SUFFIX
 from inferfleet.results.standing import Standing
 from inferfleet.steps.jobs import run_job
 from inferfleet.steps.run import HostPlan
@@ -39,10 +38,8 @@ class Server:
 
     @property
     def service_name(self) -> str:
-        """Its service's name in the fleet file, which for a batch is not its own."""
-        return (
-            self.name if self.name in self.plan.services else self.name.removesuffix(BATCH_SUFFIX)
-        )
+        """Its service's name in the fleet file, which for a batch or a trial is not its own."""
+        return self.name if self.name in self.plan.services else self.name.rpartition(".")[0]
 
     @property
     def service(self) -> Service:

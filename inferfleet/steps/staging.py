@@ -26,7 +26,7 @@ def install_runtimes(plan: HostPlan) -> OperationMeta:
     if (
         plan.gateways
         and "haproxy" not in plan.seen.system.programs
-        and plan.run.goal != "run a batch"
+        and plan.run.goal not in ("run a batch", "tune")
     ):
         names.append("haproxy")
     changes = [Change(f"install {name}", partial(_add_package, plan, name)) for name in names]

@@ -8,8 +8,8 @@ from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet.secrets import read_secrets
 from inferfleet.plan.deployments import Deployment
 from inferfleet.plan.drift import Drift, file_drift, host_drift
-from inferfleet.plan.speed import throughput
 from inferfleet.plan.survey import SeenGateway, SeenReplica, SeenService
+from inferfleet.probe.summary import throughput
 from inferfleet.results.status import GatewayStatus, ReplicaStatus, Status
 from inferfleet.steps.drivers import loaded_driver
 from inferfleet.steps.gateways import door_of, dropped_gateways

@@ -1,4 +1,4 @@
-"""The end of a run: run.json, the table, and what went wrong."""
+"""The end of a run: the table, and what went wrong."""
 
 import json
 import os
@@ -7,16 +7,13 @@ import shutil
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from datetime import UTC, datetime
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any
 
 from rich.console import Console
 
 from inferfleet.errors import Problem
 from inferfleet.results.curl import curl_line
-from inferfleet.results.folder import write_run
+from inferfleet.results.folder import REPORT
 from inferfleet.results.problems import print_problems, problems_as_json
 from inferfleet.results.standing import Standing
 from inferfleet.results.status import (
@@ -27,68 +24,23 @@ from inferfleet.results.status import (
     print_history,
     print_status,
 )
-from inferfleet.results.table import failure_lines, plain, print_standings, proof_lines
-from inferfleet.steps.agent import operator
+from inferfleet.results.table import (
+    failure_lines,
+    plain,
+    plain_console,
+    print_standings,
+    proof_lines,
+)
+from inferfleet.results.tuning import print_tuning
+from inferfleet.results.verdicts import print_verdicts
 from inferfleet.steps.console import console
 from inferfleet.steps.run import Run
 from inferfleet.steps.ssh import address_of
 
-# A file or a pipe has no edge to fold at.
-UNFOLDED = 1000
-
-
-def record_run(run: Run, failed: bool) -> None:
-    if not run.worth_recording:
-        return
-    outcome = "interrupted" if run.interrupted_by else "failed" if failed else "succeeded"
-    record = {
-        "inferfleet": version("inferfleet"),
-        "fleet": str(run.file.path),
-        "playbooks": [Path(playbook).name for playbook in run.options["operations"]],
-        "operator": operator(),
-        "started": run.started.isoformat(timespec="seconds"),
-        "seconds": round((datetime.now(UTC) - run.started).total_seconds(), 3),
-        "outcome": outcome,
-        "hosts": {
-            host: _host_record(run, host) for host in dict.fromkeys([*run.hosts, *run.failures])
-        },
-    }
-    write_run(run.id, record)
-
-
-def _host_record(run: Run, host: str) -> dict[str, Any]:
-    plan = run.plans.get(host)
-    return {
-        "failure": run.failures.get(host),
-        "gate": run.gates.get(host),
-        "left_with": run.outcomes.get(host),
-        "accelerator": run.file.fleet.hosts[host].accelerator.model_dump(mode="json"),
-        "machine": plan and plan.seen.machine,
-        "supervisor": plan and plan.seen.supervisor,
-        "seconds": plan and plan.seconds,
-        "bytes_from": plan and dict(+plan.received),
-        "services": {
-            standing.service: {
-                "state": standing.state,
-                "release": standing.release,
-                "previous": standing.previous,
-                "tried": standing.tried,
-                **{key: standing.manifest.get(key) for key in ("engine", "runtime", "model")},
-                "cards": standing.manifest.get("cards", []),
-                "packages": standing.packages,
-                "results": standing.results and standing.results.name,
-            }
-            for standing in run.standings.values()
-            if standing.host == host
-        },
-    }
-
 
 def _output(run: Run) -> Console:
     # With --json, standard output is pyinfra's.
-    file = sys.stderr if run.options["json_output"] else sys.stdout
-    width = None if file.isatty() else UNFOLDED
-    return Console(file=file, width=width, highlight=False, markup=False, emoji=False)
+    return plain_console(sys.stderr if run.options["json_output"] else sys.stdout)
 
 
 def show_report(run: Run, verdict: str | None) -> int:
@@ -139,9 +91,15 @@ def show_standings(run: Run) -> None:
     if run.goal == "install drivers":
         for host in run.hosts:
             out.print(plain(f"{host}: driver {run.drivers.get(host) or 'none'}"))
-    elif standings:
+    elif standings and run.goal != "tune":
         out.print()
         print_standings(out, standings)
+    for tuning in run.tunings:
+        print_tuning(out, tuning)
+    if run.goal == "benchmark" and run.results:
+        print_verdicts(out, run.results)
+    if run.results:
+        out.print(f"Report: {run.results.folder / REPORT}", soft_wrap=True)
     if run.verdicts:
         return
     for line in _advice(run, standings) if run.serves else run.notes:

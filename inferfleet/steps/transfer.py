@@ -9,7 +9,7 @@ from typing import Any
 from inferfleet.artifacts.local import digest_of
 from inferfleet.errors import Failure
 from inferfleet.plan.ids import sha256
-from inferfleet.plan.releases import Release
+from inferfleet.plan.releases import File, Release
 from inferfleet.steps.console import Report, progress
 from inferfleet.steps.link import Link, LinkLost, Payload
 from inferfleet.steps.run import HostPlan
@@ -70,15 +70,20 @@ def upload(plan: HostPlan, parcel: Parcel) -> None:
 
 
 def send_release(plan: HostPlan, name: str, release: Release) -> None:
-    files = release.files
+    send_files(plan, "put_release", release.id, release.files, name=name, release=release.id)
+
+
+def send_files(
+    plan: HostPlan, verb: str, title: str, files: Mapping[str, File], **arguments: Any
+) -> None:
     entries = [
         {"name": path, "size": _size(f.content), "sha256": f.digest, "executable": f.executable}
         for path, f in files.items()
     ]
     pieces = [(file.content, 0, _size(file.content)) for file in files.values()]
-    with progress(f"[{plan.host.name}] {release.id}") as report:
+    with progress(f"[{plan.host.name}] {title}") as report:
         payload = _payload(pieces, _Tally(plan, report, sum(size for _, _, size in pieces)))
-        plan.agent.call("put_release", payload, name=name, release=release.id, entries=entries)
+        plan.agent.call(verb, payload, entries=entries, **arguments)
 
 
 def _size(content: Content) -> int:

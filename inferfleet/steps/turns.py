@@ -12,7 +12,7 @@ from inferfleet.plan.waves import side_by_side, sizes, waves
 from inferfleet.steps.door import Door
 from inferfleet.steps.gates import GateFailure, gate
 from inferfleet.steps.link import LinkLost
-from inferfleet.steps.results import bring_evidence
+from inferfleet.steps.results import bring_evidence, keep_failure
 from inferfleet.steps.run import HostPlan
 from inferfleet.steps.slot import Slot, slot_of
 
@@ -158,6 +158,8 @@ def _after_failure(slot: Slot, failure: GateFailure) -> str:
     standing.state, standing.gate = "failed", failure.gate
     with suppress(Failure):
         slot.note("failed", f"gate {failure.gate}")
+    with suppress(Failure):
+        keep_failure(slot.plan, slot.name)
     with suppress(Failure):
         bring_evidence(slot.plan, slot.name)
         notes.append(f"Its full log is under {standing.results}.")

@@ -15,7 +15,7 @@ FAULTS = {
 }
 
 
-def test_a_good_release_and_a_bad_one_cost_no_request(pool):
+def test_a_good_release_and_a_bad_one_cost_no_request(pool, record_property):
     pool.release("old")
     first = pool.serve()
     assert "Wave" not in first.output
@@ -28,7 +28,7 @@ def test_a_good_release_and_a_bad_one_cost_no_request(pool):
         pool.release("bad", garble=True, only_on=pool.hosts[3].name, rollout={"wave": "50%"})
         pool.serve(status=1)
 
-    print(f"{clients.served.total()} streams")
+    record_property("streams", clients.served.total())
     assert clients.failures == []
     assert set(clients.served) == {host.name for host in pool.hosts}
     assert f"Wave 2 of 3: {pool.hosts[1].address}, {pool.hosts[2].address}" in good.output
@@ -141,7 +141,9 @@ def test_the_retreat_ends_where_the_old_release_no_longer_starts(pool):
             host.path("/srv/broken").unlink()
 
     assert pool.running()[:2] == ["new", "new"]
-    assert failed.stderr.count("STUCK: llm could not be put back") == 2
+    left_with = [str(pool.record()["hosts"][host.address]["left_with"]) for host in pool.hosts]
+    assert ["STUCK: llm could not be put back" in text for text in left_with] == [0, 0, 1, 1]
+    assert "STUCK: llm could not be put back" in failed.stderr
     assert [failed.row(host.address)[3] for host in pool.hosts] == ["serving"] * 2 + ["failed"] * 2
 
     pool.pyinfra("rollback", "-y")

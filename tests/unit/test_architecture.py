@@ -13,7 +13,7 @@ MAY_IMPORT = {
     "agent": ["probe", "agent"],
     "runners": [],
     "fleet": PURE[:2],
-    "accelerators": PURE[:3],
+    "accelerators": [*PURE[:3], "probe"],
     "engines": PURE[:4],
     "plan": PURE,
     "results": [*PURE, "results"],

@@ -1,0 +1,189 @@
+"""Carries out `inferfleet load`, and writes its results as a run of one host."""
+
+import asyncio
+import json
+import math
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from datetime import UTC, datetime
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from inferfleet.cli.target import dialect_of, find_server, first_model, try_out
+from inferfleet.errors import Failure
+from inferfleet.probe.client import RESERVED_FIELDS, Client
+from inferfleet.probe.endpoint import Endpoint
+from inferfleet.probe.load import Load
+from inferfleet.probe.logs import mask
+from inferfleet.probe.measuring import Rig, allow_many_streams
+from inferfleet.probe.prompts import Script
+from inferfleet.probe.scenarios import Benchmark
+from inferfleet.probe.summary import USUAL_LIMITS
+from inferfleet.probe.warming import warm_up
+from inferfleet.probe.watching import Watcher
+from inferfleet.results.folder import (
+    REPORT,
+    RESULTS,
+    new_run_id,
+    summary_of,
+    write_run,
+    write_summary,
+)
+from inferfleet.results.reading import read_run
+from inferfleet.results.report import write_reports
+from inferfleet.results.standing import Standing
+from inferfleet.results.table import plain_console, printable
+from inferfleet.results.verdicts import print_verdicts
+
+SERVICE = "load"
+USUAL_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Options:
+    url: str
+    model: str | None
+    input_tokens: int | None
+    output_tokens: int
+    concurrency: int | None
+    rate: float | None
+    requests: int | None
+    api: str | None
+    prompts: Path | None
+    request: dict[str, Any]
+    scenario: str
+    ttft_ms: float | None
+    tpot_ms: float | None
+    seconds: float | None
+    sweep: list[int]
+    repeats: int
+    warm_up: bool
+    key_env: str | None
+    timeout: float
+    processes: int | None
+    out: Path | None
+    as_json: bool
+
+    def load(self, api: str) -> Load:
+        if api != "embeddings" and not self.output_tokens:
+            raise Failure("--output-tokens 0 is for embeddings. Add --api embeddings.")
+        width = self.concurrency or (None if self.rate else 4)
+        usual = math.ceil(USUAL_SECONDS * self.rate) if self.rate else 4 * (width or 1)
+        output_tokens = 0 if api == "embeddings" else self.output_tokens
+        return Load(
+            self.input_tokens or 128, output_tokens, width, self.requests or usual, self.rate
+        )
+
+    @property
+    def limits(self) -> dict[str, float]:
+        given = {"ttft_ms": self.ttft_ms, "tpot_ms": self.tpot_ms}
+        return {key: limit for key, limit in given.items() if limit} or USUAL_LIMITS
+
+
+def run(options: Options) -> int:
+    """Returns the exit status."""
+    started, began, run_id = datetime.now(UTC), time.monotonic(), new_run_id()
+    folder = options.out or RESULTS / run_id
+    if reserved := [key for key in options.request if key in RESERVED_FIELDS]:
+        raise Failure(f"--request: inferfleet sets {reserved[0]} itself. Remove it.")
+    if (folder / "run.json").exists() or any(folder.glob(f"*/{SERVICE}")):
+        raise Failure(f"{folder} already holds a run. Give --out a new folder.")
+    record: dict[str, Any] = {"run": run_id}
+    samples = _read_prompts(options, record)
+    endpoint, implied = find_server(options.url, options.key_env)
+    standing = Standing(endpoint.name or "", SERVICE, "serving", proof=record)
+    place = folder / standing.host / SERVICE
+    allow_many_streams()
+    try:
+        with _progress() as report:
+            api = options.api or implied or "completions"
+            asyncio.run(_measure(options, endpoint, api, samples, place, record, report))
+    except Failure as failure:
+        raise Failure(printable(mask(str(failure), [endpoint.key or ""]))) from None
+    except OSError as error:
+        raise Failure(f"cannot write {error.filename}: {error.strerror}. Give --out.") from None
+    has_failed = bool(standing.figures["failed"])
+    url = f"{'https' if endpoint.tls else 'http'}://{endpoint.authority}{endpoint.prefix}"
+    facts = {
+        "inferfleet": version("inferfleet"),
+        "playbooks": [],
+        "started": started.isoformat(timespec="seconds"),
+        "seconds": round(time.monotonic() - began, 3),
+        "outcome": "failed" if has_failed else "succeeded",
+        "hosts": {standing.host: {"services": {SERVICE: {"url": url, "results": run_id}}}},
+    }
+    write_summary(place, standing)
+    write_run(folder, facts)
+    write_reports(results := read_run(folder))
+    console = plain_console(sys.stderr if options.as_json else sys.stdout)
+    print_verdicts(console, results)
+    console.print(f"Report: {folder / REPORT}", soft_wrap=True)
+    if options.as_json:
+        print(json.dumps(summary_of(standing), indent=2))
+    return int(has_failed)
+
+
+async def _measure(
+    options: Options,
+    endpoint: Endpoint,
+    api: str,
+    samples: list[tuple[str, int | None]],
+    folder: Path,
+    record: dict[str, Any],
+    report: Callable[..., None],
+) -> None:
+    load = options.load(api)
+    model = options.model or (
+        "tgi" if api == "tgi" else await first_model(endpoint, options.timeout)
+    )
+    client = Client(endpoint, dialect_of(api, model, options.request), options.timeout)
+    script = Script(load.input_tokens, load.output_tokens, samples)
+    client, script = await try_out(client, script, load)
+
+    def path_of(kind: str, replica: int) -> Path:
+        return folder / f"replica-{replica}" / f"{kind}.jsonl"
+
+    watcher, secrets = Watcher([endpoint]), [endpoint.key or ""]
+    rig = Rig([client], load, script, report, watcher, path_of, options.limits, secrets)
+    if options.processes:
+        rig.processes = rig.most_processes = options.processes
+    workload = {key: value for key, value in asdict(load).items() if key != "rate" or value}
+    record.update(dialect=asdict(client.dialect), workload=workload)
+    if options.warm_up:
+        record["warm_up"] = await warm_up(rig)
+    plan = (options.scenario, options.sweep, options.repeats, options.seconds)
+    record["benchmark"] = await Benchmark(rig, *plan).run()
+
+
+def _read_prompts(options: Options, record: dict[str, Any]) -> list[tuple[str, int | None]]:
+    if not options.prompts:
+        return []
+    # Imported here, as it brings the fleet file's models with it.
+    from inferfleet.fleet.samples import read_samples
+
+    try:
+        found = read_samples(options.prompts, options.input_tokens)
+    except OSError as error:
+        raise Failure(f"cannot read {options.prompts}: {error.strerror}.") from None
+    print(*(f"warning: {note}\n" for note in found.notes), end="", file=sys.stderr)
+    record["prompts"] = found.identity
+    return found.samples
+
+
+@contextmanager
+def _progress() -> Iterator[Callable[..., None]]:
+    """One line that is rewritten. A bar of rich's would bring a thread into the client's forks."""
+
+    def show(text: str = "", done: int | None = None, total: int | None = None) -> None:
+        if sys.stderr.isatty():
+            count = f": {done:,}/{total:,}" if total else ""
+            print(f"\r{text}{count}\x1b[K", end="", file=sys.stderr, flush=True)
+
+    try:
+        yield show
+    finally:
+        show()

@@ -1,0 +1,83 @@
+"""Commands that read results."""
+
+import json
+import sys
+
+import click
+
+# Apart from 1, so that a script can tell a regression from a refusal.
+REGRESSION = 3
+
+
+@click.command()
+@click.argument("run", required=False)
+@click.option(
+    "--format",
+    "form",
+    type=click.Choice(["html", "md", "csv"], case_sensitive=False),
+    help="Print the report in this form, and write nothing.",
+)
+def report(run: str | None, form: str | None) -> None:
+    """Write a run's report.html, report.md and report.csv again.
+
+    RUN is a folder under results/. It defaults to the newest.
+    """
+    # Imported here, so that --help and the playbook commands start at once.
+    from inferfleet.errors import Failure
+    from inferfleet.results.folder import REPORT
+    from inferfleet.results.reading import find_run, read_run
+    from inferfleet.results.report import reports, write_reports
+    from inferfleet.results.table import plain_console
+    from inferfleet.results.verdicts import print_verdicts
+
+    results = read_run(find_run(run))
+    if form:
+        click.echo(reports(results)[form].encode(errors="replace"), nl=False)
+        return
+    if not results.folder.is_dir():
+        raise Failure(f"{run} is one summary, with no folder to write to. Add --format.")
+    write_reports(results)
+    print_verdicts(console := plain_console(sys.stdout), results)
+    console.print(f"Report: {results.folder / REPORT}", soft_wrap=True)
+
+
+@click.command()
+@click.argument("before")
+@click.argument("after")
+@click.option(
+    "--tolerance",
+    type=click.IntRange(0, 99),
+    default=5,
+    show_default=True,
+    metavar="PERCENT",
+    help="A smaller change is no regression, even beyond noise.",
+)
+@click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
+def compare(before: str, after: str, tolerance: int, as_json: bool) -> None:
+    """Say what has changed between two runs. Exits with 3 on a regression.
+
+    Each is a folder under results/, or a summary from `inferfleet load --json`.
+
+    \b
+      inferfleet compare results/20261201-090000-1a2b results/20261202-090000-3c4d
+    """
+    from inferfleet.results import comparison
+    from inferfleet.results.reading import find_run, read_run, reading
+    from inferfleet.results.table import plain_console
+
+    runs = [read_run(find_run(given)) for given in (before, after)]
+    with reading(f"{before} or {after}"):
+        found = comparison.compare(runs[0], runs[1], tolerance / 100)
+    is_regression = any(one.is_regression for one in found)
+    if as_json:
+        services = [one.as_json() for one in found]
+        click.echo(json.dumps({"regression": is_regression, "services": services}, indent=2))
+    else:
+        console = plain_console(sys.stdout)
+        for one in found:
+            comparison.print_comparison(console, one)
+        console.print(
+            "\nThat is a regression." if is_regression else "\nNo regression.", style="bold"
+        )
+    if is_regression:
+        raise SystemExit(REGRESSION)

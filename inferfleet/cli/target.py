@@ -1,0 +1,107 @@
+"""Finds the server that a URL names, and what it accepts."""
+
+import json
+import os
+import socket
+import ssl
+from dataclasses import replace
+from typing import Any
+from urllib.parse import quote, urlsplit
+
+from inferfleet.errors import Failure
+from inferfleet.probe import http
+from inferfleet.probe.client import CHAT, COMPLETIONS, EMBEDDINGS, TGI_STREAM, Client, Dialect
+from inferfleet.probe.endpoint import Endpoint
+from inferfleet.probe.load import Load
+from inferfleet.probe.prompts import Script, fitted
+from inferfleet.probe.ready import BAD_REQUEST, NO_SUCH_ROUTE, NOT_ALLOWED
+
+CONNECT_SECONDS = 10
+
+_ROUTES = {CHAT: "chat", COMPLETIONS: "completions", EMBEDDINGS: "embeddings", TGI_STREAM: "tgi"}
+_KEY_VARIABLES = ("API_KEY", "OPENAI_API_KEY")
+
+
+def find_server(url: str, key_variable: str | None) -> tuple[Endpoint, str | None]:
+    """With the API that the URL's route implies. It goes there directly, whatever proxy is set."""
+    try:
+        parts = urlsplit(url.strip() if "://" in url else f"http://{url.strip()}")
+        name, port = (parts.hostname or "").encode("idna").decode(), parts.port
+    except ValueError:
+        parts, name, port = urlsplit(""), "", None
+    if parts.scheme not in ("http", "https") or not name or parts.query or "@" in parts.netloc:
+        raise Failure("Write the URL as http://HOST:PORT, with no login and no query in it.")
+    path = quote(parts.path.rstrip("/"), safe="/%:@")
+    route = next((route for route in _ROUTES if path.endswith(route)), "")
+    is_secure = parts.scheme == "https"
+    endpoint = Endpoint(
+        address=name,
+        port=port or (443 if is_secure else 80),
+        key=_read_key(key_variable),
+        name=name,
+        prefix=path.removesuffix(route or "/v1"),
+        tls=ssl.create_default_context() if is_secure else None,
+    )
+    # A name may have several addresses, and is not to be looked up again for each request.
+    try:
+        with socket.create_connection((name, endpoint.port), CONNECT_SECONDS) as connection:
+            return replace(endpoint, address=connection.getpeername()[0]), _ROUTES.get(route)
+    except OSError as error:
+        cause = error.strerror or "no answer"
+        raise Failure(f"No connection to {endpoint.authority}: {cause}. Is it serving?") from None
+
+
+async def first_model(endpoint: Endpoint, patience: float) -> str:
+    try:
+        status, body = await http.get(endpoint, "/v1/models", patience)
+        _refuse_without_key(status, f"HTTP {status}")
+        return str(json.loads(body)["data"][0]["id"])
+    except http.HttpError as error:
+        raise Failure(f"/v1/models gives no answer: {error}.") from None
+    except (ValueError, LookupError, TypeError, RecursionError):
+        raise Failure("/v1/models lists no model. Give --model.") from None
+
+
+def dialect_of(api: str, model: str, extra: dict[str, Any]) -> Dialect:
+    if api == "tgi":
+        return Dialect(model, extra=extra, api="tgi", greedy={})
+    if api == "embeddings":
+        return Dialect(model, extra=extra, api="embeddings")
+    return Dialect(model, api == "chat", {"ignore_eos": True}, extra)
+
+
+async def try_out(client: Client, script: Script, load: Load) -> tuple[Client, Script]:
+    """One short request, and more only if the server turns it down or counts it otherwise.
+
+    A server that merely fails is still measured: its failures are the result.
+    """
+    dialect = client.dialect
+    record = await client.generate(script.anew().line(dialect, 0)[0], min(load.output_tokens, 2))
+    if record.status in BAD_REQUEST and dialect.fixed_length:
+        lenient = replace(client, dialect=replace(dialect, fixed_length={}))
+        return await try_out(lenient, script, load)
+    _refuse_without_key(record.status, record.error)
+    if record.status in NO_SUCH_ROUTE:
+        raise Failure(f"The server answers {record.error}. Check --model, --api and the URL.")
+    if record.status in BAD_REQUEST and not script.samples:
+        raise Failure(f"The server refuses the request: {record.error}")
+    if record.error and record.error.startswith("no connection"):
+        raise Failure(f"There is {record.error}.")
+    return client, await fitted(script, client, load.input_tokens, record.input_tokens)
+
+
+def _read_key(variable: str | None) -> str | None:
+    keys = (
+        os.environ.get(name, "").strip() for name in ([variable] if variable else _KEY_VARIABLES)
+    )
+    key = next(filter(None, keys), None)
+    if variable and not key:
+        raise Failure("--key-env names no variable that is set. Give its name, and not the key.")
+    if key and not (key.isascii() and key.isprintable()):
+        raise Failure("The API key holds a line end, or a character that is not ASCII.")
+    return key
+
+
+def _refuse_without_key(status: int, answer: str | None) -> None:
+    if status in NOT_ALLOWED:
+        raise Failure(f"The server answers {answer}. Put its key in the variable API_KEY.")

@@ -1,0 +1,106 @@
+"""A service's `bench` and `tune`. docs/benchmarks.md and docs/tuning.md describe the keys."""
+
+import math
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from inferfleet.errors import SettingError
+from inferfleet.fleet.values import (
+    AnyCase,
+    Count,
+    LocalPath,
+    Many,
+    Section,
+    Text,
+    Variable,
+    json_value,
+    one_or_many,
+    spelled_flags,
+)
+
+MAX_CANDIDATES = 256
+
+Concurrency = Annotated[int, Field(ge=1, le=4096)]
+Seconds = Annotated[float, Field(gt=0, le=7 * 86_400)]
+
+_OF_OUR_CLIENT = ("repeats", "sweep", "prompts", "api", "seconds")
+_OF_A_COMMAND = ("files", "collect", "timeout")
+
+
+def _levels(value: Any) -> Any:
+    if isinstance(switch := json_value(value), bool):
+        return None if switch else []
+    return one_or_many(value)
+
+
+def _below_its_folder(pattern: str) -> str:
+    path = PurePosixPath(pattern)
+    if path.is_absolute() or ".." in path.parts:
+        raise ValueError("only files in the command's own folder are collected. Write them there.")
+    if not path.parts or any("**" in part and part != "**" for part in path.parts):
+        raise ValueError('write a name or a glob, such as "*.json", "logs/**/*.txt" or "*".')
+    return pattern
+
+
+class Bench(Section):
+    repeats: Annotated[int, Field(ge=1, le=100)] = 5
+    sweep: Annotated[
+        Annotated[list[Concurrency], Field(max_length=32)] | None, BeforeValidator(_levels)
+    ] = None
+    prompts: LocalPath | None = None
+    api: Annotated[Literal["completions", "chat"], AnyCase] = "completions"
+    seconds: Seconds | None = None
+    # The user's own benchmark, in place of all that.
+    command: list[str] = []
+    files: Annotated[list[LocalPath], Many] = []
+    collect: Annotated[list[Annotated[Text, AfterValidator(_below_its_folder)]], Many] = []
+    timeout: Seconds = 86_400
+
+    def levels(self, concurrency: int) -> list[int]:
+        usual = {1, *(max(1, concurrency // part) for part in (8, 4, 2))} - {concurrency}
+        return sorted(usual if self.sweep is None else set(self.sweep))
+
+    @model_validator(mode="after")
+    def _is_one_benchmark(self) -> Self:
+        for key in self.model_fields_set & set(_OF_OUR_CLIENT if self.command else _OF_A_COMMAND):
+            advice = "does not apply to" if self.command else "applies only to"
+            raise SettingError(f"this {advice} a command of your own. Remove it.", key)
+        return self
+
+
+def _flag_choices(args: dict[str, Any]) -> dict[str, list[Any]]:
+    return spelled_flags({key: one_or_many(values) for key, values in args.items()})
+
+
+class Tune(Section):
+    """Each setting has the values to try."""
+
+    args: Annotated[dict[str, Any], AfterValidator(_flag_choices)] = {}
+    env: dict[Variable, Annotated[list[str | None], Many]] = {}
+    tensor_parallel: Annotated[list[Count], Many] = []
+    replicas: Annotated[list[Annotated[int, Field(ge=1, le=64)]], Many] = []
+    take_hosts: bool = False
+
+    @property
+    def choices(self) -> dict[tuple[str, ...], list[Any]]:
+        """By each setting's place in a service."""
+        sizes = {("tensor_parallel",): self.tensor_parallel, ("replicas",): self.replicas}
+        return {
+            **{keys: values for keys, values in sizes.items() if values},
+            **{("args", flag): values for flag, values in self.args.items()},
+            **{("env", name): values for name, values in self.env.items()},
+        }
+
+    @model_validator(mode="after")
+    def _has_something_to_try(self) -> Self:
+        if not self.choices:
+            raise ValueError("give values to try, under args, env, tensor_parallel or replicas.")
+        for keys, values in self.choices.items():
+            if not values:
+                raise SettingError(f"{keys[-1]} has no values to try. Give it some.", keys[0])
+        if (count := math.prod(map(len, self.choices.values()))) > MAX_CANDIDATES:
+            message = f"that makes {count:,} candidates, and {MAX_CANDIDATES} is the most."
+            raise ValueError(f"{message} Tune some of the settings first.")
+        return self

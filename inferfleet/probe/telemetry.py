@@ -1,0 +1,79 @@
+"""Figures from what the cards and the engine showed while they were measured."""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+# One moment: a row for each replica, with its `cards` and its `engine` where they answered.
+Tick = Sequence[dict[str, Any]]
+# The ticks of one stage. The first is from just before it, and the last from just after.
+Window = Sequence[Tick]
+
+# Fewer say little of a stage's power, which the tools average over a second.
+MIN_POWER_SAMPLES = 2
+
+
+def telemetry_figures(windows: Sequence[Window], seconds: float, tokens: int) -> dict[str, Any]:
+    """What was not measured is absent, not zero."""
+    during = [tick for window in windows for tick in window[1:-1]]
+    rows = [row for window in windows for tick in window[1:] for row in tick]
+    cards = [pair for row in rows for pair in row.get("cards", {}).items()]
+    found: dict[str, Any] = {}
+    watts = [power for power in map(host_power, during) if power is not None]
+    if len(watts) >= MIN_POWER_SAMPLES:
+        found["mean_power_w"] = statistics.fmean(watts)
+        found["energy_j"] = found["mean_power_w"] * seconds
+        if tokens:
+            found["joules_per_token"] = found["energy_j"] / tokens
+    for name in ("memory_mib", "temperature_c"):
+        if values := [card[name] for _, card in cards if name in card]:
+            found[f"peak_{name}"] = max(values)
+    if any("throttled" in card for _, card in cards):
+        found["throttled_cards"] = sorted({int(n) for n, card in cards if card.get("throttled")})
+    for name in ("kv_cache_usage", "waiting"):
+        # After a stage the engine is idle, which says nothing of it.
+        engines = (row.get("engine", {}) for tick in during for row in tick)
+        if values := [engine[name] for engine in engines if name in engine]:
+            found[f"peak_{name}"] = max(values)
+    if (preemptions := growth(windows, "preemptions")) is not None:
+        found["preemptions"] = int(preemptions)
+    hits, queries = growth(windows, "cache_hits"), growth(windows, "cache_queries")
+    if hits is not None and queries:
+        found["prefix_cache_hit_rate"] = hits / queries
+    return found
+
+
+def speculation_figures(windows: Sequence[Window]) -> dict[str, float]:
+    """Empty when nothing was drafted."""
+    accepted, drafted = growth(windows, "accepted_tokens") or 0, growth(windows, "draft_tokens")
+    if not drafted:
+        return {}
+    return {
+        "spec_decode_acceptance_rate": 100 * accepted / drafted,
+        "spec_decode_accepted_tokens": int(accepted),
+        "spec_decode_draft_tokens": int(drafted),
+    }
+
+
+def host_power(tick: Tick) -> float | None:
+    """Of all the service's cards, or unknown: some of them would pass for all."""
+    watts = [card.get("power_w") for row in tick for card in row.get("cards", {}).values()]
+    is_whole = watts and None not in watts and all("cards" in row for row in tick)
+    return sum(watts) if is_whole else None
+
+
+def growth(windows: Sequence[Window], counter: str) -> float | None:
+    """Over all replicas. None unless each has shown it."""
+    steps = list(_steps(windows, counter))
+    return sum(step or 0 for step in steps) if steps and None not in steps else None
+
+
+def _steps(windows: Sequence[Window], counter: str) -> Iterator[float | None]:
+    for window in filter(None, windows):
+        for before, after in zip(window[0], window[-1]):
+            start, end = before.get("engine"), after.get("engine", {}).get(counter)
+            # On a page that was read, a counter that is missing has yet to count.
+            step = None if not start or end is None else end - start.get(counter, 0)
+            yield step if step is None or step >= 0 else None
