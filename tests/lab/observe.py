@@ -5,6 +5,8 @@ from tests.support.lab import wait_until
 
 UNIT = "inferfleet-llm@0.service"
 SERVICE = "/opt/inferfleet/services/llm"
+# Requests at concurrency 2, for an engine that is steady: a round, every shape, and another round.
+WARM_UP = 2 + 3 + 2
 
 
 def starts(host, replica=0, service="llm"):

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.lab
 
 def test_status_asks_each_replica_and_finds_the_drift_that_serve_repairs(hosts, fleet_of):
     host, controller = hosts[0], fleet_of(hosts[:1])
-    controller.env["LLM_KEY"] = "sesame"
+    controller.env["LLM_KEY"] = "leaked-on-purpose"
 
     def write(**args):
         controller.write(replicas=2, api_key={"env": "LLM_KEY"}, args={"leak": True, **args})

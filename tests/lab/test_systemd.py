@@ -158,7 +158,7 @@ def test_a_dropped_connection_is_made_again_and_the_benchmark_runs_once(hosts, f
     host, controller = hosts[0], fleet_of(hosts[:1])
     controller.write(args={"per-token": 0.15}, checks=None)
     serving = controller.start(controller.playbook_argv("serve", "-y"))
-    before_benchmark = 1 + 2 + 2 * 2
+    before_benchmark = 1 + 2 + observe.WARM_UP
     wait_until(lambda: len(observe.requests(host)) > before_benchmark)
 
     host.run("pkill -9 -u ops sshd")

@@ -22,7 +22,8 @@ TEXTS = [
 
 def test_the_demo_fleet_serves_a_correctly_converted_model(local, real_model):
     fleet = yaml.safe_load((PROJECT / "inventories/local.yaml").read_text())
-    demo = fleet["services"]["smol"] | {"group": "pool", "port": local.port}
+    # With more threads it would spin, waiting for the cores that other tests have.
+    demo = fleet["services"]["smol"] | {"group": "pool", "port": local.port, "args": {"threads": 1}}
     local.write_services(llm=demo)
 
     served = local.serve()
@@ -42,7 +43,7 @@ def test_the_demo_fleet_serves_a_correctly_converted_model(local, real_model):
 
     # A release that loads and reports healthy, and whose numbers have run off.
     garbling = {"override-kv": "llama.attention.layer_norm_rms_epsilon=float:1000"}
-    local.write_services(llm=demo | {"checks": None, "args": garbling})
+    local.write_services(llm=demo | {"checks": None, "args": demo["args"] | garbling})
     undone = local.serve(status=1)
     assert 'stopped at gate "output"' in undone.stderr
     assert "Paris" in local.shell(served.curl_line)

@@ -26,8 +26,9 @@ def test_serve_proves_once_and_remove_leaves_nothing(local):
     (start,) = local.starts()
     assert (start["argv"][-5], start["env"]["TEXT"]) == (AWKWARD, AWKWARD)
     assert "UNRELATED" not in start["env"]
-    # One for readiness, two samples, one check, two rounds of warm-up, then the benchmark.
-    assert [request["top_k"] for request in local.requests()] == [5] * (1 + 2 + 1 + 2 * 2 + 8)
+    # One for readiness, two samples and one check. Then the warm-up and the benchmark.
+    count = 1 + 2 + 1 + local.summary("@local")["warm_up"]["num_prompts"] + 8
+    assert [request["top_k"] for request in local.requests()] == [5] * count
     assert served.row("@local")[1:4] == ["llm", local.link("current"), "serving"]
     assert "answered  Paris word word" in served.stdout
     assert "inferfleet stop fleet.yaml" in served.stdout

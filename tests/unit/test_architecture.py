@@ -12,7 +12,7 @@ MAY_IMPORT = {
     "probe": ["probe"],
     "agent": ["probe", "agent"],
     "runners": [],
-    "fleet": PURE[:2],
+    "fleet": [*PURE[:2], "probe"],
     "accelerators": [*PURE[:3], "probe"],
     "engines": PURE[:4],
     "plan": PURE,

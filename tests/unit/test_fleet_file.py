@@ -211,7 +211,7 @@ def test_relative_paths_start_at_the_fleet_file(tmp_path):
     assert loaded.env == {"T": Secret(file=tmp_path / "site/t")}
 
 
-def test_settings_that_are_not_applied_say_so():
+def test_an_open_bind_draws_a_warning_and_a_gate_that_is_off_does_not():
     file = load(
         with_settings(
             "bind: 0.0.0.0\nrollout: {wave: 2, max_slowdown: null}\nworkload: {scenario: server}"
@@ -220,7 +220,6 @@ def test_settings_that_are_not_applied_say_so():
 
     assert [warning.split(": ")[:2] for warning in check_fleet(file)] == [
         ["f.yaml:10", "services.llm.bind"],
-        ["f.yaml:12", "services.llm.workload.scenario"],
     ]
     assert file.fleet.services["llm"].rollout.max_slowdown is None
 

@@ -11,7 +11,7 @@ import pytest
 from inferfleet.fleet.spec import Limits
 from inferfleet.plan.speed import Baseline, findings, is_worth_repeating
 from inferfleet.probe.answers import garbling, known_words, loops
-from inferfleet.probe.traffic import requests_of_others
+from inferfleet.probe.traffic import OUR_SEGMENT_SIZE, requests_of_others
 from tests.support.lab import wait_until
 
 SOUND = " four, five, six. That is how the song begins."
@@ -133,7 +133,9 @@ def test_a_request_counts_as_traffic_but_a_kept_connection_and_our_own_do_not():
         argv = [sys.executable, "-S", "-c", f"{visit}; open(0).read()"]
         with subprocess.Popen(argv, stdin=subprocess.PIPE), server.accept()[0] as theirs:
             theirs.recv(1)
-            with socket.create_connection(("127.0.0.1", port)) as ours:
+            with socket.socket() as ours:
+                ours.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, OUR_SEGMENT_SIZE)
+                ours.connect(("127.0.0.1", port))
                 ours.send(b"x")
                 assert len(requests_of_others([port], quiet_ms=50)) == 1
 

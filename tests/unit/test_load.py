@@ -1,112 +1,234 @@
-"""Readiness and the load client against the scripted engine, and the figures made of records."""
+"""`inferfleet load` against a server of known timing, and the usual mistakes of such clients."""
 
-import asyncio
-import subprocess
-import sys
+import json
+import resource
+import statistics
+from itertools import pairwise
 
 import pytest
 
-from inferfleet.errors import Failure
-from inferfleet.probe.client import Client, Dialect, Record
-from inferfleet.probe.endpoint import Endpoint
-from inferfleet.probe.load import Load, run_load
-from inferfleet.probe.ready import wait_until_generating
-from inferfleet.probe.summary import summarize
-from tests.support.controller import ENGINE, free_port, json_lines
+from inferfleet.probe import workers
+from tests.support import timed_server
+from tests.support.certificates import write_certificate
+from tests.support.commands import invoke
+from tests.support.controller import free_port, json_lines
 
-FIXED = {"ignore_eos": True}
+
+@pytest.fixture(scope="module")
+def server():
+    with timed_server.running() as started:
+        yield started
+
+
+class Loads:
+    def __init__(self, server, folder):
+        self.server, self.folder, self.runs = server, folder, 0
+
+    def invoke(self, options, url=None, **script):
+        self.runs += 1
+        self.out = self.folder / str(self.runs)
+        request = ["--request", json.dumps({"script": script})] * bool(script)
+        return invoke("load", url or self.server.url, *request, "--out", self.out, *options.split())
+
+    def __call__(self, options, status=0, **script):
+        """Returns the summary. `seen` is then what the server has seen."""
+        self.server.seen()
+        result = self.invoke(f"--json --output-tokens 5 {options}", **script)
+        assert result.status == status, result.output
+        self.seen = self.server.seen()
+        return result.json
+
+    def records(self, kind="requests"):
+        return json_lines(self.out / f"127.0.0.1/load/replica-0/{kind}.jsonl")
 
 
 @pytest.fixture
-def engine(tmp_path):
-    processes = []
-
-    def start(*flags, env=None):
-        port = free_port()
-        argv = [sys.executable, ENGINE, "--port", str(port), *flags]
-        processes.append(subprocess.Popen(argv, cwd=tmp_path, env=env))
-        return Endpoint("127.0.0.1", port)
-
-    yield start
-    for process in processes:
-        process.kill()
-        process.wait()
+def load(server, tmp_path, monkeypatch):
+    for name in ("API_KEY", "OPENAI_API_KEY"):
+        monkeypatch.delenv(name, raising=False)
+    return Loads(server, tmp_path)
 
 
-def ready(endpoint, timeout=30):
-    return asyncio.run(wait_until_generating(endpoint, FIXED, {}, timeout, lambda text: None))
+@pytest.mark.parametrize("api", ["completions", "chat", "tgi"])
+def test_medians_and_counts_are_the_servers_own(load, api):
+    """The headers and the role chunk leave at once, and must not pass for the first token."""
+    truth = {"ttft": 60, "tpot": 10, "itl": 10, "e2el": 100}
+    options = f"--api {api} --input-tokens 30 --concurrency 1 --requests 3"
+
+    def is_true(summary):
+        counts = [
+            summary[key] for key in ("completed", "total_input_tokens", "total_output_tokens")
+        ]
+        assert counts == [3, 90, 15]
+        medians = {name: summary[f"median_{name}_ms"] for name in truth}
+        return medians == pytest.approx(truth, abs=2)
+
+    # Other tests share the cores. That can spoil a try, but a client that is wrong spoils all.
+    assert any(is_true(load(options, first=0.06, gap=0.01)) for _ in range(40))
+
+
+def test_embeddings_have_no_output_figures(load):
+    summary = load("--api embeddings --input-tokens 30 --requests 6", first=0.02)
+
+    assert (summary["completed"], summary["total_input_tokens"]) == (6, 180)
+    assert summary["median_e2el_ms"] >= 20
+    assert not [key for key in summary if "output" in key or "ttft" in key or "tpot" in key]
+
+
+def test_reasoning_is_output(load):
+    load("--api chat --requests 2", reasons=True)
+
+    assert [len(record["arrivals"]) for record in load.records()] == [5, 5]
+
+
+def test_a_chunk_is_not_a_token(load):
+    summary = load("--output-tokens 9 --requests 2", tokens_per_chunk=4, gap=0.005)
+
+    assert summary["total_output_tokens"] == 18
+    assert summary["mean_itl_ms"] == pytest.approx(4 * summary["mean_tpot_ms"], abs=0.01)
+
+
+def test_without_usage_the_counts_are_called_estimates(load):
+    summary = load("--requests 2", has_usage=False)
+
+    assert summary["warnings"] == ["the server reports no usage, so chunks were counted as tokens"]
+    assert "total_input_tokens" not in summary
+
+
+def test_prompts_leave_room_for_the_template_and_wrong_lengths_are_told(load):
+    summary = load("--api chat --input-tokens 50 --requests 2", template_tokens=20, longest_reply=3)
+
+    assert summary["total_input_tokens"] == 100
+    assert summary["warnings"] == ["replies averaged 3 tokens, not the 5 asked for"]
+
+
+def test_an_error_inside_a_200_is_a_failure_with_a_record_and_no_tokens(load):
+    summary = load("--concurrency 1 --requests 9", status=1, fails_every=3)
+
+    assert (summary["completed"], summary["failed"], summary["total_output_tokens"]) == (6, 3, 30)
+    assert summary["error_counts"] == {"the cache is full": 3}
+    assert [record["status"] for record in load.records() if record["error"]] == [200] * 3
+    assert summary["telemetry"] == {"preemptions": 3}
+
+
+@pytest.mark.parametrize("own_prompts", [False, True])
+def test_no_prompt_begins_like_another_across_levels_repeats_and_runs(load, tmp_path, own_prompts):
+    (tmp_path / "one.txt").write_text("the same question")
+    source = f"--prompts {tmp_path}/one.txt" if own_prompts else ""
+    starts = []
+    for _ in range(2):
+        load(f"--warm-up --sweep 1 --concurrency 2 --requests 4 --repeats 2 {source}")
+        starts += [tuple(request["text"].split()[:4]) for request in load.seen["requests"]]
+
+    # A warm-up's last request and its first are as short as each other, and still differ.
+    assert len(set(starts)) == len(starts) > 40
+
+
+def test_no_pool_descriptor_limit_or_proxy_holds_requests_back(load, monkeypatch):
+    monkeypatch.setenv("http_proxy", f"http://127.0.0.1:{free_port()}")
+    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (256, limits[1]))
+    try:
+        summary = load("--concurrency 300 --requests 300 --timeout 20", gather=300)
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+    assert (summary["completed"], load.seen["peak"]) == (300, 300)
+
+
+def test_a_closed_loop_keeps_its_concurrency_across_processes(load):
+    summary = load("--concurrency 5 --requests 12 --processes 2", gather=5, first=0.02)
+
+    assert (summary["client"]["processes"], load.seen["peak"], len(load.records())) == (2, 5, 12)
+
+
+def test_a_client_that_is_full_takes_another_process_and_starts_afresh(load, monkeypatch):
+    monkeypatch.setattr("inferfleet.probe.measuring._cores", lambda: 2)
+    monkeypatch.setattr(workers, "_is_full", lambda recent: True)
+
+    summary = load("--requests 12", first=0.06)
+
+    assert (summary["client"]["processes"], summary["completed"]) == (2, 12)
+    assert len(load.records()) == 12 < load.seen["count"] - 1
+
+
+@pytest.mark.parametrize("cap", ["", "--concurrency 1"])
+def test_an_open_loop_shows_the_queue_that_a_closed_one_hides(load, cap):
+    """Twenty requests are due within 0.1 s, at a server that needs 0.4 s for them."""
+    summary = load(f"--rate 200 --requests 20 {cap}", slots=1, first=0.02)
+
+    starts = sorted(record["start"] for record in load.records())
+    assert starts[-1] - starts[0] <= 0.1
+    assert summary["p99_ttft_ms"] > 280
+    assert statistics.stdev(b - a for a, b in pairwise(starts)) > 0.001
+    if cap:
+        assert summary["client"]["p99_send_lag_ms"] > 260
+        assert "for one of the 1 places in flight" in summary["warnings"][0]
+
+
+def test_every_request_says_how_to_sample_and_asks_for_usage(load):
+    load("--requests 2")
+
+    asked = {"temperature": 0, "ignore_eos": True, "stream_options": {"include_usage": True}}
+    assert [{key: one[key] for key in asked} for one in load.seen["requests"]] == [asked] * 3
+
+
+def test_the_warm_up_goes_on_until_latency_settles_and_is_not_in_the_figures(load):
+    # The first is the try-out, and the third and fourth are the round of every shape.
+    delays = [0, 0.5, 0, 0, 0.25]
+    summary = load("--warm-up --concurrency 1 --requests 3", delays=delays)
+
+    rounds = [one["median_ttft_ms"] for one in summary["warm_up"]["rounds"]]
+    assert (rounds[0] >= 500, rounds[1] >= 250, len(rounds) >= 4) == (True, True, True)
+    assert summary["warm_up"]["settled"]
+    assert (summary["num_prompts"], len(load.records())) == (3, 3)
+    assert [one["temperature"] for one in load.seen["requests"][1:5]] == [0, 0.7, 0.7, 0]
+
+
+def test_offline_repeats_the_fastest_concurrency(load):
+    summary = load("--concurrency 1 --requests 2 --sweep 8 --repeats 3", first=0.05)
+
+    assert [entry["max_concurrency"] for entry in summary["sweep"]] == [1, 8]
+    assert (summary["max_concurrency"], summary["completed"]) == (8, 3 * 16)
+    low, high = summary["intervals"]["output_throughput"]
+    assert low < statistics.fmean(one["output_throughput"] for one in summary["repeats"]) < high
+    assert (len(load.records()), len(load.records("trials"))) == (48, 18)
+
+
+def test_tls_is_verified_and_the_key_is_in_no_output(load, tmp_path, monkeypatch):
+    write_certificate(tmp_path, "front")
+    monkeypatch.setenv("API_KEY", "wrong-key")
+    with timed_server.running(tmp_path / "front", key="right-key") as secure:
+        assert "self-signed certificate" in load.invoke("", secure.url).output
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "front.crt"))
+        refusal = load.invoke("--model m", secure.url).output
+        monkeypatch.setenv("API_KEY", "right-key\n")
+        assert load.invoke("--requests 2", f"{secure.url}/v1/chat/completions/").status == 0
+
+    assert "HTTP 401: wrong: Bearer ***" in refusal
+    assert not [
+        path
+        for path in load.out.rglob("*.*")
+        if path.is_file() and b"right-key" in path.read_bytes()
+    ]
 
 
 @pytest.mark.parametrize(
-    ("flags", "dialect"),
+    ("options", "route", "complaint"),
     [
-        (["--load-seconds", "0.3"], Dialect("scripted", fixed_length=FIXED)),
-        (["--chat-only", "--strict"], Dialect("scripted", chat=True)),
+        ("--rate nan", "", "not a number"),
+        ("--rate 1 --sweep 2", "", "--rate sets the load"),
+        ("--request [1]", "", "write a JSON object"),
+        ('--request {"stream":false}', "", "inferfleet sets stream itself"),
+        ("--output-tokens 0", "", "is for embeddings"),
+        ("--prompts nowhere.jsonl", "", "cannot read nowhere.jsonl"),
+        ("--key-env sk-12345", "", "Give its name, and not the key"),
+        ("--model m", "/elsewhere", "HTTP 404: Not Found. Check --model"),
+        ("", "/?key=1", "no query in it"),
     ],
 )
-def test_readiness_learns_what_the_server_accepts(engine, flags, dialect):
-    assert ready(engine(*flags)) == dialect
+def test_bad_input_is_refused_with_nothing_written(load, options, route, complaint):
+    result = load.invoke(options, load.server.url + route)
 
-
-def test_a_healthy_server_that_generates_nothing_is_not_ready(engine):
-    with pytest.raises(Failure, match="reports healthy but has generated nothing"):
-        ready(engine("--hang"), timeout=2)
-
-
-def test_a_refused_key_is_not_waited_out(engine):
-    with pytest.raises(Failure, match="HTTP 401"):
-        ready(engine(env={"API_KEY": "sesame"}), timeout=3600)
-
-
-def test_load_keeps_its_concurrency_and_repeats_no_prompt(engine, tmp_path):
-    endpoint = engine("--first-token", "0.05")
-    client = Client(endpoint, ready(endpoint), patience=30)
-
-    records = asyncio.run(run_load(client, Load(20, 5, concurrency=3, requests=9), lambda: None))
-
-    assert [(r.error, r.input_tokens, r.output_tokens) for r in records] == [(None, 20, 5)] * 9
-    in_flight = [sum(r.start <= s.start < r.start + r.duration for r in records) for s in records]
-    assert max(in_flight) == 3
-    assert all(record.arrivals[0] >= 0.05 for record in records)
-    assert len({request["prompt"] for request in json_lines(tmp_path / "requests.log")}) == 1 + 9
-
-
-def test_a_silent_stream_becomes_a_failed_record(engine):
-    endpoint = engine("--per-token", "0.3")
-    client = Client(endpoint, ready(endpoint), patience=0.1)
-
-    assert asyncio.run(client.generate("a", 2)).error == "nothing arrived for 0.1 s"
-
-
-def record(start, arrivals, tokens, error=None):
-    return Record(start, arrivals[-1], 200, error, arrivals, 10, tokens, False, "length")
-
-
-def test_figures_follow_the_definitions_of_vllm_bench_serve():
-    records = [
-        record(0, [0.1, 0.2, 0.5], tokens=5),
-        record(1, [0.3], tokens=1),
-        record(1, [3.0], tokens=50, error="lost"),
-    ]
-
-    summary = summarize(records, Load(10, 3, 2, 3))
-
-    assert (summary.pop("error_counts"), summary.pop("warnings")) == ({"lost": 1}, [])
-    assert summary == pytest.approx(
-        {
-            **{"num_prompts": 3, "completed": 2, "failed": 1, "duration": 4},
-            **{"total_input_tokens": 20, "total_output_tokens": 6},
-            **{"request_throughput": 0.5, "output_throughput": 1.5, "total_token_throughput": 6.5},
-            **{"mean_ttft_ms": 200, "median_ttft_ms": 200, "std_ttft_ms": 100, "p99_ttft_ms": 298},
-            **{"mean_tpot_ms": 100, "median_tpot_ms": 100, "std_tpot_ms": 0, "p99_tpot_ms": 100},
-            **{"mean_itl_ms": 200, "median_itl_ms": 200, "std_itl_ms": 100, "p99_itl_ms": 298},
-            **{"mean_e2el_ms": 400, "median_e2el_ms": 400, "std_e2el_ms": 100, "p99_e2el_ms": 498},
-        }
-    )
-
-
-def test_what_was_not_measured_is_absent_and_short_replies_are_flagged():
-    summary = summarize([record(0, [0.1], tokens=1)], Load(10, 64, 1, 1))
-
-    assert "median_tpot_ms" not in summary
-    assert summary["warnings"] == ["replies averaged 1 tokens, not the 64 asked for"]
+    assert (result.status != 0, load.out.exists()) == (True, False)
+    assert complaint in result.output

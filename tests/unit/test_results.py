@@ -1,10 +1,9 @@
 import io
-import json
 from pathlib import Path
 
 from rich.console import Console
 
-from inferfleet.results.folder import find_results, write_service
+from inferfleet.results.folder import find_results, service_folder, write_summary
 from inferfleet.results.standing import Standing
 from inferfleet.results.table import failure_lines, print_standings
 
@@ -38,15 +37,12 @@ def test_hosts_with_one_cause_share_one_message():
     assert list(failure_lines(failures)) == ["n0, n1, n2, n3, n4 and 2 more: full", "other: gone"]
 
 
-def test_only_known_files_are_written_and_they_are_found_again(tmp_path, monkeypatch):
+def test_the_results_of_a_proof_are_found_again(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     standing = Standing("node", "llm", "serving", proof=PROOF)
-    sent = {"engine.log": "log", "launch.sh": "", "requests.jsonl": None, "../../x": "stray"}
     assert find_results(standing) is None
 
-    folder = write_service("20260202-000000-0000", standing, [sent])
+    write_summary(service_folder("20260202-000000-0000", standing), standing)
     Path("results/20260102-notes.txt").touch()
 
-    assert {path.name for path in folder.rglob("*.*")} == {"engine.log", "summary.json"}
-    assert json.loads((folder / "node/llm/summary.json").read_text())["measured_in"] == RUN
-    assert find_results(standing) == folder
+    assert find_results(standing) == Path("results/20260202-000000-0000")

@@ -1,4 +1,7 @@
 import json
+import random
+import re
+from contextlib import suppress
 
 import pytest
 from hypothesis import given
@@ -13,7 +16,7 @@ from tests.support.controller import PROJECT
 
 ROLE = {"choices": [{"delta": {"role": "assistant", "content": ""}}]}
 FINISH = {"choices": [{"delta": {}, "finish_reason": "length"}]}
-RECORDED = sorted((PROJECT.parent / "shared/samples/streams").glob("*/*-stream*.http"))
+RECORDED = sorted((PROJECT.parent / "shared/samples/streams").glob("*/*.http"))
 
 
 def say(text, key="content"):
@@ -28,9 +31,9 @@ def event(data):
     return f"data: {json.dumps(data, ensure_ascii=False)}\n\n".encode()
 
 
-def read(*events, status=200):
+def read(*events, status=200, skims=False):
     """Event number n arrives at second n."""
-    stream = Stream()
+    stream = Stream(skims=skims)
     for second, data in enumerate(events):
         stream.feed(data if isinstance(data, bytes) else event(data), second)
     return stream, stream.close(status, len(events))
@@ -103,18 +106,100 @@ def test_a_reply_that_is_cut_short_is_an_error(response):
         parser.close()
 
 
+@pytest.mark.parametrize("response", FRAMED, ids=["chunked", "length", "closed"])
+def test_no_byte_is_a_bad_place_to_cut(response):
+    for cut in range(len(response)):
+        parser = ResponseParser()
+        stream, error = read(parser.feed(response[:cut]), parser.feed(response[cut:]))
+        assert (error, stream.text, stream.output_tokens) == (None, "🦙é", 4)
+
+
+JUNK = [b"", b"\n", b"\r\n", b"-", b"\xff", b'"', b"{", b"[" * 2000, b"1e999", b"null", b"f" * 30]
+
+
+@given(response=st.sampled_from(FRAMED), seed=st.integers(0, 1 << 32), skims=st.booleans())
+def test_a_malformed_reply_is_an_error_or_has_tokens_and_never_crashes(response, seed, skims):
+    chance = random.Random(seed)
+    for _ in range(30):
+        start, parser = chance.randrange(len(response)), ResponseParser()
+        damaged = response[:start] + chance.choice(JUNK) + response[start + chance.randrange(9) :]
+        with suppress(HttpError):
+            stream, error = read(parser.feed(damaged), status=parser.status, skims=skims)
+            assert error or (stream.arrivals and stream.output_tokens > 0)
+
+
+KEYS = "choices delta content text usage completion_tokens token details finish_reason error"
+ANY_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=3),
+    lambda inner: (
+        st.lists(inner, max_size=2)
+        | st.dictionaries(st.sampled_from(KEYS.split()), inner, max_size=3)
+    ),
+    max_leaves=8,
+)
+
+
+@given(ANY_JSON)
+def test_an_event_of_any_shape_is_an_error_or_leaves_a_count(data):
+    stream, error = read(say("a"), data, FINISH)
+
+    assert error or stream.output_tokens > 0
+
+
+TRICKS = [say('a"}}],"error":"x'), say(None), say(""), ROLE, FINISH, usage(2), {"error": "x"}]
+TRICKS += [b'data: {"choices": [{"delta": {"content": "a"}}], "error": [{"b": {"c": "d"}}]}\n']
+
+
+@given(st.lists(st.text(max_size=4).map(say) | st.sampled_from(TRICKS), max_size=12))
+def test_skimming_finds_what_decoding_every_event_does(events):
+    def outcome(skims):
+        stream, error = read(say("a"), *events, FINISH, skims=skims)
+        return error, stream.arrivals, stream.output_tokens
+
+    assert outcome(skims=True) == outcome(skims=False)
+
+
 def test_another_protocol_is_an_error():
     with pytest.raises(HttpError, match="not valid HTTP"):
         ResponseParser().feed(b"SSH-2.0-OpenSSH\r\n\r\n")
 
 
 @pytest.mark.skipif(not RECORDED, reason="no recorded replies beside this checkout")
-def test_streams_recorded_from_real_engines_are_read():
+@pytest.mark.parametrize("skims", [False, True])
+def test_every_reply_recorded_from_a_real_engine_is_read(skims):
     for path in RECORDED:
-        stream, error = read(path.read_bytes().partition(b"\n\n")[2])
+        head, _, body = path.read_bytes().partition(b"\n\n")
+        parser, wire = ResponseParser(), as_sent(head, body)
+        pieces = [parser.feed(wire[start : start + 7]) for start in range(0, len(wire), 7)]
+        parser.close()
+        assert (parser.status, b"".join(pieces)) == (int(head.split()[1]), body), path
 
-        assert (error is None) == ("sigterm" not in path.name), path
-        assert stream.text, path
+        embeds = path.name.startswith("embeddings")
+        reply = Embedding() if embeds else Stream(skims=skims)
+        for piece in pieces:
+            reply.feed(piece, 0)
+        error = reply.close(parser.status, 0)
+
+        if parser.status != 200:
+            assert error.startswith(f"HTTP {parser.status}: "), path
+        elif embeds:
+            assert (error, len(json.loads(reply.text))) == (None, 384), path
+        elif "-stream" not in path.name or "sigterm" in path.name:
+            assert error in ("no stream came back", "the stream ended without a finish reason"), (
+                path
+            )
+        else:
+            counts = re.findall(rb'"completion_tokens": ?(\d+)', body)
+            assert (error, reply.estimated) == (None, not counts), path
+            assert reply.output_tokens == int(counts[-1] if counts else 3), path
+
+
+def as_sent(head, body):
+    """The recordings have lost their line ends and their chunks."""
+    if b"chunked" in head:
+        chunks = (b"%x\r\n%s\r\n" % (len(line), line) for line in [*body.splitlines(True), b""])
+        body = b"".join(chunks)
+    return head.replace(b"\n", b"\r\n") + b"\r\n\r\n" + body
 
 
 def test_the_cause_of_a_failure_is_found_far_above_the_logs_end():

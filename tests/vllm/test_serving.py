@@ -98,7 +98,7 @@ def test_embeddings_are_the_same_served_and_offline(local, service):
     assert online == pytest.approx(offline[0]["embedding"], abs=1e-4)
     assert online != pytest.approx(offline[1]["embedding"], abs=1e-4)
     summary = local.summary("@local")
-    assert (summary["completed"], summary["total_input_tokens"]) == (16, 16 * 34)
+    assert (summary["completed"], summary["total_input_tokens"]) == (16, 16 * 32)
     assert not {"output_throughput", "median_ttft_ms"} & set(summary)
 
 

@@ -19,5 +19,13 @@ for card in sorted(range(HOST["cards"]), reverse=on_gaudi):
         "memory.total": f"{total} MiB",
         "memory.used": f"{total if is_busy(card) else idle} MiB",
         "compute_cap": "9.0",
+        "power.draw": "300.00 W",
+        **dict.fromkeys(("temperature.gpu", "temperature.aip"), 60 + card),
+        **dict.fromkeys(("utilization.gpu", "utilization.aip"), "90 %"),
+        # Under the name of older drivers alone. The second card is too hot.
+        "clocks_throttle_reasons.active": hex(0x20 * (card == 1)),
+        "stats.violation.thermal": "0 nsec",
     }
+    if set(fields) - set(row):
+        sys.exit("a field is not valid")
     print(", ".join(str(row[field]) for field in fields))
