@@ -62,7 +62,7 @@ class Engine:
         self.forget()
 
     def forget(self):
-        self.requests, self.count, self.peak = [], 0, 0
+        self.requests, self.count, self.finished, self.peak = [], 0, 0, 0
         self.gathered, self.slots = asyncio.Event(), {}
         self.counters = defaultdict(int)
 
@@ -80,7 +80,7 @@ class Engine:
         if script.key and headers.get("authorization") != f"Bearer {script.key}":
             reply(writer, {"error": f"wrong: {headers.get('authorization')}"}, 401)
         elif route == "/seen":
-            reply(writer, {"requests": self.requests, "count": self.count, "peak": self.peak})
+            reply(writer, {key: vars(self)[key] for key in ("requests", "finished", "peak")})
             self.forget()
         elif route == "/metrics":
             page = {"vllm:num_requests_running": self.in_flight, **self.counters}
@@ -91,6 +91,7 @@ class Engine:
             self.in_flight += 1
             try:
                 await self.serve(writer, route, body, script)
+                self.finished += 1
             finally:
                 self.in_flight -= 1
         else:

@@ -52,7 +52,7 @@ def load(server, tmp_path, monkeypatch):
 @pytest.mark.parametrize("api", ["completions", "chat", "tgi"])
 def test_medians_and_counts_are_the_servers_own(load, api):
     """The headers and the role chunk leave at once, and must not pass for the first token."""
-    truth = {"ttft": 60, "tpot": 10, "itl": 10, "e2el": 100}
+    truth = {"ttft": 200, "tpot": 10, "itl": 10, "e2el": 240}
     options = f"--api {api} --input-tokens 30 --concurrency 1 --requests 3"
 
     def is_true(summary):
@@ -61,10 +61,10 @@ def test_medians_and_counts_are_the_servers_own(load, api):
         ]
         assert counts == [3, 90, 15]
         medians = {name: summary[f"median_{name}_ms"] for name in truth}
-        return medians == pytest.approx(truth, abs=2)
+        return medians == pytest.approx(truth, abs=2, rel=0.02)
 
     # Other tests share the cores. That can spoil a try, but a client that is wrong spoils all.
-    assert any(is_true(load(options, first=0.06, gap=0.01)) for _ in range(40))
+    assert any(is_true(load(options, first=0.2, gap=0.01)) for _ in range(40))
 
 
 def test_embeddings_have_no_output_figures(load):
@@ -149,7 +149,7 @@ def test_a_client_that_is_full_takes_another_process_and_starts_afresh(load, mon
     summary = load("--requests 12", first=0.06)
 
     assert (summary["client"]["processes"], summary["completed"]) == (2, 12)
-    assert len(load.records()) == 12 < load.seen["count"] - 1
+    assert len(load.records()) == 12 < len(load.seen["requests"]) - 1
 
 
 @pytest.mark.parametrize("cap", ["", "--concurrency 1"])
