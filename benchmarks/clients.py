@@ -51,7 +51,8 @@ def guidellm(order: Order) -> list[str]:
     options = (
         f"run --backend kind=openai_http,target={order.url},model={order.model},"
         f"request_format=/v1/completions --tokenizer kind=hf_auto,model={MODEL} "
-        f"--data kind=synthetic_text,{lengths} --profile kind=concurrent,streams={order.concurrency} "
+        f"--data kind=synthetic_text,{lengths} "
+        f"--profile kind=concurrent,streams={order.concurrency} "
         f"--constraint kind=max_requests,count={order.requests} "
         "--output kind=json,path=out.json --disable-progress"
     )

@@ -28,5 +28,5 @@ services:
   server:
     <<: *llama
     group: server
-    # The scenario shapes the server's batches. The benchmark still holds a fixed concurrency.
+    # The scenario shapes the server's batches, and has bench look for the highest rate.
     workload: {input_tokens: 1024, output_tokens: 1024, concurrency: 128, scenario: server}
