@@ -9,6 +9,7 @@ import argparse
 import ctypes
 import os
 import resource
+import statistics
 import subprocess
 import tempfile
 import time
@@ -22,7 +23,7 @@ from tests.support import timed_server
 
 LEAST_RATIO, STREAMS, REQUESTS, MOST_MEGABYTES = 2, 4096, 100_000, 500
 # The gap between chunks, the streams, a reply's tokens, and the requests of the long run.
-PACES = {"paced": (0.02, 128, 256, 1280), "unpaced": (0, 16, 500, 2016)}
+PACES = {"paced": (0.02, 128, 256, 896), "unpaced": (0, 16, 500, 2016)}
 
 _SET_CHILD_SUBREAPER = 36
 
@@ -59,21 +60,35 @@ def measure(argv: list[str], server: timed_server.Running, requests: int) -> Cos
 
 
 def chunks_per_cpu_second(gap: float, streams: int, tokens: int, requests: int) -> dict[str, float]:
-    found = {}
+    """Ours and the best of the others take three turns each, and get their median."""
     with timed_server.running(gap=gap, keeps_requests=False) as server:
         long = Order(server.url, "timed", 32, tokens, streams, requests)
         short = replace(long, requests=streams)
-        for name, client in CLIENTS.items():
-            # The first run fills caches.
-            runs = [measure(client(one), server, one.requests) for one in (short, short, long)]
-            found[name] = (
-                (requests - streams) * tokens / (runs[2].cpu_seconds - runs[1].cpu_seconds)
-            )
-    return found
+
+        def cpu_seconds(name: str, order: Order) -> float:
+            return measure(CLIENTS[name](order), server, order.requests).cpu_seconds
+
+        def rate(name: str) -> float:
+            seconds = cpu_seconds(name, long) - cpu_seconds(name, short)
+            return (requests - streams) * tokens / seconds
+
+        rates = {name: [rate(name)] for name in CLIENTS}
+        own, *others = rates
+        for name in [own, max(others, key=rates.__getitem__)] * 2:
+            rates[name].append(rate(name))
+    return {name: statistics.median(found) for name, found in rates.items()}
+
+
+def fill_caches() -> None:
+    """Or a first run's download and compiling would be held against its client."""
+    with timed_server.running() as server:
+        for client in CLIENTS.values():
+            measure(client(Order(server.url, "timed", 32, 8, 1, 2)), server, 2)
 
 
 def compare() -> list[str]:
     """Returns the targets that were missed."""
+    fill_caches()
     missed = []
     for pace, settings in PACES.items():
         rates = chunks_per_cpu_second(*settings)

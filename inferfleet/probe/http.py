@@ -1,4 +1,4 @@
-"""An HTTP/1.1 client on a bare asyncio protocol, which notes when each piece of a body arrives."""
+"""An HTTP/1.1 client on bare sockets, which notes when each piece of a body arrives."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import json
 import socket
 import struct
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from time import perf_counter
 from typing import Any
 
@@ -24,41 +24,58 @@ MAX_BODY = 256 * 1024 * 1024
 # keep-alive, which a server that hangs may go on sending.
 BodyReader = Callable[[bytes, float], Any]
 
-# Shared, as each read is copied out at once. asyncio would allocate 256 KiB for every token.
-_BUFFER = memoryview(bytearray(64 * 1024))
+_READ_SIZE = 64 * 1024
+# Pieces are timed as they come, and read so many at once, while the code is in the CPU's cache.
+_BACKLOG = 32
+_EMPTY_LINE = b"\r\n\r\n"
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)
 
 
-class _Exchange(asyncio.BufferedProtocol):
-    def __init__(self, payload: bytes, on_body: BodyReader) -> None:
-        self.payload = payload
+class _Exchange(asyncio.Protocol):
+    def __init__(self, on_body: BodyReader) -> None:
         self.parser = ResponseParser()
         self.on_body = on_body
         self.heard = perf_counter()
         self.received = 0
+        self.backlog: list[tuple[bytes, float]] = []
         self.done: asyncio.Future[HttpError | None] = asyncio.get_running_loop().create_future()
 
-    def connection_made(self, transport: Any) -> None:
-        transport.write(self.payload)
-
-    def get_buffer(self, sizehint: int) -> memoryview:
-        return _BUFFER
-
-    def buffer_updated(self, nbytes: int) -> None:
-        now = perf_counter()
-        self.received += nbytes
+    def read_from(self, connection: socket.socket) -> None:
         try:
+            piece = connection.recv(_READ_SIZE)
+        except BlockingIOError:
+            return
+        except OSError:
+            piece = b""
+        if piece:
+            self.data_received(piece)
+        else:
+            self.connection_lost(None)
+
+    def data_received(self, data: bytes) -> None:
+        self.backlog.append((data, perf_counter()))
+        # Whatever ends a chunked reply ends in an empty line, or is a part of one.
+        may_end = data[-4:] in _EMPTY_LINE or not self.parser.is_chunked
+        if may_end or len(self.backlog) == _BACKLOG:
+            self.catch_up()
+
+    def catch_up(self) -> None:
+        pieces, self.backlog = self.backlog, []
+        try:
+            for piece, moment in () if self.done.done() else pieces:
+                self.received += len(piece)
+                body = self.parser.feed(piece)
+                if not (body and self.on_body(body, moment)):
+                    self.heard = moment
             if self.received > MAX_BODY:
                 raise HttpError("the reply does not end")
-            body = self.parser.feed(_BUFFER[:nbytes].tobytes())
-            if not (body and self.on_body(body, now)):
-                self.heard = now
         except HttpError as error:
             self._finish(error)
         if self.parser.finished:
             self._finish(None)
 
     def connection_lost(self, exc: Exception | None) -> None:
+        self.catch_up()
         try:
             self.parser.close()
         except HttpError as error:
@@ -78,19 +95,18 @@ async def request(
     Gives up after `patience` seconds of silence. Every request has a connection of its own, so
     none waits unseen for a pool or meets a connection that the server has closed.
     """
-    exchange = _Exchange(_encode(endpoint, route, body), on_body)
-    try:
-        transport = await asyncio.wait_for(_connect(endpoint, exchange), patience)
-    except (OSError, asyncio.TimeoutError) as failure:
-        raise HttpError(f"no connection to {endpoint.authority}{_reason(failure)}") from None
-    try:
+    exchange, payload = _Exchange(on_body), _encode(endpoint, route, body)
+    with ExitStack() as held:
+        try:
+            await asyncio.wait_for(_send(endpoint, payload, exchange, held), patience)
+        except (OSError, asyncio.TimeoutError) as failure:
+            raise HttpError(f"no connection to {endpoint.authority}{_reason(failure)}") from None
         while not exchange.done.done():
             left = exchange.heard + patience - perf_counter()
             if left <= 0:
                 raise HttpError(f"nothing arrived for {patience:g} s")
             await asyncio.wait([exchange.done], timeout=left)
-    finally:
-        transport.abort()
+            exchange.catch_up()
     if error := exchange.done.result():
         raise error
     return exchange.parser.status
@@ -102,27 +118,32 @@ async def get(endpoint: Endpoint, route: str, patience: float) -> tuple[int, byt
     return status, b"".join(pieces)
 
 
-async def _connect(endpoint: Endpoint, exchange: _Exchange) -> asyncio.Transport:
+async def _send(endpoint: Endpoint, payload: bytes, exchange: _Exchange, held: ExitStack) -> None:
     loop = asyncio.get_running_loop()
     family = socket.AF_INET6 if ":" in endpoint.address else socket.AF_INET
-    connection = socket.socket(family, socket.SOCK_STREAM, socket.IPPROTO_TCP)
-    try:
-        connection.setblocking(False)
-        # A closed connection would hold its port for a minute, and a fast run would use them up.
-        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-        # Only where the server is a replica of this host, which traffic.py watches.
-        if not endpoint.name:
-            with suppress(OSError):
-                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, OUR_SEGMENT_SIZE)
-        await loop.sock_connect(connection, (endpoint.address, endpoint.port))
-        name = endpoint.name if endpoint.tls else None
+    connection = held.enter_context(socket.socket(family, socket.SOCK_STREAM))
+    connection.setblocking(False)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # A closed connection would hold its port for a minute, and a fast run would use them up.
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
+    # Only where the server is a replica of this host, which traffic.py watches.
+    if not endpoint.name:
+        with suppress(OSError):
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, OUR_SEGMENT_SIZE)
+    await loop.sock_connect(connection, (endpoint.address, endpoint.port))
+    if endpoint.tls:
         transport, _ = await loop.create_connection(
-            lambda: exchange, sock=connection, ssl=endpoint.tls, server_hostname=name
+            lambda: exchange, sock=connection, ssl=endpoint.tls, server_hostname=endpoint.name
         )
-    except BaseException:
-        connection.close()
-        raise
-    return transport
+        held.callback(transport.abort)
+        transport.write(payload)
+        return
+    # Setting a transport up would count in the time to the first token.
+    loop.add_reader(connection.fileno(), exchange.read_from, connection)
+    held.callback(loop.remove_reader, connection.fileno())
+    # A server may refuse a request without taking all of it.
+    with suppress(ConnectionError):
+        await loop.sock_sendall(connection, payload)
 
 
 def _reason(failure: Exception) -> str:

@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import re
+from itertools import repeat
 
 MAX_HEAD = 64 * 1024
 
+# A shorter piece has too few chunks to gain by _plain_chunks.
+_HURRY_BYTES = 1024
 _HEAD_END = re.compile(rb"\r?\n\r?\n")
 
 
@@ -16,13 +19,13 @@ class HttpError(Exception):
 class ResponseParser:
     """Takes a response in pieces cut anywhere, and returns the body without its framing."""
 
-    __slots__ = ("_buffer", "_chunked", "_remaining", "finished", "status")
+    __slots__ = ("_buffer", "_remaining", "finished", "is_chunked", "status")
 
     def __init__(self) -> None:
         self.status = 0
         self.finished = False
         self._buffer = b""
-        self._chunked = False
+        self.is_chunked = False
         # What is left of the body or of this chunk; None when the body ends with the connection.
         self._remaining: int | None = None
 
@@ -32,7 +35,7 @@ class ResponseParser:
         try:
             if not self.status:
                 data = self._read_head(data)
-            return self._read_chunks(data) if self._chunked else self._take(data)
+            return self._read_chunks(data) if self.is_chunked else self._take(data)
         except (ValueError, IndexError):
             raise HttpError("the reply is not valid HTTP") from None
 
@@ -55,8 +58,8 @@ class ResponseParser:
             raise ValueError(status)
         self.status = status
         headers = {name: value.strip() for name, _, value in (x.partition(":") for x in lines)}
-        self._chunked = "chunked" in headers.get("transfer-encoding", "")
-        if self._chunked or status in (204, 304):
+        self.is_chunked = "chunked" in headers.get("transfer-encoding", "")
+        if self.is_chunked or status in (204, 304):
             self._remaining = 0
         elif "content-length" in headers:
             self._remaining = int(headers["content-length"])
@@ -78,26 +81,41 @@ class ResponseParser:
 
     def _read_chunks(self, data: bytes) -> bytes:
         """Runs for every token, so it moves an offset and does not cut the data down."""
-        if self.finished:
-            return b""
         start, size, length, pieces = 0, self._remaining or 0, len(data), []
-        while start < length:
+        may_hurry = length > _HURRY_BYTES
+        while start < length and not self.finished:
             if size:
                 pieces.append(data[start : start + size])
                 start += size
-                size = start - length if start > length else 0
-                start += 2 * data.startswith(b"\r\n", start)
+                size = max(0, start - length)
             elif (end := data.find(b"\r\n", start)) < 0:
                 self._keep(data[start:])
                 break
             elif end == start:
                 start += 2
+            elif may_hurry:
+                bodies, taken = _plain_chunks(data[start:])
+                pieces += bodies
+                start, may_hurry = start + taken, False
             else:
                 size, start = int(data[start:end].partition(b";")[0], 16), end + 2
                 if size < 0:
                     raise ValueError(size)
-                if not size:
-                    self.finished = True
-                    break
+                self.finished = not size
         self._remaining = size
         return b"".join(pieces)
+
+
+def _plain_chunks(data: bytes) -> tuple[list[bytes], int]:
+    """The whole chunks that it begins with, and the bytes they take, with no loop in Python.
+
+    None of them, if any has an extension or a line end of HTTP's in it.
+    """
+    parts = data.removesuffix(b"0\r\n\r\n").split(b"\r\n")
+    del parts[(len(parts) - 1) // 2 * 2 :]
+    bodies = parts[1::2]
+    try:
+        is_plain = [*map(int, parts[::2], repeat(16))] == [*map(len, bodies)] and all(bodies)
+    except ValueError:
+        is_plain = False
+    return (bodies, sum(map(len, parts)) + 2 * len(parts)) if is_plain else ([], 0)

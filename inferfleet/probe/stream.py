@@ -11,8 +11,9 @@ MAX_LINE = 4 << 20
 NO_TOKENS = "the reply holds no tokens"
 _CUT_SHORT = ("abort", "error", "recover_stop")
 _TEXT = re.compile(rb'"(?:text|content|reasoning|reasoning_content)": ?"([^"\\]+)"')
+_PLAIN = rb'[^"\\\x00-\x1f]*'
 # The inside of a JSON string, with something in it.
-_STRING = re.compile(rb'(?:[^"\\\x00-\x1f]|\\["\\/bfnrt]|\\u[0-9a-fA-F]{4})+')
+_STRING = re.compile(rb'(?=.)%s(?:\\(?:["\\/bfnrt]|u[0-9a-fA-F]{4})%s)*' % (_PLAIN, _PLAIN))
 # No line starts with this.
 _NO_PATTERN = (b"\n", b"", 0, 0)
 # A server whose events differ in more than their text is not worth studying for ever.
@@ -57,8 +58,8 @@ class Stream:
         """Return whether it was only a keep-alive."""
         lines = (self._buffer + data).split(b"\n")
         self._buffer = lines.pop()
+        before, after, start, end = self._pattern
         for line in filter(None, lines):
-            before, after, start, end = self._pattern
             if (
                 line.startswith(before)
                 and line.endswith(after)
@@ -68,6 +69,7 @@ class Stream:
                 self._tries = self._may_try
             else:
                 self._read_line(line, now)
+                before, after, start, end = self._pattern
         if len(self._buffer) > MAX_LINE:
             self._buffer, self._error = b"", "the stream holds a line that does not end"
         return data[:1] == b":" and b"data:" not in data

@@ -86,7 +86,7 @@ class Tally:
             is_kept = record.error in self.errors or len(self.errors) < MAX_ERRORS
             self.errors[record.error if is_kept else "other errors"] += 1
             return
-        moments = [round(arrival * 1e6) for arrival in record.arrivals]
+        moments = [int(arrival * 1e6 + 0.5) for arrival in record.arrivals]
         first, last, tokens = moments[0], moments[-1], record.output_tokens
         per_token = round((last - first) / (tokens - 1)) if tokens > 1 else None
         self.times.append((first, per_token, last, round(record.lag * 1e6)))

@@ -26,6 +26,7 @@ from inferfleet.probe.client import Record
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.load import Lane
 from inferfleet.probe.logs import mask
+from inferfleet.probe.polling import resting_loop
 from inferfleet.probe.tally import Tally
 
 PULSE_SECONDS = 0.1
@@ -125,7 +126,7 @@ def _send(link: socket.socket, message: Pulse | str) -> None:
 def _work(lanes: Sequence[Lane], ledger: Ledger, link: socket.socket) -> NoReturn:
     try:
         _leave_parent(keep=link.fileno())
-        _send(link, asyncio.run(_send_lanes(lanes, ledger, link)))
+        _send(link, resting_loop().run_until_complete(_send_lanes(lanes, ledger, link)))
     except OSError as error:
         _send(link, f"cannot keep the records: {error.strerror}.")
     except Exception:

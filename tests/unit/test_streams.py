@@ -1,7 +1,8 @@
+import asyncio
 import json
 import random
 import re
-from contextlib import suppress
+from contextlib import closing, suppress
 
 import pytest
 from hypothesis import given
@@ -9,10 +10,12 @@ from hypothesis import strategies as st
 
 from inferfleet.probe.client import Dialect
 from inferfleet.probe.embeddings import Embedding
-from inferfleet.probe.http import HttpError, ResponseParser
+from inferfleet.probe.endpoint import Endpoint
+from inferfleet.probe.http import HttpError, ResponseParser, get
 from inferfleet.probe.logs import likely_cause, mask, telling_lines
 from inferfleet.probe.stream import Stream
 from tests.support.controller import PROJECT
+from tests.support.timed_server import STREAM_HEAD, chunk
 
 ROLE = {"choices": [{"delta": {"role": "assistant", "content": ""}}]}
 FINISH = {"choices": [{"delta": {}, "finish_reason": "length"}]}
@@ -112,6 +115,38 @@ def test_no_byte_is_a_bad_place_to_cut(response):
         parser = ResponseParser()
         stream, error = read(parser.feed(response[:cut]), parser.feed(response[cut:]))
         assert (error, stream.text, stream.output_tokens) == (None, "🦙é", 4)
+
+
+@given(
+    bodies=st.lists(
+        st.binary(min_size=1) | st.sampled_from([b"0\r\n\r\n", b"x" * 600, b"\r\n1\r\n"])
+    ),
+    cut=st.integers(0, 3000),
+)
+def test_many_chunks_in_one_read_give_their_bytes_whatever_they_hold(bodies, cut):
+    bodies = [b"y" * 1100, *bodies]
+    parser, wire = ResponseParser(), STREAM_HEAD + b"".join(map(chunk, [*bodies, b""]))
+
+    body = parser.feed(wire[:cut]) + parser.feed(wire[cut:])
+
+    assert (body, parser.finished) == (b"".join(bodies), True)
+
+
+@pytest.mark.parametrize("last", range(1, 9))
+def test_a_reply_ends_though_its_last_bytes_come_alone_on_a_connection_that_stays_open(last):
+    async def drip(reader, writer):
+        for piece in (FRAMED[0][:70], FRAMED[0][70:-last], FRAMED[0][-last:]):
+            writer.write(piece)
+            await asyncio.sleep(0.005)
+        with closing(writer), suppress(ConnectionError):
+            await reader.read()
+
+    async def fetch():
+        async with await asyncio.start_server(drip, "127.0.0.1", 0) as server:
+            endpoint = Endpoint(*server.sockets[0].getsockname())
+            return await asyncio.wait_for(get(endpoint, "/", patience=60), 30)
+
+    assert asyncio.run(fetch()) == (200, BODY)
 
 
 JUNK = [b"", b"\n", b"\r\n", b"-", b"\xff", b'"', b"{", b"[" * 2000, b"1e999", b"null", b"f" * 30]
