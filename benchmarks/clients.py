@@ -81,7 +81,7 @@ def _installed(name: str, version: str, *others: str) -> str:
     folder = HOME / f"{name}-{version}"
     if not (folder / "built").exists():
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)
-        install = [folder / "bin/pip", "install", "--quiet", "--quiet", f"{name}=={version}"]
+        install = [f"{folder}/bin/pip", "install", "--quiet", "--quiet", f"{name}=={version}"]
         subprocess.run([*install, *others], check=True)
         (folder / "built").touch()
     return str(folder / "bin" / name)

@@ -1,0 +1,1 @@
+"""Scripts that measure speed, memory and accuracy. Run each with python -m."""
