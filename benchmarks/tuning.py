@@ -1,13 +1,14 @@
-"""Tunes real vLLM from a poor start: one request at a time, and prompts in small pieces.
+"""Tunes real vLLM from a poor start: it serves one request at a time.
 
 Run it from the project's folder: python -m benchmarks.tuning. It needs what make test-vllm does.
 """
 
 from benchmarks.engine import serving
 
-POOR = {"max-num-seqs": 1, "max-num-batched-tokens": 16}
-CHOICES = {"max-num-seqs": [1, 4, 8], "max-num-batched-tokens": [4, 16, 512]}
-WORKLOAD = {"input_tokens": 32, "output_tokens": 16, "concurrency": 8, "requests": 16}
+POOR = {"max-num-seqs": 1}
+# With none it cannot start.
+CHOICES = {"max-num-seqs": [0, 1, 2, 4]}
+WORKLOAD = {"input_tokens": 32, "output_tokens": 16, "concurrency": 4, "requests": 8}
 
 
 def main() -> None:

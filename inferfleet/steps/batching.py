@@ -11,9 +11,8 @@ from inferfleet.errors import Failure
 from inferfleet.plan.batches import BatchBlueprint, find_room, prompts_of
 from inferfleet.probe.layout import BATCH_SUFFIX
 from inferfleet.results.outputs import Outputs
-from inferfleet.results.table import name_hosts
 from inferfleet.steps.batch_share import Share
-from inferfleet.steps.changes import announce, together
+from inferfleet.steps.changes import announce, call_off_after_failure, together
 from inferfleet.steps.planning import blueprint_of, driver_of, for_services, server_of
 from inferfleet.steps.run import HostPlan, Refusal, Run
 
@@ -94,9 +93,7 @@ def _plan_job(run: Run, name: str, drafts: dict[str, list[BatchBlueprint]]) -> _
 
 def _drive(run: Run, jobs: list[_Job], state: State) -> None:
     run.worth_recording = True
-    if failed := [host.name for host in state.inventory if host in state.failed_hosts]:
-        for plan in run.plans.values():
-            plan.fail(f"not started, because {name_hosts(failed)} failed.")
+    if call_off_after_failure(run, state):
         return
     for job in jobs:
         if not job.outputs.complete_file:

@@ -8,7 +8,8 @@ from pyinfra.api import FunctionCommand, Host, State, operation
 from pyinfra.api.operation import OperationMeta
 
 from inferfleet.errors import Failure
-from inferfleet.steps.run import HostPlan
+from inferfleet.results.table import name_hosts
+from inferfleet.steps.run import HostPlan, Run
 
 Action = Callable[[], object]
 
@@ -61,6 +62,14 @@ def add_operation(
 def together(plan: HostPlan, name: str, drive: Action, takes_part: bool = True) -> OperationMeta:
     """Add an operation in which the first host to arrive does `drive` for all of them."""
     return add_operation(plan, name, lambda: [partial(plan.run.once, name, drive)] * takes_part)
+
+
+def call_off_after_failure(run: Run, state: State) -> bool:
+    """Fail every host if an earlier operation has failed on any. Returns whether it has."""
+    failed = [host.name for host in state.inventory if host in state.failed_hosts]
+    for plan in run.plans.values() if failed else ():
+        plan.fail(f"not started, because {name_hosts(failed)} failed.")
+    return bool(failed)
 
 
 def _make(plan: HostPlan, phase: str, change: Change) -> None:

@@ -11,10 +11,9 @@ from pyinfra.api.operation import OperationMeta
 
 from inferfleet.errors import Failure, SettingError
 from inferfleet.plan.tuning import Candidate, candidates
-from inferfleet.results.table import name_hosts
 from inferfleet.results.tuning import Trial, Tuning
 from inferfleet.steps.benching import user_samples
-from inferfleet.steps.changes import announce, together
+from inferfleet.steps.changes import announce, call_off_after_failure, together
 from inferfleet.steps.link import LinkLost
 from inferfleet.steps.planning import blueprint_of, driver_of, for_services
 from inferfleet.steps.run import HostPlan, Refusal, Run
@@ -126,9 +125,7 @@ def _plan_job(run: Run, loans: list[Loan]) -> _Job:
 
 def _drive(run: Run, jobs: list[_Job], state: State) -> None:
     run.worth_recording = True
-    if failed := [host.name for host in state.inventory if host in state.failed_hosts]:
-        for plan in run.plans.values():
-            plan.fail(f"not started, because {name_hosts(failed)} failed.")
+    if call_off_after_failure(run, state):
         return
     for job in jobs:
         run.tunings.append(job.tuning)
