@@ -6,7 +6,7 @@ Run it from the project's folder: python -m benchmarks.tuning. It needs what mak
 from benchmarks.engine import serving
 
 POOR = {"max-num-seqs": 1}
-# With none it cannot start.
+# One of them is to be dropped.
 CHOICES = {"max-num-seqs": [0, 1, 2, 4]}
 WORKLOAD = {"input_tokens": 32, "output_tokens": 16, "concurrency": 4, "requests": 8}
 
