@@ -1,5 +1,6 @@
 """The table that ends a run, and the lines beneath it. All values are shown as plain text."""
 
+import io
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TextIO
@@ -27,6 +28,9 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def plain_console(file: TextIO) -> Console:
+    # Where the locale is not UTF-8, a sign that it lacks must not end the run.
+    if isinstance(file, io.TextIOWrapper) and file.errors in ("strict", "surrogateescape"):
+        file.reconfigure(errors="replace")
     width = None if file.isatty() else UNFOLDED
     return Console(file=file, width=width, highlight=False, markup=False, emoji=False)
 

@@ -5,7 +5,7 @@ from rich.console import Console
 
 from inferfleet.results.folder import find_results, service_folder, write_summary
 from inferfleet.results.standing import Standing
-from inferfleet.results.table import failure_lines, print_standings
+from inferfleet.results.table import failure_lines, plain_console, print_standings
 
 RUN = "20260101-120000-abcd"
 PROOF = {"run": RUN, "benchmark": {"output_throughput": 1234.56, "median_ttft_ms": 80.4}}
@@ -29,6 +29,14 @@ def test_a_server_that_is_not_serving_shows_no_figures():
     standing = Standing("node", "llm", "stopped", proof=PROOF)
 
     assert printed(standing, 120) == [["node", "llm", "-", "stopped", "-", "-", "-"]]
+
+
+def test_a_terminal_that_knows_only_ascii_gets_the_rest():
+    terminal = io.TextIOWrapper(io.BytesIO(), encoding="ascii")
+
+    plain_console(terminal).print("9 ± 1")
+
+    assert terminal.buffer.getvalue() == b"9 ? 1\n"
 
 
 def test_hosts_with_one_cause_share_one_message():

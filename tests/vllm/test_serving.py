@@ -42,6 +42,9 @@ def test_generation_is_served_and_then_run_offline(local, service):
 
     summary = local.summary("@local")
     assert (summary["total_input_tokens"], summary["total_output_tokens"]) == (16 * 32, 16 * 16)
+    telemetry = summary["telemetry"]
+    assert (telemetry["preemptions"], telemetry["prefix_cache_hit_rate"]) == (0, 0)
+    assert 0 < telemetry["peak_kv_cache_usage"] < 1
     assert "Paris" in local.shell(served.curl_line)
     assert listening_addresses(local) == {"127.0.0.1"}
     assert (
