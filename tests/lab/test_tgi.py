@@ -71,5 +71,7 @@ def test_tgi_3_serves_text_with_its_rendezvous_closed(hosts, recipe, name, tgi, 
     assert observe.reachable(host, host, ports) == ports
     assert observe.reachable(visitor, host, ports) == []
     summary = controller.summary(host.address)
-    assert (summary["failed"], summary["warnings"]) == (0, [])
+    # The stand-in for nvidia-smi always throttles its second card.
+    warnings = ["card 1 was throttled"] if "nvidia" in name else []
+    assert (summary["failed"], summary["warnings"]) == (0, warnings)
     assert summary["answers"][0]["answers"][0].startswith(" Paris")
