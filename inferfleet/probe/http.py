@@ -12,6 +12,7 @@ from contextlib import ExitStack, suppress
 from time import perf_counter
 from typing import Any
 
+from inferfleet.probe.deadlines import within
 from inferfleet.probe.endpoint import Endpoint
 from inferfleet.probe.responses import HttpError, ResponseParser
 from inferfleet.probe.traffic import OUR_SEGMENT_SIZE
@@ -98,7 +99,7 @@ async def request(
     exchange, payload = _Exchange(on_body), _encode(endpoint, route, body)
     with ExitStack() as held:
         try:
-            await asyncio.wait_for(_send(endpoint, payload, exchange, held), patience)
+            await within(patience, _send(endpoint, payload, exchange, held))
         except (OSError, asyncio.TimeoutError) as failure:
             raise HttpError(f"no connection to {endpoint.authority}{_reason(failure)}") from None
         while not exchange.done.done():

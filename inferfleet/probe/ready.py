@@ -11,6 +11,7 @@ from typing import Any
 
 from inferfleet.probe import http
 from inferfleet.probe.client import Client, Dialect
+from inferfleet.probe.deadlines import within
 from inferfleet.probe.endpoint import Endpoint
 from inferfleet.probe.errors import Failure
 
@@ -52,7 +53,7 @@ async def wait_until_generating(
 
     while (left := deadline - time.monotonic()) > 0:
         try:
-            return await asyncio.wait_for(attempt(), left)
+            return await within(left, attempt())
         except (_NotYet, http.HttpError) as error:
             reason = str(error)
             report(reason)

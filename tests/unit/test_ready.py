@@ -61,3 +61,19 @@ def test_a_silent_stream_becomes_a_failed_record(engine):
     client = Client(endpoint, ready(endpoint), patience=0.1)
 
     assert asyncio.run(client.generate("a", 2)).error == "nothing arrived for 0.1 s"
+
+
+def test_a_wait_can_be_called_off_at_any_moment(caplog):
+    """One that went on after its engine had died would keep the host down until the timeout."""
+    endpoint = Endpoint("127.0.0.1", free_port())
+
+    async def is_called_off(turns):
+        task = asyncio.ensure_future(wait_until_generating(endpoint, {}, {}, 1, lambda text: None))
+        for _ in range(turns):
+            await asyncio.sleep(0)
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+        return task.cancelled()
+
+    assert [turns for turns in range(30) if not asyncio.run(is_called_off(turns))] == []
+    assert not caplog.text

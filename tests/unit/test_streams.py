@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inferfleet.probe.client import Dialect
+from inferfleet.probe.deadlines import within
 from inferfleet.probe.embeddings import Embedding
 from inferfleet.probe.endpoint import Endpoint
 from inferfleet.probe.http import HttpError, ResponseParser, get
@@ -144,7 +145,7 @@ def test_a_reply_ends_though_its_last_bytes_come_alone_on_a_connection_that_stay
     async def fetch():
         async with await asyncio.start_server(drip, "127.0.0.1", 0) as server:
             endpoint = Endpoint(*server.sockets[0].getsockname())
-            return await asyncio.wait_for(get(endpoint, "/", patience=60), 30)
+            return await within(30, get(endpoint, "/", patience=60))
 
     assert asyncio.run(fetch()) == (200, BODY)
 
