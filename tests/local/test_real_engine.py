@@ -49,9 +49,7 @@ def test_the_demo_fleet_serves_a_correctly_converted_model(local, real_model):
     assert "Paris" in local.shell(served.curl_line)
 
     (local.folder / "broken.gguf").write_text("not a model")
-    local.write_services(
-        llm={"group": "pool", "engine": "llamacpp", "model": "./broken.gguf", "port": local.port}
-    )
+    local.write_services(llm=demo | {"model": "./broken.gguf"})
     assert "invalid magic characters" in local.serve(status=1).output
 
     local.pyinfra("remove", "-y")

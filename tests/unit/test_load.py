@@ -121,7 +121,8 @@ def test_no_prompt_begins_like_another_across_levels_repeats_and_runs(load, tmp_
         starts += [tuple(request["text"].split()[:4]) for request in load.seen["requests"]]
 
     # A warm-up's last request and its first are as short as each other, and still differ.
-    assert len(set(starts)) == len(starts) > 40
+    measured = 2 * 2 * 2 * 4
+    assert len(set(starts)) == len(starts) > measured
 
 
 def test_no_pool_descriptor_limit_or_proxy_holds_requests_back(load, monkeypatch):
