@@ -14,14 +14,12 @@ from typing import Any
 from inferfleet.probe.cards import CardMeter
 from inferfleet.probe.endpoint import Endpoint, endpoints
 from inferfleet.probe.layout import CACHES, ServiceFolder, read_text
+from inferfleet.probe.lookout import Lookout
 from inferfleet.probe.metrics import NAMES, read_metrics
 from inferfleet.probe.tailing import read_logs
 from inferfleet.probe.telemetry import Tick
-from inferfleet.probe.traffic import requests_of_others
 
 SAMPLE_SECONDS = 1
-SIGHTING_SECONDS = 0.05
-OTHERS_SHARE = 0.1
 
 # What vLLM, its Gaudi plug-in and torch say when they meet a shape that they have not compiled.
 _COMPILING = re.compile(
@@ -70,7 +68,9 @@ class Watcher:
     @asynccontextmanager
     async def watching(self, origin: float, own_traffic: bool = True) -> AsyncIterator[Seen]:
         """Others' requests can be told apart only if the load is the probe's `own_traffic`."""
-        seen, sightings = Seen(), []
+        seen, lookout = Seen(), None
+        if self.service and own_traffic:
+            lookout = Lookout(self.service.manifest()["ports"])
         cursors, cached = self._read_logs({})["cursors"], self._cached_files()
         seen.ticks.append(await self._tick(origin))
 
@@ -79,27 +79,16 @@ class Watcher:
                 await asyncio.sleep(SAMPLE_SECONDS)
                 seen.ticks.append(await self._tick(origin))
 
-        async def keep_looking(ports: Sequence[int]) -> None:
-            while True:
-                began = time.perf_counter()
-                requests = requests_of_others(ports, quiet_ms=int(1000 * SIGHTING_SECONDS))
-                if requests is None:
-                    return
-                sightings.append(bool(requests))
-                # For more of the time than health checks would be.
-                seen.other_traffic = sum(sightings) >= max(2, OTHERS_SHARE * len(sightings))
-                # Among thousands of streams a look takes long, and must not take the engine's time.
-                await asyncio.sleep(max(SIGHTING_SECONDS, 50 * (time.perf_counter() - began)))
-
         tasks = [asyncio.ensure_future(keep_sampling())]
-        if self.service and own_traffic:
-            tasks.append(asyncio.ensure_future(keep_looking(self.service.manifest()["ports"])))
+        if lookout:
+            tasks.append(asyncio.ensure_future(lookout.keep_looking()))
         try:
             yield seen
         finally:
             for task in tasks:
                 task.cancel()
         seen.ticks.append(await self._tick(origin))
+        seen.other_traffic = lookout.conclude() if lookout else None
         seen.compiled = self._sign_of_compiling(cursors, cached)
 
     async def _tick(self, origin: float) -> Tick:
