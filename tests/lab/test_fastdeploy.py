@@ -6,6 +6,7 @@ import pytest
 
 from tests.lab import observe
 from tests.support import accelerated
+from tests.support.controller import steady_warnings
 from tests.support.lab import wait_until
 
 pytestmark = pytest.mark.lab
@@ -37,7 +38,7 @@ def test_eight_replicas_each_get_a_card_and_four_ports_of_which_three_are_closed
 
     summary = controller.summary(host.address)
     assert (summary["total_input_tokens"], summary["total_output_tokens"]) == (64 * 16, 64 * 8)
-    assert summary["warnings"] == []
+    assert steady_warnings(summary) == []
     assert "spec_decode_acceptance_rate" not in summary
     logs = controller.results(host.address) / "replica-7/logs"
     assert {log.name: log.read_text() for log in logs.iterdir()} == {

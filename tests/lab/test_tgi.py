@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.lab import observe
+from tests.support.controller import steady_warnings
 
 pytestmark = pytest.mark.lab
 
@@ -31,7 +32,7 @@ def test_the_mlperf_recipe_serves_token_ids_and_then_fp8(hosts, recipe):
     assert observe.reachable(visitor, host, ports) == []
     summary = controller.summary(host.address)
     assert summary["total_input_tokens"] == summary["total_output_tokens"] == 128 * 1024
-    assert summary["warnings"] == []
+    assert steady_warnings(summary) == []
     assert '"id": 3681' in controller.shell(served.curl_line)
 
     env = service["env"] | {"QUANT_CONFIG": "hqt/quant.json"}
@@ -73,5 +74,5 @@ def test_tgi_3_serves_text_with_its_rendezvous_closed(hosts, recipe, name, tgi, 
     summary = controller.summary(host.address)
     # The stand-in for nvidia-smi always throttles its second card.
     warnings = ["card 1 was throttled"] if "nvidia" in name else []
-    assert (summary["failed"], summary["warnings"]) == (0, warnings)
+    assert (summary["failed"], steady_warnings(summary)) == (0, warnings)
     assert summary["answers"][0]["answers"][0].startswith(" Paris")

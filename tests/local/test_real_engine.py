@@ -7,7 +7,7 @@ import pytest
 import tokenizers
 import yaml
 
-from tests.support.controller import PROJECT
+from tests.support.controller import PROJECT, steady_warnings
 
 pytestmark = pytest.mark.engine
 
@@ -30,7 +30,7 @@ def test_the_demo_fleet_serves_a_correctly_converted_model(local, real_model):
 
     assert "answered  The capital of France is Paris." in served.stdout
     summary = local.summary("@local")
-    assert (summary["completed"], summary["failed"], summary["warnings"]) == (16, 0, [])
+    assert (summary["completed"], summary["failed"], steady_warnings(summary)) == (16, 0, [])
     assert (summary["total_input_tokens"], summary["total_output_tokens"]) == (16 * 64, 16 * 32)
     answer = json.loads(local.shell(served.curl_line))
     assert "Paris" in answer["choices"][0]["message"]["content"]

@@ -18,6 +18,12 @@ ENGINE = Path(__file__).with_name("scripted_engine.py")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def steady_warnings(summary):
+    """Without those that only tell how busy the machine under the tests is."""
+    of_the_machine = ("the client was the bottleneck", "the engine stood still")
+    return [text for text in summary["warnings"] if not text.startswith(of_the_machine)]
+
+
 def unavailable(reason):
     """Skip, except in CI, where everything must run."""
     if os.environ.get("CI"):

@@ -11,7 +11,7 @@ from inferfleet.probe import workers
 from tests.support import timed_server
 from tests.support.certificates import write_certificate
 from tests.support.commands import invoke
-from tests.support.controller import free_port, json_lines
+from tests.support.controller import free_port, json_lines, steady_warnings
 
 
 @pytest.fixture(scope="module")
@@ -91,7 +91,8 @@ def test_a_chunk_is_not_a_token(load):
 def test_without_usage_the_counts_are_called_estimates(load):
     summary = load("--requests 2", has_usage=False)
 
-    assert summary["warnings"] == ["the server reports no usage, so chunks were counted as tokens"]
+    (warning,) = steady_warnings(summary)
+    assert warning == "the server reports no usage, so chunks were counted as tokens"
     assert "total_input_tokens" not in summary
 
 
@@ -99,7 +100,7 @@ def test_prompts_leave_room_for_the_template_and_wrong_lengths_are_told(load):
     summary = load("--api chat --input-tokens 50 --requests 2", template_tokens=20, longest_reply=3)
 
     assert summary["total_input_tokens"] == 100
-    assert summary["warnings"] == ["replies averaged 3 tokens, not the 5 asked for"]
+    assert steady_warnings(summary) == ["replies averaged 3 tokens, not the 5 asked for"]
 
 
 def test_an_error_inside_a_200_is_a_failure_with_a_record_and_no_tokens(load):
@@ -164,7 +165,7 @@ def test_an_open_loop_shows_the_queue_that_a_closed_one_hides(load, cap):
     assert statistics.stdev(b - a for a, b in pairwise(starts)) > 0.001
     if cap:
         assert summary["client"]["p99_send_lag_ms"] > 260
-        assert "for one of the 1 places in flight" in summary["warnings"][0]
+        assert "for one of the 1 places in flight" in steady_warnings(summary)[0]
 
 
 def test_every_request_says_how_to_sample_and_asks_for_usage(load):
