@@ -23,6 +23,8 @@ class Lookout:
         # It must neither hold up the reading of tokens nor take the engine's time.
         while True:
             cost = await asyncio.to_thread(self._look)
+            if not self.sightings:
+                return  # The kernel will not say.
             await asyncio.sleep(max(SIGHTING_SECONDS, 50 * cost))
 
     def conclude(self) -> bool | None:
