@@ -56,7 +56,7 @@ def guidellm(order: Order) -> list[str]:
         f"--constraint kind=max_requests,count={order.requests} "
         "--output kind=json,path=out.json --disable-progress"
     )
-    return [_installed("guidellm", "0.8.1", vllm_build.TORCH), *options.split()]
+    return [installed("guidellm", "0.8.1", vllm_build.TORCH), *options.split()]
 
 
 def aiperf(order: Order) -> list[str]:
@@ -66,7 +66,7 @@ def aiperf(order: Order) -> list[str]:
         f"--concurrency {order.concurrency} --request-count {order.requests} --artifact-dir out "
         "--use-server-token-count --no-gpu-telemetry --no-server-metrics --ui none"
     )
-    return [_installed("aiperf", "0.13.0"), *options.split()]
+    return [installed("aiperf", "0.13.0"), *options.split()]
 
 
 CLIENTS: dict[str, Callable[[Order], list[str]]] = {
@@ -77,7 +77,7 @@ CLIENTS: dict[str, Callable[[Order], list[str]]] = {
 }
 
 
-def _installed(name: str, version: str, *others: str) -> str:
+def installed(name: str, version: str, *others: str) -> str:
     folder = HOME / f"{name}-{version}"
     if not (folder / "built").exists():
         subprocess.run([sys.executable, "-m", "venv", "--clear", folder], check=True)

@@ -7,10 +7,7 @@ plan = steps.survey()
 steps.check(plan)
 
 # Stage everything first: a failed download must leave the old servers answering.
-steps.stage_driver(plan)
-steps.install_runtimes(plan)
-steps.fetch_models(plan)
-steps.write_releases(plan)
+steps.stage(plan)
 
 steps.roll_out(plan, prove=[steps.check_answers, steps.warm_up, steps.benchmark])
 steps.collect(plan)

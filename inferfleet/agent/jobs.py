@@ -5,8 +5,6 @@ from __future__ import annotations
 import json
 import math
 import os
-import subprocess
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -14,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from inferfleet.agent import batches, wire
+from inferfleet.agent import batches, launcher, wire
 from inferfleet.agent.system import delete, kill, wait_for, write_json
 from inferfleet.agent.wire import REPORT_SECONDS
 from inferfleet.probe.errors import Failure
@@ -69,19 +67,14 @@ def cancel(service: ServiceFolder) -> None:
 
 def detach(arguments: list[str], **streams: Any) -> int:
     """Start the agent again, in a session of its own."""
-    # The zipapp exists only as an open file, /proc/self/fd/N, which the process inherits.
-    zipapp = Path(__file__).parents[2]
-    argv = [sys.executable, "-I", "-S", str(zipapp), *arguments]
-    return subprocess.Popen(
-        argv, pass_fds=[int(zipapp.name)], start_new_session=True, **streams
-    ).pid
+    return launcher.start_agent(arguments, **streams).pid
 
 
 def work(layout: Layout, name: str) -> None:
     """The detached process."""
     service = layout.service(name)
     folder = _folder(service)
-    job = json.load(sys.stdin)
+    job = read_json(folder / "job.json")
     latest: dict[str, Any] = {}
 
     def report(text: str, done: int | None = None, total: int | None = None) -> None:
@@ -98,7 +91,7 @@ def work(layout: Layout, name: str) -> None:
 
 
 def _prove(service: ServiceFolder, job: dict[str, Any], report: Callable[..., None]) -> Any:
-    # Imported here so that a survey does not pay for asyncio.
+    # Imported here so that only the launcher pays for asyncio.
     from inferfleet.probe.subject import Subject
     from inferfleet.probe.tasks import run_task
 
@@ -114,8 +107,7 @@ def _start(service: ServiceFolder, job: dict[str, Any]) -> None:
     folder = _folder(service)
     folder.mkdir(mode=0o700)
     write_json(folder / "job.json", job)
-    with (folder / "job.json").open() as request, (folder / "output.log").open("w") as log:
-        pid = detach(["job", service.name], stdin=request, stdout=log, stderr=log)
+    pid = launcher.launch(service.name, folder / "output.log")
     (folder / "pid").write_text(str(pid))
 
 

@@ -81,7 +81,8 @@ def require_staged(
     if not read_json(folder / "release.json") or lacking(layout, needs):
         raise Failure(
             f"release {release}, its runtime or its model is not on the host, so nothing was "
-            "stopped. Run install_runtimes, fetch_models and write_releases before roll_out."
+            "stopped. Run stage, or install_runtimes, fetch_models and write_releases, before "
+            "roll_out."
         )
     return str(folder)
 

@@ -1,9 +1,9 @@
 """The serving end of a link: requests on standard input, replies on standard output.
 
-A request is a line of JSON, {"verb", "arguments", "size"}, and then `size` raw bytes. Each reply
-is a line of JSON after MARK, which sets it apart from whatever a login script or a library prints.
-It holds `progress`, a `piece` of a long answer, `result` or `error`, or nothing at all as a sign
-of life. The caller's sign of life is an empty line.
+A request is a line of JSON, {"id", "verb", "arguments", "size"}, and then `size` raw bytes. Each
+reply is a line of JSON after MARK, which sets it apart from whatever a login script or a library
+prints. Beside its request's `id` it holds `progress`, a `piece` of a long answer, `result` or
+`error`, or nothing at all as a sign of life. The caller's sign of life is an empty line.
 """
 
 from __future__ import annotations
@@ -13,8 +13,7 @@ import queue
 import sys
 import threading
 import time
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -26,6 +25,8 @@ REPORT_SECONDS = 0.25
 BLOCK = 1 << 20
 
 _writing = threading.Lock()
+# The request that each thread is answering. Those that a verb starts speak for the main thread.
+_requests: dict[int | None, int | None] = {}
 hung_up = threading.Event()
 last_heard = time.time()
 
@@ -85,26 +86,46 @@ def outcome_of(work: Callable[[], Any]) -> dict[str, Any]:
     except EOFError:
         return {"error": "the transfer was cut off"}
     except Exception:
+        import traceback
+
         return {"error": f"inferfleet has a bug here. Please report:\n{traceback.format_exc()}"}
 
 
-def serve(verbs: Mapping[str, Callable[..., Any]]) -> None:
-    """Answer requests until the other end hangs up. A verb that has begun runs to its end."""
-    requests: queue.SimpleQueue[tuple[dict[str, Any], Payload] | None] = queue.SimpleQueue()
-    threading.Thread(target=_listen, args=(requests.put,), daemon=True).start()
-    for request, payload in iter(requests.get, None):
-        arguments = request["arguments"]
-        if request["size"] is not None:
-            arguments["payload"] = payload
-        finished = threading.Event()
-        threading.Thread(target=_beat, args=(finished,), daemon=True).start()
-        outcome = outcome_of(lambda: verbs[request["verb"]](**arguments))  # noqa: B023
-        with suppress(EOFError):
-            for _ in payload.blocks(payload.remaining):
-                pass
-        payload.taken.set()
-        finished.set()
-        _send(outcome)
+def serve(verbs: Mapping[str, Callable[..., Any]], aside: Collection[str] = ()) -> None:
+    """Answer requests until the other end hangs up. A verb that has begun runs to its end.
+
+    They are taken in order, except that each of those `aside` gets a thread.
+    """
+    in_order: queue.SimpleQueue[tuple[dict[str, Any], Payload] | None] = queue.SimpleQueue()
+
+    def hand_over(item: tuple[dict[str, Any], Payload] | None) -> None:
+        if item and item[0]["verb"] in aside:
+            threading.Thread(target=_answer, args=(verbs, *item), daemon=False).start()
+        else:
+            in_order.put(item)
+
+    threading.Thread(target=_listen, args=(hand_over,), daemon=True).start()
+    for item in iter(in_order.get, None):
+        _answer(verbs, *item)
+
+
+def _answer(
+    verbs: Mapping[str, Callable[..., Any]], request: dict[str, Any], payload: Payload
+) -> None:
+    _requests[threading.get_ident()] = request.get("id")
+    arguments = request["arguments"]
+    if request["size"] is not None:
+        arguments["payload"] = payload
+    finished = threading.Event()
+    threading.Thread(target=_beat, args=(finished,), daemon=True).start()
+    outcome = outcome_of(lambda: verbs[request["verb"]](**arguments))
+    with suppress(EOFError):
+        for _ in payload.blocks(payload.remaining):
+            pass
+    payload.taken.set()
+    finished.set()
+    _send(outcome)
+    del _requests[threading.get_ident()]
 
 
 def _listen(hand_over: Callable[[Any], None]) -> None:
@@ -133,6 +154,8 @@ def _beat(finished: threading.Event) -> None:
 
 
 def _send(message: dict[str, Any]) -> None:
+    of_main = _requests.get(threading.main_thread().ident)
+    message["id"] = _requests.get(threading.get_ident(), of_main)
     with _writing:
         try:
             sys.stdout.buffer.write(MARK + json.dumps(message).encode() + b"\n")

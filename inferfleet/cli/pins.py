@@ -29,7 +29,7 @@ from inferfleet.plan.locks import model_request, requests_of, runtime_request, t
 from inferfleet.plan.models import Model
 from inferfleet.plan.survey import SeenService, Survey
 from inferfleet.probe.layout import read_json
-from inferfleet.results.table import name_hosts
+from inferfleet.results.grouping import name_hosts
 from inferfleet.steps.pinning import check_local_conversion, pin_model, pin_runtime, with_shape
 
 

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+from collections.abc import Iterable
 
 from inferfleet.errors import SettingError
 
@@ -9,6 +10,7 @@ LOCAL = "@local"
 MAX_HOSTS = 1000
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,252}")
+_LAST_NUMBER = re.compile(r"(.*?)([0-9]{0,9})([^0-9]*)")
 _RANGE = re.compile(r"\[([0-9]{1,9})[-:]([0-9]{1,9})\]")
 
 
@@ -25,6 +27,25 @@ def expand_hosts(patterns: list[str]) -> list[str]:
         except ValueError as error:
             raise SettingError(str(error), index) from None
     return hosts
+
+
+def fold_hosts(hosts: Iterable[str]) -> list[tuple[str, int]]:
+    """The other way: as few patterns as keep the order, each with its number of hosts."""
+    runs: list[list[re.Match[str]]] = []
+    for name in filter(None, map(_LAST_NUMBER.fullmatch, hosts)):
+        if runs and name[0] == _next_in(runs[-1]):
+            runs[-1].append(name)
+        else:
+            runs.append([name])
+    return [
+        (f"{first[1]}[{first[2]}-{rest[-1][2]}]{first[3]}" if rest else first[0], 1 + len(rest))
+        for first, *rest in runs
+    ]
+
+
+def _next_in(run: list[re.Match[str]]) -> str | None:
+    before, digits, after = run[0].groups()
+    return digits and f"{before}{int(digits) + len(run):0{len(digits)}}{after}"
 
 
 def _expand(pattern: str, room: int) -> list[str]:

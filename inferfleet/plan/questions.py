@@ -30,6 +30,7 @@ def questions(
         },
         "driver": vendor and vendor.questions,
         "images": [str(image) for image in images if image and image.is_on_hosts],
+        "runs_images": any(images),
         "names": list(services),
         "firewall": any(ENGINES[s.engine].opens_ports or s.gateway for s in services.values()),
     }

@@ -17,13 +17,16 @@ def has_program(name: str) -> bool:
     return bool(shutil.which(name, path=SYSTEM_PATH))
 
 
-def container_engine(layout: Layout) -> str | None:
-    """The one that holds our images; else Podman, which needs no daemon, unless it is old."""
+def container_engine(layout: Layout, is_needed: bool = True) -> str | None:
+    """The one that holds our images; else Podman, which needs no daemon, unless it is old.
+
+    Asking Podman its age takes as long as the rest of a survey, so that is only done if need be.
+    """
     engines = [name for name in ("podman", "docker") if has_program(name)]
     used = finished_items(layout.root / "images")
     if held := [name for name in engines if name in used]:
         return held[0]
-    if len(engines) == 2 and has_old_podman():
+    if len(engines) == 2 and is_needed and has_old_podman():
         return "docker"
     return engines[0] if engines else None
 
@@ -35,7 +38,7 @@ def has_old_podman() -> bool:
 
 
 def our_images(layout: Layout) -> list[str]:
-    engine = container_engine(layout)
+    engine = container_engine(layout, is_needed=False)
     if not engine or not (layout.root / "images" / engine).exists():
         return []
     listed = ask([engine, "images", "--format={{.Repository}}:{{.Tag}}"])["output"].split()

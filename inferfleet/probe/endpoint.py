@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import errno
-import http.client
+import re
 import socket
-from contextlib import closing, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import TYPE_CHECKING
 
 from inferfleet.probe.layout import ServiceFolder, listens
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     import ssl
 
 HEALTH_TIMEOUT = 5
+MAX_HEADERS = 100
 
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
@@ -52,10 +54,18 @@ def endpoints(service: ServiceFolder) -> list[Endpoint]:
 
 def is_healthy(endpoint: Endpoint) -> bool:
     """Ask the health route, which runs no model, so this puts no load on a server."""
-    connection = http.client.HTTPConnection(endpoint.address, endpoint.port, HEALTH_TIMEOUT)
-    with suppress(OSError, http.client.HTTPException), closing(connection):
-        connection.request("GET", endpoint.health_route, headers=endpoint.headers)
-        return connection.getresponse().status == 200
+    # By hand, as importing http.client would take a fifth of a survey's time.
+    headers = {"Host": endpoint.authority, "Connection": "close", **endpoint.headers}
+    lines = [f"GET {endpoint.health_route} HTTP/1.1", *map(": ".join, headers.items()), "", ""]
+    # As bytes, it needs no codec for international names.
+    address = (endpoint.address.encode(), endpoint.port)
+    with suppress(OSError), socket.create_connection(address, HEALTH_TIMEOUT) as connection:  # type: ignore[arg-type]
+        connection.sendall("\r\n".join(lines).encode())
+        with connection.makefile("rb") as reply:
+            status = reply.readline(1000)
+            # A server logs an error if the rest of its head has nowhere to go.
+            all(line.strip() for line in islice(reply, MAX_HEADERS))
+        return bool(re.match(rb"HTTP/1\.[01] 200\b", status))
     return False
 
 

@@ -21,7 +21,9 @@ from inferfleet.probe.layout import (
 )
 
 
-def leftovers(layout: Layout, names: Sequence[str]) -> list[str]:
+def leftovers(
+    layout: Layout, names: Sequence[str], held_images: Sequence[str] | None = None
+) -> list[str]:
     """Paths below the root folder, and images as images/ITEM. Releases come last.
 
     Only what the services `names` have used or staged counts: an item that nothing uses may be
@@ -40,7 +42,8 @@ def leftovers(layout: Layout, names: Sequence[str]) -> list[str]:
         proofs = service.path.glob("proofs/*") if service.name in names else ()
         old = [p for p in proofs if read_json(p / "proof.json").get("release") not in kept] + old
     ours = {item for item in _stored(layout, names, dropped) if _name(item) not in needed}
-    images = (f"images/{item}" for item in our_images(layout))
+    held_images = our_images(layout) if held_images is None else held_images
+    images = (f"images/{item}" for item in held_images)
     staged = dropped | set(map(_name, ours))
     ours |= {image for image in images if _name(image) in staged - needed}
     return [*sorted(ours), *(str(path.relative_to(layout.root)) for path in old)]

@@ -57,7 +57,8 @@ async def wait_until_generating(
         except (_NotYet, http.HttpError) as error:
             reason = str(error)
             report(reason)
-            await asyncio.sleep(POLL_SECONDS)
+            # A quick engine is noticed at once, and a slow one is not pestered.
+            await asyncio.sleep(min(POLL_SECONDS, 0.01 + (timeout - left) / 20))
         except asyncio.TimeoutError:
             break
     raise Failure(

@@ -8,6 +8,7 @@ from typing import Any
 from inferfleet.probe.tally import Tally
 
 LATENCIES = ("ttft", "tpot", "itl", "e2el")
+UNSETTLED = "its latency was still falling when the warm-up ended"
 # MLPerf's, for Llama 2 70B as a server.
 USUAL_LIMITS = {"ttft_ms": 2000.0, "tpot_ms": 200.0}
 

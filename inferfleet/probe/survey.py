@@ -51,6 +51,7 @@ def survey(
     driver: dict[str, Any] | None = None,
     images: Sequence[str] = (),
     names: Sequence[str] = (),
+    runs_images: bool = True,
 ) -> dict[str, Any]:
     """`paths` are models and runtimes said to be on the host; `ports` are the ones we want.
 
@@ -60,19 +61,22 @@ def survey(
     stores = {store: finished_items(layout.root / store) for store in STORES}
     out_of_reach = [] if layout == Layout() else Layout().services()
     queries = (version_queries or {}).items()
+    running, held_images = survey_services(layout), our_images(layout)
+    # Finding a port's owner goes through every process, and ours need no finding.
+    taken = {port for port, problem in problems.items() if problem} - _own_ports(running)
     return {
         "root": str(layout.root),
         "supervisor": layout.supervisor,
         "installed": layout.lock_file.exists() or bool(layout.services()),
         "machine": {**_machine(), **({"cards": ask(card_query)} if card_query else {})},
-        "system": describe_system(layout, driver),
-        "stores": {**stores, "images": our_images(layout)},
+        "system": describe_system(layout, driver, runs_images),
+        "stores": {**stores, "images": held_images},
         "images": {name: image_id(layout, name) for name in images},
-        "leftovers": leftovers(layout, names),
+        "leftovers": leftovers(layout, names, held_images),
         "paths": {path: list_files(Path(path)) for path in paths},
         "port_problems": problems,
-        "port_owners": port_owners([port for port, problem in problems.items() if problem]),
-        **survey_services(layout),
+        "port_owners": port_owners(sorted(taken)),
+        **running,
         "deploying": deploying(layout),
         "system_services": [service.name for service in out_of_reach],
         "texts": {path: small_text(Path(path)) for path in texts},
@@ -87,6 +91,15 @@ def survey_services(layout: Layout) -> dict[str, Any]:
     return {
         "services": {service.name: _service(service) for service in layout.services()},
         "gateways": {gateway.path.name: describe_gateway(gateway) for gateway in layout.gateways()},
+    }
+
+
+def _own_ports(running: dict[str, Any]) -> set[int]:
+    return {
+        port
+        for service in running["services"].values()
+        for port, replica in zip(service["manifest"].get("ports", ()), service["replicas"])
+        if replica["answers"]
     }
 
 

@@ -33,7 +33,9 @@ DEVICES = (
 _SIGNING_KEYS = ("/var/lib/shim-signed/mok/MOK.der", "/var/lib/dkms/mok.pub")
 
 
-def describe_system(layout: Layout, driver: dict[str, Any] | None) -> dict[str, Any]:
+def describe_system(
+    layout: Layout, driver: dict[str, Any] | None, runs_images: bool = True
+) -> dict[str, Any]:
     """`driver` holds the arguments of `_driver_facts`, for a host that should have cards."""
     text = read_text(Path("/etc/os-release"))
     release = dict(re.findall(r"""^(\w+)=["']?([^"'\n]*)""", text, re.MULTILINE))
@@ -48,7 +50,8 @@ def describe_system(layout: Layout, driver: dict[str, Any] | None) -> dict[str, 
         "through_sudo": "SUDO_USER" in os.environ,
         "has_cgroup2": os.path.exists("/sys/fs/cgroup/cgroup.controllers"),
         "programs": list(filter(has_program, PROGRAMS)),
-        "container_engine": container_engine(layout),
+        "container_engine": container_engine(layout, runs_images),
+        "has_old_podman": bool(driver) and runs_images and has_old_podman(),
         **(_driver_facts(layout, manager, **driver) if driver else {}),
     }
 
@@ -91,7 +94,6 @@ def _driver_facts(
         "kernels": {kernel: _module_of(kernel, module) for kernel in _bootable_kernels()},
         "packages": installed_packages(manager, packages),
         "refuses_modules": _refuses_unsigned_modules(),
-        "has_old_podman": has_old_podman(),
         "closed_devices": [path for path in nodes if not _can_be_opened(layout, path)],
         "files": {path: _text(Path(path)) for path in paths},
         "answers": _ask_all(commands),

@@ -11,9 +11,10 @@ from rich.text import Text
 from inferfleet.errors import Failure
 from inferfleet.results.changes import ASSUMED_NOISE, BETTER, TOLERANCE, WORSE, Change, changes
 from inferfleet.results.figures import Fleetwide
+from inferfleet.results.grouping import name_hosts
 from inferfleet.results.reading import Measured, RunResults
 from inferfleet.results.setups import differences, grouped
-from inferfleet.results.table import name_hosts, new_table, one_line
+from inferfleet.results.table import new_table, one_line
 from inferfleet.results.verdicts import amount, verdict_on
 
 

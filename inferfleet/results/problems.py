@@ -9,7 +9,8 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from inferfleet.errors import Problem
-from inferfleet.results.table import name_hosts, plain
+from inferfleet.results.grouping import name_hosts
+from inferfleet.results.table import plain
 
 Problems = Mapping[str, Sequence[Problem]]
 

@@ -14,10 +14,11 @@ from inferfleet.probe.summary import LATENCIES
 from inferfleet.resources import RESOURCES
 from inferfleet.results.figures import Fleetwide
 from inferfleet.results.folder import REPORT, write_text, writing
+from inferfleet.results.grouping import name_hosts
 from inferfleet.results.reading import RunResults, reading
 from inferfleet.results.sections import Row, Section, sections
 from inferfleet.results.setups import differences, grouped
-from inferfleet.results.table import failure_lines, name_hosts, printable
+from inferfleet.results.table import failure_lines, printable
 from inferfleet.results.verdicts import verdict_on
 
 FORMS = {"html": REPORT, "md": "report.md", "csv": "report.csv"}

@@ -22,6 +22,8 @@ class Standing:
     proof: dict[str, Any] = field(default_factory=dict)
     # The run's folder that holds this service's results.
     results: Path | None = None
+    # Seconds for which this run kept it from requests: "until_ready" and "until_proved".
+    out_of_service: dict[str, float] = field(default_factory=dict)
 
     @property
     def figures(self) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The reports of `status` and `history`, as tables or as JSON."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from rich.table import Column
 from rich.text import Text
 
 from inferfleet.plan.drift import Drift
+from inferfleet.results.grouping import alike, name_hosts, spread
 from inferfleet.results.table import failure_lines, new_table, one_line, plain, state_cell
 
 STATUS_FORMAT = 1
@@ -77,16 +78,24 @@ class Status:
         return json.dumps({"format": STATUS_FORMAT, **asdict(self)}, indent=2)
 
 
-def print_status(console: Console, status: Status) -> None:
+def print_status(console: Console, status: Status, grouped: bool = False) -> None:
+    def look(row: ReplicaStatus) -> Hashable:
+        same = (row.service, row.replica, row.release, row.state, row.restarts, row.answer)
+        return same if grouped else id(row)
+
     names = (Column(name, overflow="fold") for name in ("host", "service", "release", "state"))
     numbers = (Column(name, justify="right") for name in ("replica", "up", "restarts", "tokens/s"))
     table = new_table(*names, *numbers, Column("answer", overflow="fold"))
-    for row in status.replicas:
-        cells = (row.replica, _span(row.uptime_seconds), row.restarts)
+    for group in alike(status.replicas, look):
+        row, hosts = group[0], name_hosts([one.host for one in group])
+        uptimes = [one.uptime_seconds for one in group if one.uptime_seconds is not None]
+        rates = [one.host_throughput for one in group if one.host_throughput and not one.replica]
         table.add_row(
-            *(Text(row.host), Text(row.service), Text(row.release or "-"), state_cell(row.state)),
-            *("-" if cell is None else str(cell) for cell in cells),
-            f"{row.host_throughput:,.1f}" if row.host_throughput and not row.replica else "-",
+            *(Text(hosts), Text(row.service), Text(row.release or "-"), state_cell(row.state)),
+            "-" if row.replica is None else str(row.replica),
+            spread(uptimes, _span),
+            "-" if row.restarts is None else str(row.restarts),
+            spread(rates, "{:,.1f}".format),
             Text(one_line(row.answer or "-", SHOWN_ANSWER)),
         )
     for door in status.gateways:
@@ -126,9 +135,7 @@ def print_history(console: Console, entries: Sequence[Mapping[str, Any]]) -> Non
     console.print(table if entries else "These hosts have recorded nothing yet.")
 
 
-def _span(seconds: float | None) -> str | None:
-    if seconds is None:
-        return None
+def _span(seconds: float) -> str:
     units = (("d", 86_400), ("h", 3600), ("m", 60))
     whole = (f"{seconds // size:.0f}{unit}" for unit, size in units if seconds >= 2 * size)
     return next(whole, f"{seconds:.0f}s")

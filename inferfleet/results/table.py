@@ -2,7 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, TextIO
 
 from rich import box
@@ -11,14 +11,15 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from inferfleet.probe.summary import throughput
+from inferfleet.results.grouping import alike, name_hosts, spread
 from inferfleet.results.standing import Standing
 
-MAX_NAMED_HOSTS = 5
 # A file or a pipe has no edge to fold at.
 UNFOLDED = 1000
 
+_MEASURABLE = ("serving", "done")
 _COLOURS = {
-    **dict.fromkeys(("serving", "done"), "green"),
+    **dict.fromkeys(_MEASURABLE, "green"),
     **dict.fromkeys(("stopped", "removed", "batch running", "batch ended"), "cyan"),
     **dict.fromkeys(("trial running", "trial ended"), "cyan"),
     **dict.fromkeys(("not installed", "paused"), "yellow"),
@@ -35,8 +36,11 @@ def plain_console(file: TextIO) -> Console:
     return Console(file=file, width=width, highlight=False, markup=False, emoji=False)
 
 
-def print_standings(console: Console, standings: Sequence[Standing]) -> None:
-    table = _table(standings)
+def print_standings(console: Console, standings: Sequence[Standing], grouped: bool = False) -> None:
+    def look(row: Standing) -> Hashable:
+        return (row.service, row.release, row.state, row.results) if grouped else id(row)
+
+    table = _table(alike(standings, look))
     unbounded = console.options.update_width(10 * console.width)
     if console.measure(table, options=unbounded).maximum <= console.width:
         console.print(table)
@@ -58,23 +62,24 @@ def state_cell(state: str) -> Text:
     return Text(state, style=_COLOURS.get(state, "red"))
 
 
-def _table(standings: Sequence[Standing]) -> Table:
+def _table(groups: Sequence[Sequence[Standing]]) -> Table:
     table = new_table(
         *(Column(name, overflow="fold") for name in ("host", "service", "release", "state")),
         Column("tokens/s", justify="right", no_wrap=True),
         Column("first token", justify="right"),
         Column("results"),
     )
-    for standing in standings:
-        is_shown = standing.is_measured and standing.state in ("serving", "done")
-        figures = standing.figures if is_shown else {}
+    for group in groups:
+        standing = group[0]
+        shown = [row.figures for row in group if row.is_measured and row.state in _MEASURABLE]
+        waits = [figures["median_ttft_ms"] for figures in shown if "median_ttft_ms" in figures]
         table.add_row(
-            Text(standing.host),
+            Text(name_hosts([row.host for row in group])),
             Text(standing.service),
             Text(standing.release or "-"),
             state_cell(standing.state),
-            f"{tokens_per_second(figures):,.1f}" if figures else "-",
-            f"{figures['median_ttft_ms']:,.0f} ms" if "median_ttft_ms" in figures else "-",
+            spread(list(map(tokens_per_second, shown)), "{:,.1f}".format),
+            spread(waits, "{:,.0f}".format) + " ms" * bool(waits),
             Text(str(standing.results or "-")),
         )
     return table
@@ -112,11 +117,6 @@ def failure_lines(failures: Mapping[str, str]) -> Iterator[str]:
         hosts_by_cause.setdefault(cause, []).append(host)
     for cause, hosts in hosts_by_cause.items():
         yield _CONTROL.sub("", f"{name_hosts(hosts)}: {cause}")
-
-
-def name_hosts(hosts: Sequence[str]) -> str:
-    more = len(hosts) - MAX_NAMED_HOSTS
-    return ", ".join(hosts[:MAX_NAMED_HOSTS]) + (f" and {more} more" if more > 0 else "")
 
 
 def printable(text: str) -> str:

@@ -7,12 +7,12 @@ from typing import Any
 from rich.console import Console
 
 from inferfleet.probe.noise import CONFIDENCE
-from inferfleet.probe.summary import throughput
+from inferfleet.probe.summary import UNSETTLED, throughput
 from inferfleet.results.figures import Fleetwide, margin
+from inferfleet.results.grouping import name_hosts
 from inferfleet.results.reading import Measured, RunResults
-from inferfleet.results.table import name_hosts, one_line
+from inferfleet.results.table import one_line
 
-UNSETTLED = "its latency was still falling when the warm-up ended"
 # A p99 of fewer is little more than the maximum.
 FEW_SAMPLES = 100
 

@@ -1,55 +1,56 @@
-"""The steps that playbooks are made of. They mix freely with stock pyinfra operations."""
+"""The steps that playbooks are made of. They mix freely with stock pyinfra operations.
 
-from inferfleet.errors import Failure
-from inferfleet.steps.batching import check_batch, run_batch
-from inferfleet.steps.benching import run_bench
-from inferfleet.steps.checking import check, report_problems
-from inferfleet.steps.collecting import collect_all
-from inferfleet.steps.drivers import install_driver, stage_driver
-from inferfleet.steps.inventory import load_inventory
-from inferfleet.steps.lifecycle import remove, require_serving, stop
-from inferfleet.steps.proving import benchmark, check_answers, warm_up
-from inferfleet.steps.pruning import prune
-from inferfleet.steps.restarting import restart, roll_back
-from inferfleet.steps.results import collect
-from inferfleet.steps.rollout import roll_out
-from inferfleet.steps.run import HostPlan
-from inferfleet.steps.server import Server
-from inferfleet.steps.staging import fetch_models, install_runtimes, write_releases
-from inferfleet.steps.status import report_history, report_status
-from inferfleet.steps.surveying import survey
-from inferfleet.steps.tuning import check_tuning, tune
+Each is imported when it is first used, so that a run pays for its own steps alone. __init__.pyi
+lists them again, for editors and mypy.
+"""
 
-__all__ = [
-    "Failure",
-    "HostPlan",
-    "Server",
-    "benchmark",
-    "check",
-    "check_answers",
-    "check_batch",
-    "check_tuning",
-    "collect",
-    "collect_all",
-    "fetch_models",
-    "install_driver",
-    "install_runtimes",
-    "load_inventory",
-    "prune",
-    "remove",
-    "report_history",
-    "report_problems",
-    "report_status",
-    "require_serving",
-    "restart",
-    "roll_back",
-    "roll_out",
-    "run_batch",
-    "run_bench",
-    "stage_driver",
-    "stop",
-    "survey",
-    "tune",
-    "warm_up",
-    "write_releases",
-]
+import gc
+import sys
+from importlib import import_module
+from typing import Any
+
+_BY_MODULE = {
+    "errors": "Failure",
+    "steps.batching": "check_batch run_batch",
+    "steps.benching": "run_bench",
+    "steps.checking": "check report_problems",
+    "steps.collecting": "collect_all",
+    "steps.drivers": "install_driver stage_driver",
+    "steps.inventory": "load_inventory",
+    "steps.lifecycle": "remove require_serving stop",
+    "steps.preparing": "stage",
+    "steps.proving": "benchmark check_answers warm_up",
+    "steps.pruning": "prune",
+    "steps.restarting": "restart roll_back",
+    "steps.results": "collect",
+    "steps.rollout": "roll_out",
+    "steps.run": "HostPlan",
+    "steps.server": "Server",
+    "steps.staging": "fetch_models install_runtimes write_releases",
+    "steps.status": "report_history report_status",
+    "steps.surveying": "survey",
+    "steps.tuning": "check_tuning tune",
+}
+_MODULES = {name: module for module, names in _BY_MODULE.items() for name in names.split()}
+__all__ = sorted(_MODULES)
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    was_collecting, wrote_none = gc.isenabled(), sys.dont_write_bytecode
+    # Imports leave no garbage to find. And pyinfra turns bytecode off, so after an installer that
+    # compiles none, every run would.
+    gc.disable()
+    sys.dont_write_bytecode = bool(sys.flags.dont_write_bytecode)
+    try:
+        globals()[name] = getattr(import_module(f"inferfleet.{_MODULES[name]}"), name)
+    finally:
+        sys.dont_write_bytecode = wrote_none
+        if was_collecting:
+            gc.enable()
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

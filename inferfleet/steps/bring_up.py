@@ -116,13 +116,15 @@ class Task(Move):
         if self.needs_proof:
             self._begin_proof()
         await_ready(server)
+        slot.note_outage("until_ready")
         if self.needs_proof:
             standing.state = "unproven"
             for name, step in zip(self.step_names, self.prove, strict=True):
                 with server.plan.timed(name.replace("_", " ")), gate(name):
                     _pass_through(step, server)
-            slot.call("set_proof", release=deployment.release.id, proof=server.proof)
-            slot.note("passed")
+            with server.plan.timed("store the proof"):
+                slot.call("set_proof", release=deployment.release.id, proof=server.proof)
+                slot.note("passed")
         standing.state = "serving"
         slot.admit()
 

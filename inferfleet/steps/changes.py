@@ -8,7 +8,7 @@ from pyinfra.api import FunctionCommand, Host, State, operation
 from pyinfra.api.operation import OperationMeta
 
 from inferfleet.errors import Failure
-from inferfleet.results.table import name_hosts
+from inferfleet.results.grouping import name_hosts
 from inferfleet.steps.run import HostPlan, Run
 
 Action = Callable[[], object]
@@ -24,7 +24,7 @@ class Change:
 def apply(plan: HostPlan, name: str, changes: Sequence[Change]) -> OperationMeta:
     """Add the operation `name`, which makes `changes` in order, under the host's lock."""
     announce(plan, [change.description for change in changes])
-    return add_operation(plan, name, lambda: [partial(_make, plan, name, c) for c in changes])
+    return add_operation(plan, name, lambda: [partial(make, plan, name, [c]) for c in changes])
 
 
 def announce(plan: HostPlan, descriptions: Sequence[str]) -> None:
@@ -72,12 +72,13 @@ def call_off_after_failure(run: Run, state: State) -> bool:
     return bool(failed)
 
 
-def _make(plan: HostPlan, phase: str, change: Change) -> None:
-    plan.host.log(change.description)
-    plan.run.worth_recording |= plan.run.goal in ("serve", "install drivers")
-    plan.agent.lock()
-    try:
+def make(plan: HostPlan, phase: str, changes: Iterable[Change]) -> None:
+    for change in changes:
+        plan.host.log(change.description)
+        plan.run.worth_recording |= plan.run.goal in ("serve", "install drivers")
         with plan.timed(phase.lower()):
-            change.make()
-    except (Failure, OSError) as failure:
-        raise Failure(f"cannot {change.description}: {failure}") from None
+            plan.agent.lock()
+            try:
+                change.make()
+            except (Failure, OSError) as failure:
+                raise Failure(f"cannot {change.description}: {failure}") from None

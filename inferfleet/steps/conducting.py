@@ -12,7 +12,7 @@ from inferfleet.errors import Failure
 from inferfleet.plan.rollback import Way, awaits_closing, ended
 from inferfleet.plan.survey import SeenService
 from inferfleet.plan.waves import waves
-from inferfleet.results.table import name_hosts
+from inferfleet.results.grouping import name_hosts
 from inferfleet.steps.changes import add_operation, announce
 from inferfleet.steps.drivers import running_driver
 from inferfleet.steps.gateways import doors, dropped_gateways
@@ -126,6 +126,7 @@ class Conductor:
             return
         planned, retreat = self._waves(), Retreat(run, self.involved, self.due)
         for number, wave in enumerate(planned, 1):
+            run.clock.begin(f"wave {number}")
             if len(planned) > 1:
                 run.say(
                     f"Wave {number} of {len(planned)}: {name_hosts([p.host.name for p in wave])}"
@@ -134,8 +135,10 @@ class Conductor:
             # A release may pass its gates, and then fall at its first real request.
             on_each(_require_steady, [p for p in self.involved if p.host.name not in run.failures])
             if run.failures:
+                run.clock.begin("go back")
                 retreat.carry_out(self.doors)
                 return
+        run.clock.begin("close the rollout")
         self._finish()
 
     def _waves(self) -> list[list[HostPlan]]:
@@ -149,6 +152,7 @@ class Conductor:
         on_each(_claim, dict.fromkeys([*self.involved, *(door.plan for door in self.doors)]))
         if self.run.failures:
             return
+        on_each(lambda plan: plan.agent.call("expect_jobs"), self.due)
         on_each(self._tidy, self.involved)
         for door in self.doors:
             at_door(door, door.open)

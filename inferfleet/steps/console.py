@@ -4,22 +4,34 @@ import logging
 import os
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import gevent
 import pyinfra
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.progress import BarColumn, Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 from rich.table import Column
 from rich.text import Text
 
+from inferfleet.results.grouping import FEW_HOSTS, HeldLines
+
+HOLD_SECONDS = 3
 # Without a terminal, a long step says how it is doing this often.
 QUIET_SECONDS = 10
 
 console = Console(stderr=True, highlight=False, markup=False, emoji=False)
 
-_bars = Progress(
+
+class _Bars(Progress):
+    def get_renderables(self) -> Iterable[RenderableType]:
+        """Those that have been at it longest."""
+        yield self.make_tasks_table(self.tasks[:FEW_HOSTS])
+        if len(self.tasks) > FEW_HOSTS:
+            yield f"  and {len(self.tasks) - FEW_HOSTS} more"
+
+
+_bars = _Bars(
     SpinnerColumn(),
     TimeElapsedColumn(),
     BarColumn(bar_width=12),
@@ -34,24 +46,44 @@ Report = Callable[..., None]
 
 
 class Log(logging.Handler):
-    """Prints above the bars, and keeps errors, which pyinfra reports nowhere else."""
+    """Prints above the bars, and keeps errors, which pyinfra reports nowhere else.
 
-    def __init__(self) -> None:
+    What the hosts of `crowd` say alike within a moment becomes one line.
+    """
+
+    def __init__(self, crowd: Sequence[str] = ()) -> None:
         super().__init__()
         self.errors: list[str] = []
+        self._held = HeldLines(crowd)
+        self._timer: gevent.Greenlet[..., None] | None = None
 
     def emit(self, record: logging.LogRecord) -> None:
         if record.levelno >= logging.ERROR:
             self.errors.append(Text.from_ansi(record.getMessage()).plain)
+        if "-->" in record.getMessage():
+            # pyinfra prints the blank line above a heading as it formats that.
+            self.flush()
         # pyinfra counts a step as one command, and so says that a failed one has done nothing.
         line = self.format(record).replace("Error: executed 0 commands", "Failed")
-        console.print(Text.from_ansi(line), soft_wrap=True)
+        if self._held.hold(line):
+            self._timer = self._timer or gevent.spawn_later(HOLD_SECONDS, self.flush)
+        else:
+            self.flush()
+            _print(line)
+
+    def flush(self) -> None:
+        for line in self._held.release():
+            _print(line)
 
 
-def take_over_log() -> Log:
+def _print(line: str) -> None:
+    console.print(Text.from_ansi(line), soft_wrap=True)
+
+
+def take_over_log(crowd: Sequence[str] = ()) -> Log:
     # pyinfra's spinner would erase the bars, and they its log lines.
     os.environ["PYINFRA_PROGRESS"] = "off"
-    log = Log()
+    log = Log(crowd)
     log.setFormatter(pyinfra.logger.handlers[0].formatter)
     pyinfra.logger.handlers = [log]
     # With no handler, its thread prints a traceback for each try at a host that is booting.

@@ -19,12 +19,16 @@ from inferfleet.steps.staging import try_runtime, write_release
 
 def stage_driver(plan: HostPlan) -> OperationMeta:
     """Install the driver on an idle host, and download it to one that serves."""
+    return apply(plan, "Stage the driver", driver_changes(plan))
+
+
+def driver_changes(plan: HostPlan) -> list[Change]:
     driver, changes = driver_of(plan), []
     if driver and driver.needs_install and is_serving(plan):
         changes.append(Change(f"download driver {driver.wanted}", partial(_prepare_swap, plan)))
     elif driver and driver.needs_install:
         changes.append(Change(_installing(driver), partial(_install_and_replan, plan)))
-    return apply(plan, "Stage the driver", changes + _settling(plan, driver))
+    return changes + _settling(plan, driver)
 
 
 def install_driver(plan: HostPlan) -> OperationMeta:

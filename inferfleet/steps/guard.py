@@ -3,6 +3,7 @@
 Left alone, pyinfra exits with 0 after Ctrl-C, and after an answer other than Enter at its prompt.
 """
 
+import gc
 import signal
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,9 +15,11 @@ from pyinfra.api.exceptions import PyinfraError
 from pyinfra.api.state import StateStage
 
 from inferfleet.errors import Failure
+from inferfleet.steps.bastions import share_bastions
 from inferfleet.steps.console import Log, clear_bars, take_over_log
 from inferfleet.steps.recording import record_run
 from inferfleet.steps.run import Refusal, Run
+from inferfleet.steps.shortcuts import take_shortcuts
 from inferfleet.steps.summary import (
     show_history,
     show_problems,
@@ -35,12 +38,16 @@ _AFTER_INTERRUPTION: dict[str | None, str] = {
 @contextmanager
 def guard(run: Run) -> Iterator[None]:
     """Encloses all that pyinfra does after loading the inventory, its exit included."""
-    log = take_over_log()
+    log = take_over_log(run.hosts if run.is_crowded else ())
     _handle_signals(run)
+    take_shortcuts()
+    share_bastions()
     # Without -y pyinfra would ask whether to go on after each failure, even under --dry.
     state.should_raise_failed_hosts = None
     config.FAIL_PERCENT = run.options["fail_percent"]
     ending: BaseException | None = None
+    # What has been imported stays, so there is no garbage to look for in it.
+    gc.freeze()
     try:
         yield
     except BaseException as error:
@@ -48,9 +55,13 @@ def guard(run: Run) -> Iterator[None]:
     finally:
         run.tasks.kill(timeout=5)
         clear_bars()
+        log.flush()
         for plan in (*run.plans.values(), *run.outsiders):
             plan.agent.close()
-    raise SystemExit(_conclude(run, log, ending))
+    status = _conclude(run, log, ending)
+    # Or Python would go through every object once more, only to exit.
+    gc.freeze()
+    raise SystemExit(status)
 
 
 def _handle_signals(run: Run) -> None:

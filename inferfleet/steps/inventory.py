@@ -12,7 +12,7 @@ from inferfleet.fleet import LOCAL, Fleet, FleetFile, fleet_path, load_fleet
 from inferfleet.plan.checks import check_fleet
 from inferfleet.steps.guard import guard
 from inferfleet.steps.run import Run
-from inferfleet.steps.ssh import host_data
+from inferfleet.steps.ssh import allow_connections, host_data
 
 
 def load_inventory() -> dict[str, list[Any]]:
@@ -26,10 +26,12 @@ def load_inventory() -> dict[str, list[Any]]:
         # Known from the start, so that `check` reports even when no host answers.
         run.report = run.asks_for("problems")
         _refuse_prompt_without_terminal(run)
+        allow_connections(len(run.hosts))
         everyone = [(name, _data(file, name, run)) for name in file.fleet.hosts]
     except Failure as failure:
         raise SystemExit(str(failure)) from None
     Run.current = run
+    run.clock.begin("connect")
     context.with_resource(guard(run))
     run.warn(warnings)
     return {"all": everyone} | {name: group.hosts for name, group in file.fleet.groups.items()}

@@ -3,8 +3,6 @@
 from itertools import count
 from typing import Any
 
-import gevent
-
 from inferfleet.steps.console import progress
 from inferfleet.steps.run import HostPlan
 
@@ -15,9 +13,4 @@ def run_job(plan: HostPlan, name: str, doing: str, **job: Any) -> Any:
     """`job` has the `task`, its `arguments`, and the `restarts`, `timeout` and `failures`."""
     job["id"] = f"{plan.run.id}/{next(_numbers)}"
     with progress(f"[{plan.host.name}] {name}: {doing}") as report:
-        # Other hosts are drained through this one's link, and cannot wait an hour for it.
-        while plan.gateways and not plan.agent.call(
-            "attend", None, report, name=name, job=job, seconds=0
-        ):
-            gevent.sleep(0.01)
         return plan.agent.call("follow", report=report, name=name, job=job)

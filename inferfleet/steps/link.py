@@ -5,13 +5,17 @@ import socket
 import subprocess
 from collections import deque
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
+from itertools import count
 from typing import Any
 
+import gevent
 import paramiko
 from gevent.lock import Semaphore
+from gevent.queue import Queue
 
+from inferfleet.agent.verbs import ASIDE
 from inferfleet.agent.wire import MARK
 from inferfleet.errors import Failure
 from inferfleet.steps.console import Report
@@ -35,6 +39,13 @@ class Payload:
     blocks: Iterable[bytes]
 
 
+def tune_transport(transport: paramiko.Transport) -> None:
+    # Saves a delayed acknowledgement per request. Behind a bastion there is no socket.
+    if isinstance(transport.sock, socket.socket):
+        transport.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    transport.set_keepalive(15)
+
+
 class Link:
     def __init__(
         self, stream: socket.socket | paramiko.Channel, process: "subprocess.Popen[bytes] | None"
@@ -42,7 +53,11 @@ class Link:
         self.stream = stream
         self.process = process
         self._buffer = bytearray()
-        self._sending = Semaphore()
+        self._sending, self._turn = Semaphore(), Semaphore()
+        # The replies to each request that has no outcome yet. They are read while there is one.
+        self._inboxes: dict[int, Queue[dict[str, Any] | LinkLost]] = {}
+        self._reader: gevent.Greenlet[..., None] | None = None
+        self._ids = count()
         self._stray_output: deque[str] = deque(maxlen=10)
         stream.settimeout(SILENCE_SECONDS)
 
@@ -61,10 +76,7 @@ class Link:
     @classmethod
     def over_ssh(cls, transport: paramiko.Transport, command: str) -> "Link":
         try:
-            # Saves a delayed acknowledgement per request. Behind a bastion there is no socket.
-            if isinstance(transport.sock, socket.socket):
-                transport.sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            transport.set_keepalive(15)
+            tune_transport(transport)
             channel = transport.open_session(timeout=SILENCE_SECONDS)
             channel.set_combine_stderr(True)
             channel.exec_command(command)
@@ -80,19 +92,19 @@ class Link:
         report: Report | None = None,
         take_piece: Callable[[Any], None] | None = None,
     ) -> Any:
-        request = {"verb": verb, "arguments": arguments, "size": payload and payload.size}
-        with self._sending:
-            self.send(json.dumps(request).encode() + b"\n")
-            for block in payload.blocks if payload else ():
-                self.send(block)
-        while "result" not in (reply := self._reply()):
-            if "error" in reply:
-                raise Failure(reply["error"])
-            if report and "progress" in reply:
-                report(*reply["progress"])
-            if take_piece and "piece" in reply:
-                take_piece(reply["piece"])
-        return reply["result"]
+        """Calls take turns, but for the verbs that the agent answers aside."""
+        number, inbox = next(self._ids), Queue[dict[str, Any] | LinkLost]()
+        size = payload and payload.size
+        request = {"id": number, "verb": verb, "arguments": arguments, "size": size}
+        with nullcontext() if verb in ASIDE else self._turn:
+            try:
+                with self._sending:
+                    self._inboxes[number] = inbox
+                    self._reader = self._reader or gevent.spawn(self._sort_replies)
+                    self._send_request(request, payload)
+                return _outcome(inbox, report, take_piece)
+            finally:
+                self._inboxes.pop(number, None)
 
     def send(self, data: bytes) -> None:
         try:
@@ -101,6 +113,8 @@ class Link:
             raise self._lost() from None
         except _LINK_ERRORS:
             # Whatever the other end said before it went explains more than a broken pipe does.
+            if self._reader:
+                self._reader.join()
             while True:
                 self._reply()
 
@@ -117,6 +131,31 @@ class Link:
         if self.process:
             with suppress(subprocess.TimeoutExpired):
                 self.process.wait(timeout=1)
+
+    def _send_request(self, request: dict[str, Any], payload: Payload | None) -> None:
+        try:
+            self.send(json.dumps(request).encode() + b"\n")
+            for block in payload.blocks if payload else ():
+                self.send(block)
+        except BaseException:
+            # The other end would take the next request for the rest of this one.
+            self.close()
+            raise
+
+    def _sort_replies(self) -> None:
+        try:
+            while self._inboxes:
+                reply = self._reply()
+                if (inbox := self._inboxes.get(reply["id"])) is None:
+                    continue
+                inbox.put(reply)
+                if "result" in reply or "error" in reply:
+                    del self._inboxes[reply["id"]]
+                # Or the pieces of a long answer would pile up.
+                gevent.sleep(0)
+        except LinkLost as lost:
+            for inbox in self._inboxes.values():
+                inbox.put(lost)
 
     def _reply(self) -> dict[str, Any]:
         while True:
@@ -145,3 +184,20 @@ class Link:
         if self._stray_output:
             return LinkLost("the connection ended with: " + "\n".join(self._stray_output))
         return LinkLost("the connection was lost.")
+
+
+def _outcome(
+    inbox: "Queue[dict[str, Any] | LinkLost]",
+    report: Report | None,
+    take_piece: Callable[[Any], None] | None,
+) -> Any:
+    while not isinstance(reply := inbox.get(), LinkLost):
+        if "result" in reply:
+            return reply["result"]
+        if "error" in reply:
+            raise Failure(reply["error"])
+        if report and "progress" in reply:
+            report(*reply["progress"])
+        if take_piece and "piece" in reply:
+            take_piece(reply["piece"])
+    raise reply

@@ -23,7 +23,7 @@ from inferfleet.plan.drivers import Driver
 from inferfleet.plan.preview import hardware_of
 from inferfleet.plan.releases import Blueprint
 from inferfleet.plan.runtimes import plan_environment
-from inferfleet.results.table import name_hosts
+from inferfleet.results.grouping import name_hosts
 from inferfleet.steps.finding_models import find_model
 from inferfleet.steps.locking import accelerator_of, runtime_pin
 from inferfleet.steps.run import HostPlan, Refusal, Run

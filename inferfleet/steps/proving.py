@@ -9,8 +9,7 @@ from inferfleet.plan.speed import Baseline, findings, is_worth_repeating
 from inferfleet.probe.answers import complaint, judge, known_words, loops, quoted, texts_of
 from inferfleet.probe.asking import garble_complaint, show_samples
 from inferfleet.probe.logs import mask
-from inferfleet.probe.summary import throughput
-from inferfleet.results.verdicts import UNSETTLED
+from inferfleet.probe.summary import UNSETTLED, throughput
 from inferfleet.steps.baselines import as_baseline, stored_baseline
 from inferfleet.steps.gates import GateFailure, gate
 from inferfleet.steps.server import Server

@@ -1,15 +1,12 @@
 """Writes a run's run.json, and then its report."""
 
 from contextlib import suppress
-from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from inferfleet.errors import Failure
 from inferfleet.results.folder import RESULTS, write_run
-from inferfleet.results.reading import read_run
-from inferfleet.results.report import write_reports
 from inferfleet.steps.agent import operator
 from inferfleet.steps.planning import hardware_on
 from inferfleet.steps.run import HostPlan, Run
@@ -18,14 +15,20 @@ from inferfleet.steps.run import HostPlan, Run
 def record_run(run: Run, failed: bool) -> None:
     if not run.worth_recording:
         return
+    # Imported here so that a run with nothing to do does not pay for them.
+    from inferfleet.results.reading import read_run
+    from inferfleet.results.report import write_reports
+
     outcome = "interrupted" if run.interrupted_by else "failed" if failed else "succeeded"
+    seconds = run.clock.now
     record = {
         "inferfleet": version("inferfleet"),
         "fleet": str(run.file.path),
         "playbooks": [Path(playbook).name for playbook in run.options["operations"]],
         "operator": operator(),
         "started": run.started.isoformat(timespec="seconds"),
-        "seconds": round((datetime.now(UTC) - run.started).total_seconds(), 3),
+        "seconds": seconds,
+        "phases": run.clock.phases(until=seconds),
         "outcome": outcome,
         "hosts": {
             host: _host_record(run, host) for host in dict.fromkeys([*run.hosts, *run.failures])
@@ -52,6 +55,7 @@ def _host_record(run: Run, host: str) -> dict[str, Any]:
         "machine": plan and plan.seen.machine,
         "supervisor": plan and plan.seen.supervisor,
         "seconds": plan and plan.seconds,
+        "timeline": plan and sorted(plan.timeline, key=lambda span: span["began"]),
         "bytes_from": plan and dict(+plan.received),
         "services": {
             standing.service: {
@@ -62,6 +66,7 @@ def _host_record(run: Run, host: str) -> dict[str, Any]:
                 **{key: standing.manifest.get(key) for key in ("engine", "runtime", "model")},
                 "cards": standing.manifest.get("cards", []),
                 "packages": standing.packages,
+                "out_of_service": standing.out_of_service or None,
                 "results": standing.results and standing.results.name,
             }
             for standing in run.standings.values()

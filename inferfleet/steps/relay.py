@@ -1,9 +1,10 @@
 """Gets a parcel to each host by the cheapest way: its own download, another host, the controller.
 
 The controller sends one copy. Each host that has the parcel then serves one other at a time, so
-the number of copies doubles with each round.
+the number of copies doubles with each round. A source that is kept busy takes on a second host.
 """
 
+from collections import Counter
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,7 +14,6 @@ from gevent.event import Event
 from inferfleet.errors import Failure
 from inferfleet.fleet import LOCAL
 from inferfleet.steps.console import progress
-from inferfleet.steps.credential import new_credential
 from inferfleet.steps.link import LinkLost
 from inferfleet.steps.run import HostPlan
 from inferfleet.steps.ssh import address_of
@@ -21,6 +21,10 @@ from inferfleet.steps.transfer import Parcel, upload
 
 # After so many hosts have failed to serve it, a host turns to the controller.
 MAX_REFUSALS = 2
+# After so long without a free source, a host shares one.
+PATIENCE_SECONDS = 10
+# A second copy from the controller would only halve the speed of the first, unless that crawls.
+CRAWL_BYTES_PER_SECOND = 10**6
 
 
 def deliver(plan: HostPlan, service: str, parcel: Parcel) -> None:
@@ -37,10 +41,11 @@ def deliver(plan: HostPlan, service: str, parcel: Parcel) -> None:
 @dataclass(eq=False)
 class _Relay:
     parcel: Parcel
-    # The hosts that have it, and those of them that are sending it now.
+    # The hosts that have it, and to how many each is sending it now.
     holders: list[HostPlan]
-    sending: set[HostPlan] = field(default_factory=set)
-    uploads: int = 0
+    sending: Counter[HostPlan] = field(default_factory=Counter)
+    # The hosts that the controller is sending it to, each with its count of bytes at the start.
+    uploads: dict[HostPlan, int] = field(default_factory=dict)
     changed: Event = field(default_factory=Event)
 
     @classmethod
@@ -66,40 +71,55 @@ class _Relay:
 
     def _wait_for_source(self, plan: HostPlan, refused: set[HostPlan]) -> HostPlan | None:
         """A host that is free to send, or None for the controller."""
+        is_impatient = crawls = False
         while plan.host.name != LOCAL and len(refused) < MAX_REFUSALS:
-            able = [holder for holder in self.holders if holder not in refused]
-            if free := [holder for holder in able if holder not in self.sending]:
+            able = [one for one in self.holders if one not in refused and not one.may_reboot]
+            if free := [holder for holder in able if self.sending[holder] <= is_impatient]:
                 return free[-1]
-            if not able and not self.uploads:
+            if not able and len(self.uploads) <= crawls:
                 break
-            self.changed.wait()
+            sent = self._uploaded()
+            is_impatient = not self.changed.wait(PATIENCE_SECONDS)
+            # Before its first byte, the controller may still be downloading the parcel.
+            speed = (self._uploaded() - sent) / PATIENCE_SECONDS
+            crawls = is_impatient and sent > 0 and speed < CRAWL_BYTES_PER_SECOND
         return None
+
+    def _uploaded(self) -> int:
+        return sum(plan.received["controller"] - start for plan, start in self.uploads.items())
 
     def _pull(self, plan: HostPlan, holder: HostPlan) -> None:
         run, name = plan.run, holder.host.name
-        self.sending.add(holder)
+        self.sending[holder] += 1
         try:
-            credential = run.once("credential", new_credential)
+            credential = run.once("credential", _new_credential)
             if port := run.once(("share", name), partial(_share, holder, credential)):
                 source = {"address": address_of(name), "port": port, "credential": credential}
                 _try(plan, self.parcel, name, "pull", **source)
         finally:
-            self.sending.remove(holder)
+            self.sending[holder] -= 1
             self._wake()
 
     def _upload(self, plan: HostPlan) -> None:
-        self.uploads += 1
+        self.uploads[plan] = plan.received["controller"]
         try:
             upload(plan, self.parcel)
             plan.agent.call("finish", **self.parcel.where)
             self._enrol(plan)
         finally:
-            self.uploads -= 1
+            del self.uploads[plan]
             self._wake()
 
     def _wake(self) -> None:
         waiting, self.changed = self.changed, Event()
         waiting.set()
+
+
+def _new_credential() -> str:
+    # Imported here so that a run with nothing to pass on does not pay for X.509.
+    from inferfleet.steps.credential import new_credential
+
+    return new_credential()
 
 
 def _share(holder: HostPlan, credential: str) -> int | None:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from functools import partial
 
 from inferfleet.plan.survey import SeenService
-from inferfleet.results.table import name_hosts
+from inferfleet.results.grouping import name_hosts
 from inferfleet.steps.door import Door
 from inferfleet.steps.results import bring_evidence
 from inferfleet.steps.run import HostPlan, Run

@@ -6,7 +6,8 @@ from functools import partial
 from pyinfra.api.operation import OperationMeta
 
 from inferfleet.plan.drift import differences
-from inferfleet.results.table import name_hosts, plain
+from inferfleet.results.grouping import name_hosts
+from inferfleet.results.table import plain
 from inferfleet.steps.bring_up import ProvingStep, Retirement, Task
 from inferfleet.steps.conducting import conduct
 from inferfleet.steps.drivers import swap_driver

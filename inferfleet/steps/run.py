@@ -1,12 +1,11 @@
 """What all hosts of one pyinfra process share, and each host's part of it."""
 
-import time
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from typing import Any, ClassVar, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Literal, TypeVar
 
 import gevent
 from gevent.pool import Group
@@ -18,11 +17,15 @@ from inferfleet.errors import Failure, Problem
 from inferfleet.fleet import FleetFile, Gateway, Service
 from inferfleet.plan.survey import Survey
 from inferfleet.results.folder import new_run_id
-from inferfleet.results.reading import RunResults
+from inferfleet.results.grouping import FEW_HOSTS
 from inferfleet.results.standing import Standing
-from inferfleet.results.status import Status
-from inferfleet.results.tuning import Tuning
+from inferfleet.results.timeline import Clock, Span, span
 from inferfleet.steps.agent import Agent
+
+if TYPE_CHECKING:
+    from inferfleet.results.reading import RunResults
+    from inferfleet.results.status import Status
+    from inferfleet.results.tuning import Tuning
 
 T = TypeVar("T")
 Item = TypeVar("Item")
@@ -59,6 +62,7 @@ class Run:
     hosts: list[str]
     id: str = field(default_factory=new_run_id)
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
+    clock: Clock = field(default_factory=Clock)
     plans: dict[str, "HostPlan"] = field(default_factory=dict)
     standings: dict[tuple[str, str], Standing] = field(default_factory=dict)
     # The first thing that went wrong on each host.
@@ -76,16 +80,16 @@ class Run:
     # False for a run that found nothing to do, which leaves no folder of results.
     worth_recording: bool = False
     # The run's folder, once it is written and read again.
-    results: RunResults | None = None
+    results: "RunResults | None" = None
     # What to say below the closing table.
     notes: list[str] = field(default_factory=list)
     # How `check` reports, "table" or "json", and what it has found on each host.
     report: str | None = None
     problems: dict[str, list[Problem]] = field(default_factory=dict)
     # What `status` and `history` have found.
-    status: Status | None = None
+    status: "Status | None" = None
     history: list[dict[str, Any]] = field(default_factory=list)
-    tunings: list[Tuning] = field(default_factory=list)
+    tunings: list["Tuning"] = field(default_factory=list)
     # The driver that each host has loaded, where a step has looked.
     drivers: dict[str, str | None] = field(default_factory=dict)
     # Each is shown once, however many hosts share it.
@@ -101,6 +105,11 @@ class Run:
     def will_prompt(self) -> bool:
         never_asks = self.options["operations"][0] in ("debug-inventory", "exec", "fact")
         return not (self.options["yes"] or self.dry or never_asks)
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether equal hosts are shown as one."""
+        return len(self.hosts) > FEW_HOSTS and not self.options["verbosity"]
 
     @property
     def origin(self) -> str:
@@ -144,6 +153,17 @@ class Run:
         gevent.joinall(tasks)
         return [_unwrap(task) for task in tasks]
 
+    @contextmanager
+    def meanwhile(self, work: Callable[[], object]) -> Iterator[None]:
+        """Do `work` beside the block, and wait for it. If the block fails, it is called off."""
+        task = self._spawn(work)
+        try:
+            yield
+        except Exception:
+            task.kill()
+            raise
+        _unwrap(task)
+
     def _spawn(self, work: Callable[..., Any], *arguments: Any) -> "gevent.Greenlet[..., Any]":
         def outcome() -> Any:
             # Returned, because gevent prints a traceback for whatever a greenlet raises.
@@ -171,6 +191,9 @@ class HostPlan:
     agent: Agent = field(repr=False)
     seen: Survey = field(repr=False)
     seconds: dict[str, float] = field(default_factory=dict, repr=False)
+    timeline: list[Span] = field(default_factory=list, repr=False)
+    # Until its driver is staged, other hosts cannot count on it for files.
+    may_reboot: bool = False
     # Bytes of runtimes, models and releases, by where they came from.
     received: Counter[str] = field(default_factory=Counter, repr=False)
 
@@ -203,8 +226,13 @@ class HostPlan:
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
-        began = time.monotonic()
+        began = self.run.clock.now
         try:
             yield
         finally:
-            self.seconds[phase] = round(self.seconds.get(phase, 0) + time.monotonic() - began, 3)
+            self.note_time(phase, began)
+
+    def note_time(self, phase: str, began: float) -> None:
+        """Count the time from `began`, on the run's clock, until now."""
+        self.timeline.append(spent := span(phase, began, self.run.clock.now))
+        self.seconds[phase] = round(self.seconds.get(phase, 0) + spent["seconds"], 3)

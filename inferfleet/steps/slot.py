@@ -49,6 +49,8 @@ class Slot:
     restarts: list[int] | None = None
     # What a command of the user's has said against itself.
     complaint: str = ""
+    # When it stopped taking requests, on the run's clock.
+    _out_since: float | None = None
 
     def __post_init__(self) -> None:
         self.checkpoint = self.seen.before
@@ -101,6 +103,8 @@ class Slot:
         timeout, service = self.settings.drain_timeout, self.plan.services.get(self.name)
         # Before a takeover, the user's own server may have the ports.
         ports = self.seen.manifest.get("ports") or list(service.ports if service else ())
+        if self.door:
+            self._go_out()
         with self.plan.timed("drain"), gate("gateway"):
             left = self.door.drain(self.plan.host.name, timeout) if self.door else 0
             if not left:
@@ -113,6 +117,7 @@ class Slot:
     def halt(self, for_good: bool = False) -> None:
         """Unless it is `for_good`, a reboot starts it again."""
         self.restarts = None
+        self._go_out()
         with progress(f"[{self.plan.host.name}] {self.name}: stopping, by force after 120 s"):
             self.call("stop" if for_good else "halt")
         self.standing.state = "stopped" if for_good else "switching"
@@ -167,6 +172,16 @@ class Slot:
         if self.door:
             with self.plan.timed("admit"), gate("gateway"):
                 self.door.admit(self.plan.host.name, self.look())
+        self.note_outage("until_proved")
+
+    def note_outage(self, until: str) -> None:
+        if self._out_since is not None:
+            seconds = self.plan.run.clock.now - self._out_since
+            self.standing.out_of_service[until] = round(seconds, 3)
+
+    def _go_out(self) -> None:
+        if self._out_since is None and self.seen.answers:
+            self._out_since = self.plan.run.clock.now
 
     def watch(self) -> None:
         """From now on, an engine that exits counts against the rollout."""

@@ -1,6 +1,7 @@
 """The fleet file's SSH settings for pyinfra, and the connection that it makes of them."""
 
 import os
+import resource
 from typing import Any
 
 import paramiko
@@ -9,12 +10,16 @@ from pyinfra.api import Host
 from pyinfra.api.exceptions import ConnectError
 from pyinfra.connectors.sshuserclient.client import get_ssh_config
 
-from inferfleet.errors import SettingError
+from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import Ssh
 from inferfleet.steps.host_keys import load_host_key
 from inferfleet.steps.link import LinkLost
 
 DEFAULT_KNOWN_HOSTS = "~/.ssh/known_hosts"
+# A ProxyCommand logs in to its bastion once for each host, and so is turned away more often.
+RETRIES = {"proxycommand": 6, "proxyjump": 2}
+# Beside a connection to each host, or the three pipes of its ProxyCommand.
+SPARE_FILES, FILES_PER_HOST = 100, 4
 
 
 def host_data(name: str, ssh: Ssh) -> dict[str, Any]:
@@ -33,8 +38,24 @@ def host_data(name: str, ssh: Ssh) -> dict[str, Any]:
         "ssh_key": ssh.key and str(ssh.key),
         "ssh_known_hosts_file": ssh.known_hosts and str(ssh.known_hosts),
         "ssh_strict_host_key_checking": "yes" if strict else "accept-new",
+        "ssh_connect_retries": next((n for key, n in RETRIES.items() if config.get(key)), None),
     }
     return {key: value for key, value in data.items() if value}
+
+
+def allow_connections(hosts: int) -> None:
+    """Raise the limit on open files, which on macOS is 256."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = SPARE_FILES + FILES_PER_HOST * hosts
+    if hard != resource.RLIM_INFINITY:
+        if hard < SPARE_FILES + hosts:
+            raise Failure(
+                f"{hosts} hosts take {SPARE_FILES + hosts} open files, and {hard} are allowed. "
+                "Raise ulimit -Hn, or take fewer at a time with --limit."
+            )
+        wanted = min(wanted, hard)
+    if soft != resource.RLIM_INFINITY and soft < wanted:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
 
 
 def address_of(name: str) -> str:

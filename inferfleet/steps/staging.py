@@ -21,6 +21,20 @@ from inferfleet.steps.transfer import send_release
 
 def install_runtimes(plan: HostPlan) -> OperationMeta:
     """Install each engine's image and environment where they are lacking."""
+    return apply(plan, "Install runtimes", runtime_changes(plan))
+
+
+def fetch_models(plan: HostPlan) -> OperationMeta:
+    """Get each model to the hosts that lack it, converted if need be."""
+    return apply(plan, "Fetch models", model_changes(plan))
+
+
+def write_releases(plan: HostPlan) -> OperationMeta:
+    """Write each new release beside the one that runs, and see that its runtime imports."""
+    return apply(plan, "Write releases", release_changes(plan))
+
+
+def runtime_changes(plan: HostPlan) -> list[Change]:
     closes_ports = any(s.deployment.blueprint.closed_ports == "required" for s in servers(plan))
     names = host_packages(plan.services, plan.seen, closes_ports) if servers(plan) else []
     if (
@@ -41,20 +55,17 @@ def install_runtimes(plan: HostPlan) -> OperationMeta:
     tool = supervisord_item(plan)
     if tool and tool not in plan.seen.stores["tools"] and servers(plan):
         changes.append(Change(f"install {tool}", partial(_install_supervisord, plan)))
-    return apply(plan, "Install runtimes", changes)
+    return changes
 
 
-def fetch_models(plan: HostPlan) -> OperationMeta:
-    """Get each model to the hosts that lack it, converted if need be."""
-    changes = [
+def model_changes(plan: HostPlan) -> list[Change]:
+    return [
         Change(f"fetch model {item}", partial(_fetch_model, server, item))
         for item, server in _lacking(plan, "models").items()
     ]
-    return apply(plan, "Fetch models", changes)
 
 
-def write_releases(plan: HostPlan) -> OperationMeta:
-    """Write each new release beside the one that runs, and see that its runtime imports."""
+def release_changes(plan: HostPlan) -> list[Change]:
     changes = []
     for server in servers(plan):
         if not server.deployment.release_is_in_place:
@@ -66,7 +77,7 @@ def write_releases(plan: HostPlan) -> OperationMeta:
             changes.append(
                 Change(f"use the runtime of {server.name}", partial(try_runtime, server))
             )
-    return apply(plan, "Write releases", changes)
+    return changes
 
 
 def supervisord_item(plan: HostPlan) -> str | None:

@@ -14,6 +14,7 @@ from rich.console import Console
 from inferfleet.errors import Problem
 from inferfleet.results.curl import curl_line
 from inferfleet.results.folder import REPORT
+from inferfleet.results.grouping import alike, name_hosts
 from inferfleet.results.problems import print_problems, problems_as_json
 from inferfleet.results.standing import Standing
 from inferfleet.results.status import (
@@ -31,8 +32,6 @@ from inferfleet.results.table import (
     print_standings,
     proof_lines,
 )
-from inferfleet.results.tuning import print_tuning
-from inferfleet.results.verdicts import print_verdicts
 from inferfleet.steps.console import console
 from inferfleet.steps.run import Run
 from inferfleet.steps.ssh import address_of
@@ -70,7 +69,7 @@ def show_status(run: Run) -> int:
     if run.asks_for("status") == "json":
         print(status.as_json(), file=_output(run).file)
     else:
-        print_status(_output(run), status)
+        print_status(_output(run), status, run.is_crowded)
     exit_status = UNWELL if run.failures else status.exit_status
     run.failures = status.faults | run.failures
     show_problems(run, None)
@@ -89,21 +88,30 @@ def show_standings(run: Run) -> None:
     standings = sorted(run.standings.values(), key=lambda row: run.hosts.index(row.host))
     out = _output(run)
     if run.goal == "install drivers":
-        for host in run.hosts:
-            out.print(plain(f"{host}: driver {run.drivers.get(host) or 'none'}"))
+        for hosts in alike(run.hosts, run.drivers.get if run.is_crowded else str):
+            out.print(plain(f"{name_hosts(hosts)}: driver {run.drivers.get(hosts[0]) or 'none'}"))
     elif standings and run.goal != "tune":
         out.print()
-        print_standings(out, standings)
-    for tuning in run.tunings:
-        print_tuning(out, tuning)
-    if run.goal == "benchmark" and run.results:
-        print_verdicts(out, run.results)
+        print_standings(out, standings, run.is_crowded)
+    if run.goal in ("tune", "benchmark"):
+        _show_measurements(run, out)
     if run.results:
         out.print(f"Report: {run.results.folder / REPORT}", soft_wrap=True)
     if run.verdicts:
         return
     for line in _advice(run, standings) if run.serves else run.notes:
         out.print(line, soft_wrap=True)
+
+
+def _show_measurements(run: Run, out: Console) -> None:
+    # Imported here so that other runs do not pay for them.
+    from inferfleet.results.tuning import print_tuning
+    from inferfleet.results.verdicts import print_verdicts
+
+    for tuning in run.tunings:
+        print_tuning(out, tuning)
+    if run.goal == "benchmark" and run.results:
+        print_verdicts(out, run.results)
 
 
 def _advice(run: Run, standings: list[Standing]) -> Iterator[str]:

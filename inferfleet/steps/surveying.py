@@ -1,10 +1,10 @@
 """The first step of every playbook: one look at every host."""
 
-import time
 from typing import Any
 
 from pyinfra import host, logger, state
-from pyinfra.api import Host
+from pyinfra.api import Host, State
+from pyinfra.api.state import BaseStateCallback
 
 from inferfleet.errors import Failure
 from inferfleet.fleet import LOCAL
@@ -71,18 +71,30 @@ def _questions(run: Run, name: str) -> dict[str, Any]:
     return questions(fleet.services_on(name), kind, fleet.gateways_on(name).values())
 
 
+class _Timekeeper(BaseStateCallback):
+    """Each operation is a phase of the run, a playbook's own too."""
+
+    @staticmethod
+    def operation_start(state: State, op_hash: str) -> None:
+        assert Run.current
+        Run.current.clock.begin(min(state.get_op_meta(op_hash).names).lower())
+
+
 def _survey_all(run: Run) -> None:
+    run.clock.begin("survey")
+    state.add_callback_handler(_Timekeeper())
     for name in run.hosts:
         for service in run.file.fleet.services_on(name):
             run.standings[name, service] = Standing(name, service)
     connected = [target for target in state.inventory if target in state.active_hosts]
     plans = run.each(lambda target: _survey(run, target), connected)
     run.plans = {plan.host.name: plan for plan in plans if plan}
+    run.clock.begin("plan and confirm" if run.will_prompt else "plan")
 
 
 def _survey(run: Run, target: Host) -> HostPlan | None:
     services = run.file.fleet.services_on(target.name)
-    agent, began = Agent(target, run.id), time.monotonic()
+    agent, began = Agent(target, run.id), run.clock.now
     try:
         seen = Survey.model_validate(agent.call("survey", **_questions(run, target.name)))
         if hidden := [name for name in seen.system_services if name in services]:
@@ -93,7 +105,8 @@ def _survey(run: Run, target: Host) -> HostPlan | None:
     except Failure as failure:
         run.failures[target.name] = f"cannot survey it: {failure}"
         return None
-    plan = HostPlan(run, target, agent, seen, {"survey": round(time.monotonic() - began, 3)})
+    plan = HostPlan(run, target, agent, seen)
+    plan.note_time("survey", began)
     for name in [*services, *seen.services]:
         _note_standing(plan, name)
     if seen.supervisor != "systemd" and target.name != LOCAL and not seen.installed:

@@ -75,7 +75,8 @@ class Turn:
     def _make(self, moves: Sequence[Move], begin: Callable[[Slot], None]) -> None:
         for move in moves:
             self.plan.host.log(move.description)
-            _attempt(move.slot, partial(begin, move.slot))
+            with self.plan.timed("checkpoint"):
+                _attempt(move.slot, partial(begin, move.slot))
             _attempt(move.slot, move.withdraw)
         for move in moves:
             _attempt(move.slot, move.stop)

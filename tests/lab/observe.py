@@ -51,8 +51,17 @@ def stored(host, store):
 
 def ssh_commands(host, user="ops"):
     """How many commands and SFTP sessions sshd has started for `user`, by its own log."""
-    log = host.run("journalctl --sync; journalctl --output=cat --identifier=sshd")
-    return sum("Starting session:" in line and f" for {user} " in line for line in log.splitlines())
+    return sum("Starting session:" in line and f" for {user} " in line for line in _sshd_log(host))
+
+
+def logins(host, source=None):
+    """How often ops has logged in, from anywhere or from the address `source`."""
+    words = "Accepted publickey for ops from " + (f"{source} " if source else "")
+    return sum(line.startswith(words) for line in _sshd_log(host))
+
+
+def _sshd_log(host):
+    return host.run("journalctl --sync; journalctl --output=cat --identifier=sshd").splitlines()
 
 
 def files(host):

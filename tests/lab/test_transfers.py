@@ -75,7 +75,7 @@ def test_hosts_pass_a_model_on_and_one_that_cannot_be_reached_is_done_without(ho
     for host, before in zip(hosts, keys, strict=True):
         assert host.run("find /root /home -path '*.ssh*' -type f | xargs sha256sum") == before
         assert host.run("grep -rl 'PRIVATE KEY' /opt /tmp /dev/shm", check=False) == ""
-        assert host.run("pgrep -fc '[r]unpy'", check=False) == "0"
+        assert host.run("pgrep -fc '[i]nferfleet.agent.main|[/]proc/self/fd/'", check=False) == "0"
 
     first, second, third = hosts
     (model,) = observe.stored(first, "models")

@@ -102,6 +102,15 @@ class Controller:
         fleet = {"version": 1, "groups": {"pool": self.group}, "services": services}
         (self.folder / self.env["FLEET"]).write_text(yaml.safe_dump(fleet, sort_keys=False))
 
+    def jump_through(self, bastion, hosts):
+        """Reach `hosts` by ProxyJump, from a home folder of the test's own."""
+        self.env["HOME"] = str(self.folder)
+        (self.folder / ".ssh").mkdir()
+        login = f"HostName {bastion.address}\nUser ops\nIdentityFile {self.group['ssh']['key']}"
+        addresses = " ".join(host.address for host in hosts)
+        config = f"Host jump\n{login}\n\nHost {addresses}\nProxyJump jump\n"
+        (self.folder / ".ssh/config").write_text(config)
+
     def playbook_argv(self, playbook, *options):
         path = playbook if playbook.endswith(".py") else PROJECT / "deploys" / f"{playbook}.py"
         return [BIN / "pyinfra", PROJECT / "inventory.py", path, *options]

@@ -1,0 +1,51 @@
+"""All that a controller can ask of a host. A verb's module is imported when it is first used."""
+
+_BY_MODULE = {
+    "probe.evidence": "measurements",
+    "probe.gateways": "routes streams require_reach",
+    "probe.history": "read_history",
+    "probe.pulse": "list_cards real_answers replica_states",
+    "probe.room": "shortfalls",
+    "probe.survey": "survey survey_services",
+    "probe.system": "boot_id",
+    "probe.tailing": "read_logs",
+    "agent.batches": "put_prompts read_outputs",
+    "agent.benches": "begin_bench put_harness",
+    "agent.checkpoints": "open_checkpoint close_checkpoint check_return go_back",
+    "agent.code": "put_code",
+    "agent.collecting": "send_evidence keep_failure",
+    "agent.draining": "await_requests",
+    "agent.gateways": "set_gateway stop_gateway remove_gateway",
+    "agent.history": "note",
+    "agent.images": "pull_image load_image",
+    "agent.jobs": "attend follow wait_out",
+    "agent.kernel": "unload load build_modules configure reboot await_boot",
+    "agent.launcher": "expect_jobs",
+    "agent.loans": "borrow pause_for give_back",
+    "agent.lock": "lock",
+    "agent.packages": "fetch_key add_repository offered prefer finish_installing hold",
+    "agent.peers": "share pull",
+    "agent.pruning": "prune",
+    "agent.releases": "put_release",
+    "agent.runtimes": "build_runtime try_runtime",
+    "agent.services": (
+        "require_staged halt await_ports install switch start_again admit_gateway close_ports "
+        "set_proof store_proof stop remove uninstall"
+    ),
+    "agent.store": "begin download put finish entries_of",
+    "agent.takeover": "replace restore are_listening",
+}
+MODULES = {verb: module for module, verbs in _BY_MODULE.items() for verb in verbs.split()}
+
+# These go on beside other requests: a model arrives while a runtime is built, and a gateway is
+# worked while its own host is being proved.
+ASIDE = {"begin", "download", "put", "finish", "entries_of", "share", "pull", "follow"}
+
+# What a survey imports. Only this much travels at first, as most runs need no more.
+FIRST_MODULES = {
+    *("agent.code", "agent.main", "agent.verbs", "agent.wire"),
+    *("probe.checkpoints", "probe.containers", "probe.endpoint", "probe.errors"),
+    *("probe.gateways", "probe.history", "probe.layout", "probe.leftovers", "probe.logs"),
+    *("probe.packages", "probe.ports", "probe.queries", "probe.supervisors", "probe.survey"),
+    "probe.system",
+}
