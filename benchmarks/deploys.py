@@ -118,7 +118,8 @@ def compare(hosts: Sequence[lab.LabHost], folder: Path, rounds: int, gigabytes: 
     peers = [kind(controller, hosts, kind.__name__.lower(), port) for port, kind in kinds]
     for deployer in (ours, *peers):
         deployer.deploy("first")
-    missed = show("no-op", no_ops([floor, ours, *peers], "first", rounds), NO_OP_TARGETS)
+    small = no_ops([one for peer in peers for one in (floor, ours, peer)], "first", rounds)
+    missed = show("no-op", small, NO_OP_TARGETS)
 
     before = [ssh_commands(host) for host in hosts]
     ours.deploy("first")
@@ -128,10 +129,11 @@ def compare(hosts: Sequence[lab.LabHost], folder: Path, rounds: int, gigabytes: 
 
     if gigabytes:
         add_model(ours, gigabytes, "first")
-        times = no_ops([floor, ours, *peers], "first", rounds)
+        # The peers' job has no model, so their times stand.
+        times = small | no_ops([floor, ours], "first", 3 * rounds)
         missed += show(f"no-op, {gigabytes} GB model", times, NO_OP_TARGETS)
 
-    missed += show("one setting, one wave", changes([ours, *peers], rounds), CHANGE_TARGETS)
+    missed += show("one setting, one wave", changes([ours, peers[0]], rounds), CHANGE_TARGETS)
     print(f"Seconds out of service until ready, all at once: {max(outages(ours)):.2f} at most")
     ours.rollout = ONE_WAVE | {"wave": 1}
     closed = longest_refusal(ours, "last")

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
+import re
 import sys
 
 from inferfleet.agent.wire import Payload
 from inferfleet.probe.layout import Layout
 
-# The newest zipapp that this process has been given, as /proc/self/fd/N.
-location = __file__.rsplit("/", 3)[0]
+# Those that this process has been given, each as /proc/self/fd/N. The last is the most complete.
+descriptors = [int(number) for number in re.findall(r"^/proc/self/fd/(\d+)/", __file__)]
 
 
 def put_code(layout: Layout, payload: Payload) -> None:
@@ -17,9 +18,12 @@ def put_code(layout: Layout, payload: Payload) -> None:
     # Imported here so that a survey does not pay for it.
     import tempfile
 
-    global location
     with tempfile.TemporaryFile(dir="/dev/shm" if os.access("/dev/shm", os.W_OK) else None) as file:
         file.writelines(payload.blocks(payload.remaining))
-        location = f"/proc/self/fd/{os.dup(file.fileno())}"
+        descriptors.append(os.dup(file.fileno()))
     for package in ("agent", "probe"):
-        sys.modules[f"inferfleet.{package}"].__path__.append(f"{location}/inferfleet/{package}")
+        sys.modules[f"inferfleet.{package}"].__path__.append(f"{location()}/inferfleet/{package}")
+
+
+def location() -> str:
+    return f"/proc/self/fd/{descriptors[-1]}"

@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import math
 import os
+import subprocess
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -12,7 +14,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from inferfleet.agent import batches, launcher, wire
+from inferfleet.agent import batches, code, launcher, wire
 from inferfleet.agent.system import delete, kill, wait_for, write_json
 from inferfleet.agent.wire import REPORT_SECONDS
 from inferfleet.probe.errors import Failure
@@ -67,7 +69,8 @@ def cancel(service: ServiceFolder) -> None:
 
 def detach(arguments: list[str], **streams: Any) -> int:
     """Start the agent again, in a session of its own."""
-    return launcher.start_agent(arguments, **streams).pid
+    argv = [sys.executable, "-I", "-S", code.location(), *arguments]
+    return subprocess.Popen(argv, pass_fds=code.descriptors, start_new_session=True, **streams).pid
 
 
 def work(layout: Layout, name: str) -> None:
@@ -107,7 +110,7 @@ def _start(service: ServiceFolder, job: dict[str, Any]) -> None:
     folder = _folder(service)
     folder.mkdir(mode=0o700)
     write_json(folder / "job.json", job)
-    pid = launcher.launch(service.name, folder / "output.log")
+    pid = launcher.launch(service.layout, service.name, folder / "output.log")
     (folder / "pid").write_text(str(pid))
 
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import os
 import sys
 from functools import partial
@@ -22,14 +21,12 @@ def main() -> None:
     os.chdir("/")
     if layout.supervisor == "systemd":
         os.environ["PATH"] = f"{os.environ.get('PATH', SYSTEM_PATH)}:{SYSTEM_PATH}"
-    if sys.argv[1:2] == ["launch"]:
-        _call("agent.launcher", "launch_jobs", layout)
-    elif sys.argv[1:2] == ["keep"]:
+    if sys.argv[1:2] == ["keep"]:
         _call("agent.loans", "keep", layout, name=sys.argv[2])
     else:
         wire.serve({v: partial(_call, module, v, layout) for v, module in MODULES.items()}, ASIDE)
-    # Or Python would go through every object once more, only to exit.
-    gc.freeze()
+    # All is written, and taking Python apart would be a tenth of a survey's time.
+    os._exit(0)
 
 
 def _call(module: str, verb: str, layout: Layout, /, **arguments: Any) -> Any:

@@ -9,6 +9,7 @@ prints. Beside its request's `id` it holds `progress`, a `piece` of a long answe
 from __future__ import annotations
 
 import json
+import os
 import queue
 import sys
 import threading
@@ -25,6 +26,9 @@ REPORT_SECONDS = 0.25
 BLOCK = 1 << 20
 
 _writing = threading.Lock()
+os.register_at_fork(
+    before=_writing.acquire, after_in_parent=_writing.release, after_in_child=_writing.release
+)
 # The request that each thread is answering. Those that a verb starts speak for the main thread.
 _requests: dict[int | None, int | None] = {}
 hung_up = threading.Event()
@@ -97,16 +101,20 @@ def serve(verbs: Mapping[str, Callable[..., Any]], aside: Collection[str] = ()) 
     They are taken in order, except that each of those `aside` gets a thread.
     """
     in_order: queue.SimpleQueue[tuple[dict[str, Any], Payload] | None] = queue.SimpleQueue()
+    threads: list[threading.Thread] = []
 
     def hand_over(item: tuple[dict[str, Any], Payload] | None) -> None:
         if item and item[0]["verb"] in aside:
-            threading.Thread(target=_answer, args=(verbs, *item), daemon=False).start()
+            threads.append(threading.Thread(target=_answer, args=(verbs, *item)))
+            threads[-1].start()
         else:
             in_order.put(item)
 
     threading.Thread(target=_listen, args=(hand_over,), daemon=True).start()
     for item in iter(in_order.get, None):
         _answer(verbs, *item)
+    for thread in threads:
+        thread.join()
 
 
 def _answer(

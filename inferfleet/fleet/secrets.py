@@ -4,10 +4,6 @@ import os
 import re
 from datetime import UTC, datetime
 
-from cryptography import x509
-from cryptography.exceptions import UnsupportedAlgorithm
-from cryptography.hazmat.primitives import serialization
-
 from inferfleet.errors import SettingError
 from inferfleet.fleet.gateway import Tls
 from inferfleet.fleet.spec import Service
@@ -33,6 +29,11 @@ def read_secrets(service: Service, key_variable: str) -> dict[str, str]:
 
 def read_tls(tls: Tls) -> str:
     """The certificates and their key, as the one PEM text that HAProxy takes."""
+    # Imported here so that a run without TLS does not pay for X.509.
+    from cryptography import x509
+    from cryptography.exceptions import UnsupportedAlgorithm
+    from cryptography.hazmat.primitives import serialization
+
     own, other = (("gateway", "tls", name) for name in ("certificate", "key"))
     text = _read(Secret(file=tls.certificate), *own)
     try:

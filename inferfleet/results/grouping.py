@@ -14,6 +14,7 @@ FEW_HOSTS = 10
 MAX_NAMED_HOSTS = 5
 
 _WORD = re.compile(r"(?:\x1b\[[0-9;]*m)|([\w@](?:[\w.:-]*\w)?)")
+_OWN_NAME = "\ufffc"
 _PADDING = re.compile(r"(?<=\]) +")
 # Figures in which equal hosts still differ.
 _FIGURE = re.compile(r"((?<![\w.])[+-]?\d[\d,]*(?:\.\d+)?(?= tokens/s| requests| s\)|%\)|/\d))")
@@ -26,6 +27,15 @@ def name_hosts(hosts: Sequence[str]) -> str:
     more = sum(count for _, count in ranges[MAX_NAMED_HOSTS:])
     named = ", ".join(text for text, _ in ranges[:MAX_NAMED_HOSTS])
     return named + (f" and {more} more" if more else "")
+
+
+def without_name(text: str, host: str) -> str:
+    """So that it equals what is said of other hosts, as in "no route to node7"."""
+    return _WORD.sub(lambda word: _OWN_NAME if word[1] == host else word[0], text)
+
+
+def with_name(text: str, hosts: Sequence[str]) -> str:
+    return text.replace(_OWN_NAME, "HOST" if hosts[1:] else hosts[0])
 
 
 def alike(rows: Iterable[T], key: Callable[[T], Hashable]) -> list[list[T]]:
@@ -61,17 +71,18 @@ class HeldLines:
         is_own = named and line[: named[0].start()].rstrip().endswith(("[", "\x1b[1m", " for"))
         if not is_own:
             return False
-        before, after = line[: named[0].start()], line[named[0].end() :]
-        parts = _FIGURE.split(_PADDING.sub(" ", after, count=1))
-        self._said.setdefault((before, *parts[::2]), {})[named[0][1]] = parts[1::2]
+        host, before, after = named[0][1], line[: named[0].start()], line[named[0].end() :]
+        parts = _FIGURE.split(without_name(_PADDING.sub(" ", after, count=1), host))
+        self._said.setdefault((before, *parts[::2]), {})[host] = parts[1::2]
         return True
 
     def release(self) -> Iterator[str]:
         said, self._said = self._said, {}
         for (before, first, *texts), figures in said.items():
-            hosts = name_hosts(sorted(figures, key=self._places.__getitem__))
+            hosts = sorted(figures, key=self._places.__getitem__)
             columns = (spread(one, str, _number) for one in zip(*figures.values(), strict=True))
-            yield before + hosts + first + "".join(map(str.__add__, columns, texts))
+            after = first + "".join(map(str.__add__, columns, texts))
+            yield before + name_hosts(hosts) + with_name(after, hosts)
 
 
 def _number(text: str) -> float:

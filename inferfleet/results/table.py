@@ -11,7 +11,14 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from inferfleet.probe.summary import throughput
-from inferfleet.results.grouping import alike, name_hosts, spread
+from inferfleet.results.grouping import (
+    FEW_HOSTS,
+    alike,
+    name_hosts,
+    spread,
+    with_name,
+    without_name,
+)
 from inferfleet.results.standing import Standing
 
 # A file or a pipe has no edge to fold at.
@@ -114,9 +121,10 @@ def failure_lines(failures: Mapping[str, str]) -> Iterator[str]:
     """One message for each cause, with the hosts that share it."""
     hosts_by_cause: dict[str, list[str]] = {}
     for host, cause in failures.items():
-        hosts_by_cause.setdefault(cause, []).append(host)
+        shared = without_name(cause, host) if len(failures) > FEW_HOSTS else cause
+        hosts_by_cause.setdefault(shared, []).append(host)
     for cause, hosts in hosts_by_cause.items():
-        yield _CONTROL.sub("", f"{name_hosts(hosts)}: {cause}")
+        yield _CONTROL.sub("", f"{name_hosts(hosts)}: {with_name(cause, hosts)}")
 
 
 def printable(text: str) -> str:

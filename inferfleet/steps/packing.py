@@ -15,7 +15,9 @@ from inferfleet.resources import PACKAGE
 # Reads the zipapp from standard input into a file with no name, so that it leaves nothing behind.
 _BOOTSTRAP = "; ".join(
     [
-        "import os, sys",
+        "import gc, os, sys",
+        # Imports make many objects and no garbage.
+        "gc.set_threshold(50_000)",
         "sys.version_info >= (3, 9) or sys.exit('inferfleet needs Python 3.9 or newer on a host.')",
         "sys.platform == 'linux' or sys.exit('inferfleet serves on Linux hosts only.')",
         "app = open(os.memfd_create('inferfleet'), 'wb') if hasattr(os, 'memfd_create') "

@@ -8,7 +8,6 @@ from typing import Any
 from inferfleet.errors import Failure
 from inferfleet.results.folder import RESULTS, write_run
 from inferfleet.steps.agent import operator
-from inferfleet.steps.planning import hardware_on
 from inferfleet.steps.run import HostPlan, Run
 
 
@@ -76,6 +75,8 @@ def _host_record(run: Run, host: str) -> dict[str, Any]:
 
 
 def _hardware(plan: HostPlan) -> dict[str, Any] | None:
+    from inferfleet.steps.planning import hardware_on
+
     with suppress(Failure):
         found = hardware_on(plan)
         return {key: getattr(found, key) for key in ("kind", "model", "cards", "driver")}

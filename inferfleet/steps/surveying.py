@@ -1,11 +1,15 @@
 """The first step of every playbook: one look at every host."""
 
+import sys
+from collections.abc import Iterable
 from typing import Any
 
+import gevent
 from pyinfra import host, logger, state
 from pyinfra.api import Host, State
 from pyinfra.api.state import BaseStateCallback
 
+from inferfleet import steps
 from inferfleet.errors import Failure
 from inferfleet.fleet import LOCAL
 from inferfleet.plan.questions import questions
@@ -19,10 +23,19 @@ from inferfleet.steps.run import HostPlan, Refusal, Run
 
 def survey() -> HostPlan:
     """Return the current host's plan. The first host to get here surveys them all."""
+    if Run.current and not Run.current.plans:
+        Run.current.tasks.spawn(_import_steps, sys._getframe(1).f_code.co_names)
     run = survey_fleet()
     if host.name not in run.plans:
         raise Refusal("")
     return run.plans[host.name]
+
+
+def _import_steps(names: Iterable[str]) -> None:
+    """Those that the playbook names, while the hosts are at work and nothing else is to be done."""
+    for name in set(names) & set(steps.__all__):
+        gevent.idle()
+        getattr(steps, name)
 
 
 def survey_fleet() -> Run:

@@ -25,9 +25,8 @@ def test_a_change_accounts_for_its_time_and_a_no_op_loads_only_what_it_needs(loc
     ]
     assert sum(phase["seconds"] for phase in record["phases"]) == pytest.approx(record["seconds"])
     host = record["hosts"]["@local"]
-    assert sum(s["seconds"] for s in host["timeline"]) == pytest.approx(
-        sum(host["seconds"].values())
-    )
+    spent = sum(span["seconds"] for span in host["timeline"])
+    assert spent == pytest.approx(sum(host["seconds"].values()))
     outage = host["services"]["llm"]["out_of_service"]
     assert 0.3 < outage["until_ready"] < outage["until_proved"] < record["seconds"]
 

@@ -47,7 +47,7 @@ def stuck_download(whole):
     """A download that has reached a server which has yet to answer. Yields it and that socket."""
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}/a"
-        entry = {"name": "a", "size": 1, "sha256": "", "url": url}
+        entry = {"name": "a", "size": 1, "sha256": "0" * 64, "url": url}
         where = {"store": "models", "item": "m"}
         whole.call("begin", {**where, "service": "llm", "entries": [entry]})
 

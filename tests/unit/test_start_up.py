@@ -1,6 +1,7 @@
 """What keeps a run's start short changes nothing else."""
 
 import ast
+from importlib import import_module
 from types import SimpleNamespace
 
 import pyinfra
@@ -16,7 +17,9 @@ def test_editors_are_told_of_the_steps_that_there_are():
     stub = ast.parse((PACKAGE / "steps/__init__.pyi").read_text()).body
     homes = {alias.name: line.module for line in stub[:-1] for alias in line.names}
 
-    assert homes == {name: getattr(steps, name).__module__ for name in steps.__all__}
+    assert sorted(homes) == steps.__all__
+    for name, module in homes.items():
+        assert getattr(steps, name) is getattr(import_module(module), name)
     assert ast.literal_eval(stub[-1].value) == steps.__all__
     assert not hasattr(steps, "no_such_step")
 
