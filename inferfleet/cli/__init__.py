@@ -1,12 +1,35 @@
 """The `inferfleet` command."""
 
+from importlib import import_module
+
 import click
 
-from inferfleet.cli import inspect, load, locking, playbooks, reports
+from inferfleet.cli import playbooks
 from inferfleet.errors import Failure
+
+# Each with its module. A playbook becomes another process, and should not wait for their imports.
+_OWN_COMMANDS = {
+    "bundle": "locking",
+    "compare": "reports",
+    "load": "load",
+    "lock": "locking",
+    "render": "inspect",
+    "report": "reports",
+    "validate": "inspect",
+}
 
 
 class _Commands(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted({*self.commands, *_OWN_COMMANDS})
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        # click suggests a near miss from among those that it has.
+        wanted = [cmd_name] if cmd_name in self.list_commands(ctx) else list(_OWN_COMMANDS)
+        for name in set(wanted) - set(self.commands):
+            self.add_command(getattr(import_module(f"inferfleet.cli.{_OWN_COMMANDS[name]}"), name))
+        return self.commands.get(cmd_name)
+
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
@@ -29,16 +52,7 @@ def cli() -> None:
     """
 
 
-for command in (
-    *playbooks.COMMANDS,
-    inspect.validate,
-    inspect.render,
-    locking.lock,
-    locking.bundle,
-    load.load,
-    reports.report,
-    reports.compare,
-):
+for command in playbooks.COMMANDS:
     cli.add_command(command)
 
 

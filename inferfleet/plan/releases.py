@@ -99,6 +99,15 @@ class Blueprint:
         )
 
     def release(self, layout: Layout) -> Release:
+        if layout not in self._releases:
+            self._releases[layout] = self._release(layout)
+        return self._releases[layout]
+
+    @cached_property
+    def _releases(self) -> dict[Layout, Release]:
+        return {}
+
+    def _release(self, layout: Layout) -> Release:
         # Hashed as if in the usual place and on the first cards, so that equal hosts share an id.
         usual = replace(
             self,

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from operator import itemgetter
 from typing import Any, TypeVar
 
 from inferfleet.fleet.hosts import fold_hosts
@@ -76,9 +77,10 @@ class HeldLines:
         self._said.setdefault((before, *parts[::2]), {})[host] = parts[1::2]
         return True
 
-    def release(self) -> Iterator[str]:
-        said, self._said = self._said, {}
-        for (before, first, *texts), figures in said.items():
+    def release(self, goes_on: bool = False) -> Iterator[str]:
+        """If the step `goes_on`, the lines of hosts that lag behind keep this order."""
+        said, self._said = self._said, {key: {} for key in self._said if goes_on}
+        for (before, first, *texts), figures in filter(itemgetter(1), said.items()):
             hosts = sorted(figures, key=self._places.__getitem__)
             columns = (spread(one, str, _number) for one in zip(*figures.values(), strict=True))
             after = first + "".join(map(str.__add__, columns, texts))

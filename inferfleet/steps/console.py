@@ -66,13 +66,13 @@ class Log(logging.Handler):
         # pyinfra counts a step as one command, and so says that a failed one has done nothing.
         line = self.format(record).replace("Error: executed 0 commands", "Failed")
         if self._held.hold(line):
-            self._timer = self._timer or gevent.spawn_later(HOLD_SECONDS, self.flush)
+            self._timer = self._timer or gevent.spawn_later(HOLD_SECONDS, self.flush, True)
         else:
             self.flush()
             _print(line)
 
-    def flush(self) -> None:
-        for line in self._held.release():
+    def flush(self, goes_on: bool = False) -> None:
+        for line in self._held.release(goes_on):
             _print(line)
 
 

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.controller import Controller
+from tests.support.controller import BIN, Controller
 
 
 def test_a_change_accounts_for_its_time_and_a_no_op_loads_only_what_it_needs(local):
@@ -31,7 +31,7 @@ def test_a_change_accounts_for_its_time_and_a_no_op_loads_only_what_it_needs(loc
     assert 0.3 < outage["until_ready"] < outage["until_proved"] < record["seconds"]
 
     local.env["PYTHONVERBOSE"] = "1"
-    rerun = local.start(local.playbook_argv("serve", "-y", "-vv")).communicate()[1]
+    rerun = local.start([BIN / "inferfleet", "serve", "-y", "-vv"]).communicate()[1]
     assert re.findall(r"inferfleet agent: (\w+)", rerun) == ["survey"]
     imported = set(re.findall(r"(?m)^import '([\w.]+)'", rerun))
     assert "inferfleet.steps.rollout" in imported

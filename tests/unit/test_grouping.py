@@ -65,6 +65,16 @@ def test_equal_lines_become_one_with_the_spread_of_their_figures():
     assert list(held.release()) == []
 
 
+def test_a_host_that_lags_keeps_the_order_of_its_lines():
+    held = HeldLines(["a", "b"])
+    held.hold("[a] ready")
+    assert list(held.release(goes_on=True)) == ["[a] ready"]
+    for line in ("[a] warm", "[b] ready", "[b] warm"):
+        held.hold(line)
+
+    assert list(held.release()) == ["[b] ready", "[a, b] warm"]
+
+
 def test_coloured_lines_are_joined_whatever_their_padding():
     held = HeldLines(["a", "bcd"])
     for host, padding in (("a", "   "), ("bcd", " ")):
