@@ -35,16 +35,19 @@ def follow(layout: Layout, name: str, job: dict[str, Any]) -> Any:
 
 def attend(layout: Layout, name: str, job: dict[str, Any], seconds: float) -> bool:
     """Like `follow`, but gives the link back after `seconds`. Returns whether the job has ended."""
-    service, deadline = layout.service(name), time.monotonic() + seconds
+    service, began = layout.service(name), time.monotonic()
     folder = _folder(service)
     if read_json(folder / "job.json") != job:
         # One job at a time: what an interrupted run left going would spoil a measurement.
         cancel(service)
         _start(service, job)
     shown = None
-    while not wait_for(lambda: _has_ended(folder), REPORT_SECONDS):
-        if wire.hung_up.is_set() or time.monotonic() > deadline:
+    while not _has_ended(folder):
+        waited = time.monotonic() - began
+        if wire.hung_up.is_set() or waited > seconds:
             return False
+        # The end of a short job is noticed at once, and a long one costs next to nothing.
+        time.sleep(min(REPORT_SECONDS, 0.01 + waited / 20))
         progress = read_json(folder / "progress.json")
         if progress and progress != shown:
             wire.report(**progress)
@@ -84,9 +87,11 @@ def work(layout: Layout, name: str) -> None:
         latest.update(text=text, done=done, total=total)
 
     def keep_writing() -> None:
+        written = ""
         while True:
             time.sleep(REPORT_SECONDS)
-            (folder / "progress.json").write_text(json.dumps(dict(latest)))
+            if (text := json.dumps(dict(latest))) != written:
+                (folder / "progress.json").write_text(written := text)
 
     threading.Thread(target=keep_writing, daemon=True).start()
     doing = batches.run if job["task"] == "batch" else _prove

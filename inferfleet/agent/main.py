@@ -30,4 +30,6 @@ def main() -> None:
 
 
 def _call(module: str, verb: str, layout: Layout, /, **arguments: Any) -> Any:
-    return getattr(import_module(f"inferfleet.{module}"), verb)(layout, **arguments)
+    with wire.no_fork:
+        function = getattr(import_module(f"inferfleet.{module}"), verb)
+    return function(layout, **arguments)

@@ -25,9 +25,10 @@ HEARTBEAT_SECONDS = 1
 REPORT_SECONDS = 0.25
 BLOCK = 1 << 20
 
-_writing = threading.Lock()
+# Held to write a reply and to import a verb. A fork in the midst of either would hang at the next.
+no_fork = threading.Lock()
 os.register_at_fork(
-    before=_writing.acquire, after_in_parent=_writing.release, after_in_child=_writing.release
+    before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=no_fork.release
 )
 # The request that each thread is answering. Those that a verb starts speak for the main thread.
 _requests: dict[int | None, int | None] = {}
@@ -164,7 +165,7 @@ def _beat(finished: threading.Event) -> None:
 def _send(message: dict[str, Any]) -> None:
     of_main = _requests.get(threading.main_thread().ident)
     message["id"] = _requests.get(threading.get_ident(), of_main)
-    with _writing:
+    with no_fork:
         try:
             sys.stdout.buffer.write(MARK + json.dumps(message).encode() + b"\n")
             sys.stdout.buffer.flush()

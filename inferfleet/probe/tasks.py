@@ -111,13 +111,18 @@ class _EngineGone(Failure):
 
 async def _watched(subject: Subject, work: Awaitable[Any]) -> Any:
     task = asyncio.ensure_future(work)
+    pids: list[int] = []
     while not task.done():
         await asyncio.wait([task], timeout=WATCH_SECONDS)
-        await asyncio.to_thread(_check_engines, subject)
+        # Asking the supervisor starts a program, so that is left while the same processes live.
+        if task.done() or not pids or not all(map(is_alive, pids)):
+            pids = await asyncio.to_thread(_check_engines, subject)
     return task.result()
 
 
-def _check_engines(subject: Subject) -> None:
+def _check_engines(subject: Subject) -> list[int]:
+    """Return their pids."""
+    pids = []
     for replica, restarts in enumerate(subject.restarts):
         state = process_state(subject.service, replica)
         if state.running and not is_alive(state.pid):
@@ -128,3 +133,5 @@ def _check_engines(subject: Subject) -> None:
             who = f"replica {replica}" if len(subject.restarts) > 1 else "the engine"
             how = f" ({state.last_exit})" if state.last_exit else ""
             raise _EngineGone(f"{who} exited{how}.", replica)
+        pids.append(state.pid)
+    return pids
