@@ -58,6 +58,8 @@ def stuck_download(whole):
                 return failure
 
         task = gevent.spawn(download)
+        # The first connection only asks whether the site can be reached.
+        socket.wait_read(server.fileno(), timeout=30)
         server.accept()[0].close()
         yield task, server
 
