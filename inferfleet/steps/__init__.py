@@ -7,6 +7,7 @@ lists them again, for editors and mypy.
 import gc
 import sys
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
 
 _BY_MODULE = {
@@ -37,6 +38,8 @@ __all__ = sorted(_MODULES)
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
+        if name.isidentifier() and find_spec(f"{__name__}.{name}"):
+            return import_module(f"{__name__}.{name}")
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     was_collecting, wrote_none = gc.isenabled(), sys.dont_write_bytecode
     # Imports leave no garbage to find. And pyinfra turns bytecode off, so after an installer that

@@ -62,7 +62,6 @@ class Run:
     hosts: list[str]
     id: str = field(default_factory=new_run_id)
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
-    clock: Clock = field(default_factory=Clock)
     plans: dict[str, "HostPlan"] = field(default_factory=dict)
     standings: dict[tuple[str, str], Standing] = field(default_factory=dict)
     # The first thing that went wrong on each host.
@@ -96,6 +95,7 @@ class Run:
     warnings: set[str] = field(default_factory=set)
     tasks: Group = field(default_factory=Group)
     _shared: dict[Hashable, "gevent.Greenlet[..., Any]"] = field(default_factory=dict)
+    clock: Clock = field(default_factory=Clock)
 
     @property
     def dry(self) -> bool:
@@ -191,11 +191,11 @@ class HostPlan:
     agent: Agent = field(repr=False)
     seen: Survey = field(repr=False)
     seconds: dict[str, float] = field(default_factory=dict, repr=False)
+    # Bytes of runtimes, models and releases, by where they came from.
+    received: Counter[str] = field(default_factory=Counter, repr=False)
     timeline: list[Span] = field(default_factory=list, repr=False)
     # Until its driver is staged, other hosts cannot count on it for files.
     may_reboot: bool = False
-    # Bytes of runtimes, models and releases, by where they came from.
-    received: Counter[str] = field(default_factory=Counter, repr=False)
 
     @property
     def services(self) -> dict[str, Service]:

@@ -21,6 +21,7 @@ def test_editors_are_told_of_the_steps_that_there_are():
     for name, module in homes.items():
         assert getattr(steps, name) is getattr(import_module(module), name)
     assert ast.literal_eval(stub[-1].value) == steps.__all__
+    assert steps.__getattr__("planning").servers
     assert not hasattr(steps, "no_such_step")
 
 
