@@ -71,7 +71,7 @@ def through_bastion(controller: Controller, hosts: Sequence[lab.LabHost]) -> boo
         after = (logins(host, bastion.address) for host in behind)
         reached[name] = sum(now > then for now, then in zip(after, before, strict=True))
         count = logins(bastion) - at_bastion
-        print(f"{name} reaches {reached[name]} of {len(behind)}, in {count} logins to the bastion")
+        print(f"{name} reaches {reached[name]} of {len(behind)}; logins to the bastion: {count}")
     return reached["inferfleet"] == len(behind)
 
 
