@@ -21,10 +21,10 @@ _PADDING = re.compile(r"(?<=\]) +")
 _FIGURE = re.compile(r"((?<![\w.])[+-]?\d[\d,]*(?:\.\d+)?(?= tokens/s| requests| s\)|%\)|/\d))")
 
 
-def name_hosts(hosts: Sequence[str]) -> str:
-    if len(hosts) <= MAX_NAMED_HOSTS:
-        return ", ".join(hosts)
-    ranges = fold_hosts(hosts)
+def name_hosts(hosts: Sequence[str], crowded: bool = False) -> str:
+    """By ranges, if they are many or part of a crowd."""
+    folds = len(hosts) > (MAX_NAMED_HOSTS if crowded else FEW_HOSTS)
+    ranges = fold_hosts(hosts) if folds else [(host, 1) for host in hosts]
     more = sum(count for _, count in ranges[MAX_NAMED_HOSTS:])
     named = ", ".join(text for text, _ in ranges[:MAX_NAMED_HOSTS])
     return named + (f" and {more} more" if more else "")
@@ -84,7 +84,7 @@ class HeldLines:
             hosts = sorted(figures, key=self._places.__getitem__)
             columns = (spread(one, str, _number) for one in zip(*figures.values(), strict=True))
             after = first + "".join(map(str.__add__, columns, texts))
-            yield before + name_hosts(hosts) + with_name(after, hosts)
+            yield before + name_hosts(hosts, crowded=True) + with_name(after, hosts)
 
 
 def _number(text: str) -> float:

@@ -87,7 +87,7 @@ def print_status(console: Console, status: Status, grouped: bool = False) -> Non
     numbers = (Column(name, justify="right") for name in ("replica", "up", "restarts", "tokens/s"))
     table = new_table(*names, *numbers, Column("answer", overflow="fold"))
     for group in alike(status.replicas, look):
-        row, hosts = group[0], name_hosts([one.host for one in group])
+        row, hosts = group[0], name_hosts([one.host for one in group], crowded=True)
         uptimes = [one.uptime_seconds for one in group if one.uptime_seconds is not None]
         rates = [one.host_throughput for one in group if one.host_throughput and not one.replica]
         table.add_row(

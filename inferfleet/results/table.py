@@ -81,7 +81,7 @@ def _table(groups: Sequence[Sequence[Standing]]) -> Table:
         shown = [row.figures for row in group if row.is_measured and row.state in _MEASURABLE]
         waits = [figures["median_ttft_ms"] for figures in shown if "median_ttft_ms" in figures]
         table.add_row(
-            Text(name_hosts([row.host for row in group])),
+            Text(name_hosts([row.host for row in group], crowded=True)),
             Text(standing.service),
             Text(standing.release or "-"),
             state_cell(standing.state),

@@ -47,7 +47,7 @@ def test_folded_hosts_expand_to_the_same_hosts(hosts):
     ],
 )
 def test_many_hosts_are_named_by_ranges(hosts, named):
-    assert name_hosts(hosts) == named
+    assert name_hosts(hosts, crowded=True) == named
 
 
 def test_equal_lines_become_one_with_the_spread_of_their_figures():
