@@ -107,8 +107,8 @@ def _fall_back(gateway: GatewayFolder, config: str) -> None:
 
 
 def _open_only(gateway: GatewayFolder, wanted: list[str]) -> None:
-    """In old workers too, each of which may get one more request on a kept connection."""
-    for worker in workers(gateway):
+    """In the present worker. Older ones take no orders, so a drain waits for them to end."""
+    for worker in workers(gateway)[:1]:
         rows = servers(gateway, worker).items()
         closed = {server: row["status"].startswith("MAINT") for server, row in rows}
         # Opening first, so that there is never a moment with nowhere to go.

@@ -60,10 +60,17 @@ def describe_gateway(gateway: GatewayFolder) -> dict[str, Any]:
 
 
 def streams(layout: Layout, name: str, server: str) -> int:
-    """Requests under way at the servers whose names begin with `server`, in all workers."""
-    gateway = layout.gateway(name)
-    rows = [row for worker in workers(gateway) for row in servers(gateway, worker).values()]
-    return sum(int(row["scur"] or 0) for row in rows if row["svname"].startswith(server))
+    """Requests under way at the servers whose names begin with `server`, in all workers.
+
+    A worker that a reload has replaced takes no orders, and each of its connections may bring one
+    more request. So while it lives with such a server open, it counts as one at least.
+    """
+    gateway, count = layout.gateway(name), 0
+    for age, worker in enumerate(workers(gateway)):
+        rows = [r for r in servers(gateway, worker).values() if r["svname"].startswith(server)]
+        may_send = age > 0 and any(not row["status"].startswith("MAINT") for row in rows)
+        count += max(sum(int(row["scur"] or 0) for row in rows), int(may_send))
+    return count
 
 
 def routes(layout: Layout, names: list[str], family: int) -> dict[str, tuple[str, str] | None]:
