@@ -12,6 +12,7 @@ from inferfleet.results.standing import Standing
 from inferfleet.results.status import ReplicaStatus, Status, print_status
 from inferfleet.results.table import plain_console, print_standings
 from inferfleet.results.timeline import Clock
+from inferfleet.steps.console import _Bars
 
 NODES = expand_hosts(["node[001-100]"])
 names = st.builds(
@@ -113,6 +114,16 @@ def test_status_sets_apart_a_host_that_has_restarted():
         "node001 llm - serving 0 10m 1 - -",
         "node[002-100] llm - serving 0 10m to 19m 0 - -",
     ]
+
+
+def test_a_terminal_shows_the_oldest_bars_and_counts_the_rest():
+    bars, file = _Bars("{task.description}"), io.StringIO()
+    for host in NODES:
+        bars.add_task(host)
+
+    plain_console(file).print(bars)
+
+    assert file.getvalue().split() == [*NODES[:10], "and", "90", "more"]
 
 
 def test_a_run_is_cut_into_phases_without_a_gap():
