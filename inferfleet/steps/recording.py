@@ -75,6 +75,7 @@ def _host_record(run: Run, host: str) -> dict[str, Any]:
 
 
 def _hardware(plan: HostPlan) -> dict[str, Any] | None:
+    # Imported here so that planning is not loaded before the hosts are at work.
     from inferfleet.steps.planning import hardware_on
 
     with suppress(Failure):

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from functools import partial
 from typing import Any
 
 import gevent
@@ -23,8 +24,9 @@ from inferfleet.steps.run import HostPlan, Refusal, Run
 
 def survey() -> HostPlan:
     """Return the current host's plan. The first host to get here surveys them all."""
-    if Run.current and not Run.current.plans:
-        Run.current.tasks.spawn(_import_steps, sys._getframe(1).f_code.co_names)
+    if run := Run.current:
+        names = sys._getframe(1).f_code.co_names
+        run.once(("imports", names), partial(run.tasks.spawn, _import_steps, names))
     run = survey_fleet()
     if host.name not in run.plans:
         raise Refusal("")
