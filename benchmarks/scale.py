@@ -1,6 +1,6 @@
 """Deploys, updates and rechecks 10 lab hosts and then 100, and reaches 30 through one bastion.
 
-Run it as root from the project's folder: python -m benchmarks.scale. 100 hosts take 6 GB.
+Run it as root from the project's folder: python -m benchmarks.scale.
 """
 
 import argparse
