@@ -1,7 +1,7 @@
 """Times one job in Ansible, Mitogen and stock pyinfra beside `serve`, on the same lab hosts.
 
 Run it as root from the project's folder: python -m benchmarks.deploys. The contenders take turns,
-and each figure is the median of the rounds. docs/speed.md says what the job is.
+and each figure is the median of the rounds. docs/reference/speed.md says what the job is.
 """
 
 import argparse

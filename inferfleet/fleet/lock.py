@@ -1,4 +1,4 @@
-"""The lock file, which pins all that a fleet file leaves open. docs/locking.md describes it."""
+"""The lock file, which pins all that a fleet file leaves open. docs/reference/locking.md describes it."""
 
 from pathlib import Path, PurePosixPath
 from typing import Annotated

@@ -1,4 +1,4 @@
-"""Writes results/RUN/. docs/results.md describes the files."""
+"""Writes results/RUN/. docs/reference/results.md describes the files."""
 
 import json
 import os

@@ -5,7 +5,7 @@ from tests.support.manual import blocks
 
 
 def test_the_playbook_runs_its_gate_and_its_stock_operation(local):
-    (playbook,) = blocks(PROJECT / "docs/extending.md", "python")
+    (playbook,) = blocks(PROJECT / "docs/reference/extending.md", "python")
     (local.folder / "own.py").write_text(playbook)
     (local.folder / "logger").write_text('#!/bin/sh\necho "$@" >>logged\n')
     (local.folder / "logger").chmod(0o755)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tests.support.controller import BIN, PROJECT, Outcome
 
-PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").rglob("*.md"))]
 
 _SHIPPED = ("inferfleet", "deploys", "inventories", "templates")
 

@@ -39,13 +39,13 @@ def test_links_lead_to_a_page_and_a_heading(page):
 def test_the_readme_lists_every_page():
     table = PAGES[0].read_text().partition("## Manual")[2]
 
-    assert [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in table] == []
+    assert [page for page in PAGES[1:] if f"({page.relative_to(PROJECT)})" not in table] == []
 
 
 def test_the_reference_is_that_of_the_models():
-    listed = (PROJECT / "docs/fleet-file.md").read_text().endswith(reference())
+    listed = (PROJECT / "docs/reference/fleet-file.md").read_text().endswith(reference())
 
-    assert listed, "End docs/fleet-file.md with the output of inferfleet schema --markdown."
+    assert listed, "End docs/reference/fleet-file.md with the output of inferfleet schema --markdown."
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ from tests.support.controller import PROJECT
 from tests.support.rendering import flags_of
 
 CASES = json.loads(Path(__file__).with_name("launches.json").read_text())
-MANUAL = (PROJECT / "docs/engines.md").read_text()
+MANUAL = (PROJECT / "docs/reference/engines.md").read_text()
 ADDED = {
     "fastdeploy": {
         *("--host", "DO_NOT_TRACK", "FD_LOG_DIR", "HABANA_LOGS"),

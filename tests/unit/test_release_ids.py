@@ -1,7 +1,7 @@
 """A release whose id or files change is restarted on every host that runs it.
 
 release_ids.txt holds those of the first release of inferfleet, and is never edited. A launch that
-was wrong gets its new line in corrected_release_ids.txt, and its entry in docs/upgrading.md.
+was wrong gets its new line in corrected_release_ids.txt, and its entry in docs/tasks/upgrade-inferfleet.md.
 """
 
 import json
