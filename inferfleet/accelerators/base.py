@@ -48,7 +48,7 @@ class AcceleratorKind:
     # A glob of the vendor's shell files that a login would read, and a service would not.
     profiles: str | None = None
     vendor: Vendor | None = None
-    # The arguments of probe/cards.py's CardMeter, for telemetry.
+    # The arguments of probe/devices/cards.py's CardMeter, for telemetry.
     meter: Mapping[str, Any] | None = None
     # The fleet file's name for a card that the vendor's tool or the PCI bus calls so.
     model_of: Callable[[str], str | None] = lambda name: None

@@ -8,7 +8,7 @@ from inferfleet.accelerators.system import PciDevice, System
 from inferfleet.accelerators.vendor import Recipe, Source, Vendor
 from inferfleet.errors import Problem, SettingError
 from inferfleet.fleet.versions import parse_version
-from inferfleet.probe.cards import table
+from inferfleet.probe.devices.cards import table
 
 VAULT = "https://vault.habana.ai/artifactory"
 MODELS = {

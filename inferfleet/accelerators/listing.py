@@ -9,7 +9,7 @@ from inferfleet.accelerators.base import Hardware
 from inferfleet.errors import SettingError
 from inferfleet.fleet import Accelerator
 from inferfleet.fleet.versions import agree
-from inferfleet.probe.cards import table
+from inferfleet.probe.devices.cards import table
 
 MIB = 1 << 20
 

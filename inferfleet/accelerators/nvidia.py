@@ -9,7 +9,7 @@ from inferfleet.accelerators.base import AcceleratorKind, Cards, Hardware, liste
 from inferfleet.accelerators.listing import Card, as_found, as_stated, mebibytes, read_rows
 from inferfleet.accelerators.nvidia_driver import VENDOR
 from inferfleet.fleet import Accelerator
-from inferfleet.probe.cards import table
+from inferfleet.probe.devices.cards import table
 
 # For checks without a host. Of a name's variants the largest stands here, to refuse none wrongly.
 MEMORY_MIB = {

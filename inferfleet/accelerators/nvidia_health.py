@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from inferfleet.accelerators.system import System
 from inferfleet.errors import Problem
-from inferfleet.probe.cards import table
+from inferfleet.probe.devices.cards import table
 
 VERSION_FILE = "/proc/driver/nvidia/version"
 FILES = [VERSION_FILE, "/sys/class/infiniband/*/device/vpd"]

@@ -1,4 +1,4 @@
-"""The probe's description of a host's system (probe/system.py), as planning reads it."""
+"""The probe's description of a host's system (probe/host/system.py), as planning reads it."""
 
 from typing import Any
 

@@ -50,7 +50,7 @@ class Recipe:
 @dataclass(frozen=True)
 class Vendor:
     name: str
-    # The arguments of probe/system.py.
+    # The arguments of probe/host/system.py.
     questions: Mapping[str, Any]
     # Whether an installed package, by name and version, is part of the driver.
     owns: Callable[[str, str], bool]

@@ -8,10 +8,10 @@ from functools import partial
 from importlib import import_module
 from typing import Any
 
-from inferfleet.agent import wire
-from inferfleet.agent.verbs import ASIDE, MODULES, USE_RESERVE
+from inferfleet.agent.rpc import wire
+from inferfleet.agent.rpc.handlers import ASIDE, MODULES, USE_RESERVE
+from inferfleet.probe.commands import SYSTEM_PATH
 from inferfleet.probe.layout import Layout
-from inferfleet.probe.queries import SYSTEM_PATH
 
 
 def main() -> None:
@@ -22,7 +22,7 @@ def main() -> None:
     if layout.supervisor == "systemd":
         os.environ["PATH"] = f"{os.environ.get('PATH', SYSTEM_PATH)}:{SYSTEM_PATH}"
     if sys.argv[1:2] == ["keep"]:
-        _call("agent.loans", "keep", layout, name=sys.argv[2])
+        _call("agent.service.tune_lease", "keep", layout, name=sys.argv[2])
     else:
         wire.serve({v: partial(_call, module, v, layout) for v, module in MODULES.items()}, ASIDE)
     # All is written, and taking Python apart would be a tenth of a survey's time.
@@ -31,7 +31,7 @@ def main() -> None:
 
 def _call(module: str, verb: str, layout: Layout, /, **arguments: Any) -> Any:
     if verb in USE_RESERVE:
-        _call("agent.reserve", "release_room", layout)
+        _call("agent.host.reserve", "release_room", layout)
     with wire.no_fork:
         function = getattr(import_module(f"inferfleet.{module}"), verb)
     return function(layout, **arguments)

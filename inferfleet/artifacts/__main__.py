@@ -8,7 +8,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import Any
 
-from inferfleet.agent import wire
+from inferfleet.agent.rpc import wire
 
 
 def _lazy(module: str, verb: str) -> Callable[..., Any]:

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import rattler
 from rattler.install import InstallerReporter
 
-from inferfleet.agent.store import list_entries
-from inferfleet.agent.wire import report
+from inferfleet.agent.rpc.wire import report
+from inferfleet.agent.storage.store import list_entries
 from inferfleet.artifacts.cache import cached
 from inferfleet.errors import Failure
 from inferfleet.fleet.lock import Blob

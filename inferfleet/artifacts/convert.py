@@ -8,10 +8,10 @@ import gguf
 import numpy as np
 from gguf.utility import LocalTensor, SafetensorsLocal
 
-from inferfleet.agent.wire import report
+from inferfleet.agent.rpc.wire import report
 from inferfleet.artifacts.cache import cached
 from inferfleet.artifacts.convertible import Description, describe, refusal
-from inferfleet.plan.models import CONVERTED_FILE
+from inferfleet.plan.software.models import CONVERTED_FILE
 
 _Type = gguf.GGMLQuantizationType
 _TARGETS = {

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from inferfleet.agent.downloads import download_file, explained, open_url
-from inferfleet.agent.files import BLOCK, bytes_held
-from inferfleet.agent.packages import fetch_key
-from inferfleet.agent.wire import Meter
+from inferfleet.agent.host.downloads import download_file, explained, open_url
+from inferfleet.agent.host.files import BLOCK, bytes_held
+from inferfleet.agent.host.packages import fetch_key
+from inferfleet.agent.rpc.wire import Meter
 from inferfleet.artifacts.cache import cache_folder
 from inferfleet.errors import Failure
 from inferfleet.fleet.lock import Blob

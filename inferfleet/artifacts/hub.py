@@ -17,9 +17,9 @@ from huggingface_hub.file_download import repo_folder_name
 from huggingface_hub.utils import WeakFileLock, build_hf_headers  # type: ignore[attr-defined]
 from tqdm import tqdm
 
-from inferfleet.agent.downloads import PAUSES, download_file, wait_if_busy
-from inferfleet.agent.files import Entry
-from inferfleet.agent.wire import Meter, report
+from inferfleet.agent.host.downloads import PAUSES, download_file, wait_if_busy
+from inferfleet.agent.host.files import Entry
+from inferfleet.agent.rpc.wire import Meter, report
 from inferfleet.errors import Failure
 from inferfleet.probe.survey import file_digest
 

@@ -14,12 +14,18 @@ from inferfleet.errors import SettingError
 from inferfleet.fleet import Secret, Service
 from inferfleet.fleet.lock import Blob
 from inferfleet.plan.ids import sha256
-from inferfleet.plan.model_files import ModelFolder, check_whole
-from inferfleet.plan.models import Model, Selection, model_id, select_files, select_named_file
-from inferfleet.plan.releases import File
-from inferfleet.plan.shapes import Shape
-from inferfleet.plan.wheels import read_name
-from inferfleet.probe.models import describe_model
+from inferfleet.plan.release.spec import File
+from inferfleet.plan.software.model_files import ModelFolder, check_whole
+from inferfleet.plan.software.models import (
+    Model,
+    Selection,
+    model_id,
+    select_files,
+    select_named_file,
+)
+from inferfleet.plan.software.shapes import Shape
+from inferfleet.plan.software.wheels import read_name
+from inferfleet.probe.host.models import describe_model
 from inferfleet.probe.survey import list_files
 
 BLOCK = 1 << 24

@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import urlencode, urlsplit
 
-from inferfleet.agent.downloads import SILENCE_SECONDS, explained, open_url
+from inferfleet.agent.host.downloads import SILENCE_SECONDS, explained, open_url
 from inferfleet.artifacts.files import Headers, fetch
 from inferfleet.errors import Failure
 from inferfleet.fleet.lock import Blob, ImagePin
-from inferfleet.fleet.sources import Image
+from inferfleet.fleet.schema.sources import Image
 from inferfleet.probe.layout import read_json
 
 MAX_MANIFEST_BYTES = 4 << 20

@@ -13,14 +13,14 @@ from typing import Any
 
 import uv
 
-from inferfleet.agent.downloads import explained, open_url
-from inferfleet.agent.wire import report
+from inferfleet.agent.host.downloads import explained, open_url
+from inferfleet.agent.rpc.wire import report
 from inferfleet.artifacts.files import measure, netrc_headers
 from inferfleet.artifacts.sdists import build_wheel
 from inferfleet.errors import Failure
 from inferfleet.fleet.lock import Blob, Target
 from inferfleet.fleet.versions import parse_version
-from inferfleet.plan.wheels import file_name, rank
+from inferfleet.plan.software.wheels import file_name, rank
 
 # The minor releases of glibc that uv can resolve for.
 _GLIBCS = (17, 28, *range(31, 41))

@@ -22,12 +22,12 @@ from typing import Any
 import uv
 from packaging.requirements import Requirement
 
-from inferfleet.agent.wire import report
+from inferfleet.agent.rpc.wire import report
 from inferfleet.artifacts.cache import cached
 from inferfleet.artifacts.files import fetch
 from inferfleet.errors import Failure
 from inferfleet.fleet.lock import Blob
-from inferfleet.plan.wheels import built_url, read_name, source_of
+from inferfleet.plan.software.wheels import built_url, read_name, source_of
 from inferfleet.probe.survey import file_digest
 
 SHOWN_LINES = 6

@@ -13,8 +13,8 @@ from inferfleet.artifacts.local import (
 from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import FleetFile, Service
 from inferfleet.fleet.lock import Lock, ModelPin, RuntimePin, ServicePins, load_lock
-from inferfleet.plan.companions import delivered
-from inferfleet.plan.locks import RELOCK, staleness
+from inferfleet.plan.software.companions import delivered
+from inferfleet.plan.software.locks import RELOCK, staleness
 
 
 def fresh_lock(file: FleetFile, report: Report | None = None, hashes: bool = True) -> Lock | None:

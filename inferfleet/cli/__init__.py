@@ -7,20 +7,20 @@ import click
 from inferfleet.cli import playbooks
 from inferfleet.cli.options import examples
 from inferfleet.errors import Failure
-from inferfleet.results.streams import guard_streams
+from inferfleet.results.terminal.streams import guard_streams
 
 # Each with its module. A playbook becomes another process, and should not wait for their imports.
 _OWN_COMMANDS = {
-    "bundle": "locking",
+    "bundle": "lock",
     "compare": "reports",
-    "completion": "starting",
-    "init": "starting",
+    "completion": "init",
+    "init": "init",
     "load": "load",
-    "lock": "locking",
-    "recipes": "starting",
+    "lock": "lock",
+    "recipes": "init",
     "render": "inspect",
     "report": "reports",
-    "schema": "starting",
+    "schema": "init",
     "validate": "inspect",
 }
 

@@ -4,7 +4,7 @@ import json
 import os
 from pathlib import Path
 
-from inferfleet.steps.surveying import tell_surveys
+from inferfleet.steps.context.survey import tell_surveys
 
 kinds = json.loads(os.environ.get("INFERFLEET_KINDS", "[]"))
 tell_surveys(Path(os.environ["INFERFLEET_SURVEYS"]), kinds)

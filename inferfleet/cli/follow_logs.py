@@ -3,6 +3,6 @@
 import json
 import os
 
-from inferfleet.steps.logs import follow_logs
+from inferfleet.steps.service.logs import follow_logs
 
 follow_logs(**json.loads(os.environ["INFERFLEET_LOGS"]))

@@ -16,7 +16,7 @@ from inferfleet.probe.layout import Layout
 
 if TYPE_CHECKING:
     from inferfleet.fleet import FleetFile
-    from inferfleet.plan.releases import Blueprint
+    from inferfleet.plan.release.spec import Blueprint
 
 
 @click.command(epilog=examples("validate fleet.yaml"))
@@ -57,7 +57,7 @@ def render(fleet: str | None, as_json: bool, out: Path | None) -> None:
 
 def _load(given: str | None, hashes: bool = True) -> tuple["FleetFile", dict[str, "Blueprint"]]:
     with _quick_imports():
-        from inferfleet.cli.offline import load_offline
+        from inferfleet.cli.validation import load_offline
 
     file, blueprints, warnings = load_offline(given, hashes)
     for warning in warnings:

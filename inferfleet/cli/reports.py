@@ -28,11 +28,11 @@ def report(run: str | None, form: str | None) -> None:
     from inferfleet.errors import Failure
     from inferfleet.fleet import fleet_path
     from inferfleet.plan.templates import Templates
-    from inferfleet.results.folder import REPORT
-    from inferfleet.results.reading import find_run, read_run
+    from inferfleet.results.analysis.verdicts import print_verdicts
     from inferfleet.results.report import reports, write_reports
-    from inferfleet.results.table import plain_console
-    from inferfleet.results.verdicts import print_verdicts
+    from inferfleet.results.storage.folder import REPORT
+    from inferfleet.results.storage.reader import find_run, read_run
+    from inferfleet.results.terminal.table import plain_console
 
     results, templates = read_run(find_run(run)), Templates.of(fleet_path())
     if form:
@@ -62,9 +62,9 @@ def compare(before: str, after: str, tolerance: int, as_json: bool) -> None:
 
     Each is a folder under results/, or a summary from `inferfleet load --json`.
     """
-    from inferfleet.results import comparison
-    from inferfleet.results.reading import find_run, read_run, reading
-    from inferfleet.results.table import plain_console
+    from inferfleet.results.analysis import comparison
+    from inferfleet.results.storage.reader import find_run, read_run, reading
+    from inferfleet.results.terminal.table import plain_console
 
     runs = [read_run(find_run(given)) for given in (before, after)]
     with reading(f"{before} or {after}"):

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inferfleet.cli.playbooks import pyinfra_argv, pyinfra_env
-from inferfleet.plan.survey import Survey
+from inferfleet.plan.host.survey import Survey
 from inferfleet.probe.layout import read_json
 
 

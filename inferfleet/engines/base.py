@@ -57,7 +57,7 @@ class Placement:
 
 @dataclass(frozen=True)
 class Needs:
-    """What a launch asks of the model and the host, for plan/fit.py to check."""
+    """What a launch asks of the model and the host, for plan/validate/fit.py to check."""
 
     # The cards that each layer is split over, and whether they may hold copies of a KV head.
     shards: int = 1
@@ -100,7 +100,7 @@ class Launch:
     internal_ports: Mapping[str, int] = field(default_factory=dict)
     # Other things of which a host has one, and which no two engines can share.
     claims: tuple[str, ...] = ()
-    # Where it departs from the engine's usual route, and from probe/client.py's Dialect.
+    # Where it departs from the engine's usual route, and from probe/llm/client.py's Dialect.
     health_route: str | None = None
     dialect: Mapping[str, Any] = field(default_factory=dict)
     # What must be said beside its benchmark's figures.

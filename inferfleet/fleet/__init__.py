@@ -1,10 +1,10 @@
 """Reads and validates the fleet file."""
 
-from inferfleet.fleet.benchmarks import Bench, Tune
-from inferfleet.fleet.gateway import Gateway
-from inferfleet.fleet.hosts import LOCAL
 from inferfleet.fleet.load import FleetFile, fleet_path, load_fleet
-from inferfleet.fleet.spec import (
+from inferfleet.fleet.schema.benchmarks import Bench, Tune
+from inferfleet.fleet.schema.gateway import Gateway
+from inferfleet.fleet.schema.hosts import LOCAL
+from inferfleet.fleet.schema.spec import (
     Accelerator,
     Batch,
     Check,
@@ -16,7 +16,7 @@ from inferfleet.fleet.spec import (
     Ssh,
     Workload,
 )
-from inferfleet.fleet.values import ModelSource, Secret
+from inferfleet.fleet.schema.values import ModelSource, Secret
 
 __all__ = [
     "LOCAL",

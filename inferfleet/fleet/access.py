@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 from urllib.parse import quote
 
 from inferfleet.errors import SettingError
-from inferfleet.fleet.groups import Group, Proxy
+from inferfleet.fleet.schema.groups import Group, Proxy
+from inferfleet.fleet.schema.values import Secret
 from inferfleet.fleet.secrets import read_secret
-from inferfleet.fleet.values import Secret
 
 
 @dataclass(frozen=True)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from inferfleet.errors import Failure
-from inferfleet.fleet.document import Bare, Document, read_document
-from inferfleet.fleet.values import as_switch, one_or_many
+from inferfleet.fleet.parsing.document import Bare, Document, read_document
+from inferfleet.fleet.schema.values import as_switch, one_or_many
 
 _ENGINES = ("fastdeploy", "vllm")
 # Flags for which a service has keys of its own.

@@ -13,8 +13,8 @@ from pydantic_core import ErrorDetails
 
 from inferfleet.errors import Doubt, Failure, KeyPath, SettingError, suggest
 from inferfleet.fleet.configs import include_configs
-from inferfleet.fleet.document import Document, read_document
-from inferfleet.fleet.spec import Fleet
+from inferfleet.fleet.parsing.document import Document, read_document
+from inferfleet.fleet.schema.spec import Fleet
 
 M = TypeVar("M", bound=BaseModel)
 

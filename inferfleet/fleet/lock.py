@@ -1,4 +1,4 @@
-"""The lock file, which pins all that a fleet file leaves open. docs/reference/locking.md describes it."""
+"""The lock file, which pins what a fleet file leaves open. See docs/reference/locking.md."""
 
 from pathlib import Path, PurePosixPath
 from typing import Annotated
@@ -7,11 +7,11 @@ import yaml
 from pydantic import AfterValidator, Field, field_validator
 
 from inferfleet.errors import Failure
-from inferfleet.fleet.document import read_document
 from inferfleet.fleet.load import FleetFile, validated
-from inferfleet.fleet.sources import Url
-from inferfleet.fleet.spec import DriverVersion
-from inferfleet.fleet.values import Json, Section, Text, matching
+from inferfleet.fleet.parsing.document import read_document
+from inferfleet.fleet.schema.sources import Url
+from inferfleet.fleet.schema.spec import DriverVersion
+from inferfleet.fleet.schema.values import Json, Section, Text, matching
 
 MAX_BYTES = 4 << 20
 MAX_VALUES = 500_000

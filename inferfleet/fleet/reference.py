@@ -10,8 +10,8 @@ from typing import Any, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from inferfleet.fleet.spec import Fleet
-from inferfleet.fleet.values import Secret, Section
+from inferfleet.fleet.schema.spec import Fleet
+from inferfleet.fleet.schema.values import Secret, Section
 
 
 @cache

@@ -5,10 +5,10 @@ import re
 from datetime import UTC, datetime
 
 from inferfleet.errors import SettingError
-from inferfleet.fleet.gateway import Tls
-from inferfleet.fleet.spec import Service
-from inferfleet.fleet.text import encoding_of
-from inferfleet.fleet.values import Secret
+from inferfleet.fleet.parsing.text import encoding_of
+from inferfleet.fleet.schema.gateway import Tls
+from inferfleet.fleet.schema.spec import Service
+from inferfleet.fleet.schema.values import Secret
 
 MAX_BYTES = 64 * 1024
 

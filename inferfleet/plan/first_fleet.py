@@ -11,9 +11,9 @@ import yaml
 from inferfleet.accelerators import ACCELERATORS
 from inferfleet.errors import Failure
 from inferfleet.fleet import Accelerator
-from inferfleet.fleet.hosts import fold_hosts
-from inferfleet.plan.drivers import Driver
-from inferfleet.plan.survey import Survey
+from inferfleet.fleet.schema.hosts import fold_hosts
+from inferfleet.plan.host.drivers import Driver
+from inferfleet.plan.host.survey import Survey
 
 CARD_KINDS = [name for name, kind in ACCELERATORS.items() if kind.vendor]
 

@@ -11,13 +11,20 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from inferfleet.probe.checkpoints import latest_proof, show_checkpoint
-from inferfleet.probe.containers import image_id, our_images
-from inferfleet.probe.damage import file_digest as file_digest
-from inferfleet.probe.damage import proof_damage, release_damage, service_damage, store_damage
-from inferfleet.probe.endpoint import are_healthy, endpoints, port_problem
-from inferfleet.probe.gateways import describe_gateway
-from inferfleet.probe.history import deploying
+from inferfleet.probe.commands import ask, ask_as_engine
+from inferfleet.probe.host.containers import image_id, our_images
+from inferfleet.probe.host.models import MAX_TEXT_BYTES as MAX_TEXT_BYTES
+from inferfleet.probe.host.models import describe_model, walk
+from inferfleet.probe.host.models import small_text as small_text
+from inferfleet.probe.host.ports import (
+    closable_ports,
+    held_ports,
+    is_exposed,
+    listening_ports,
+    port_owners,
+)
+from inferfleet.probe.host.system import describe_folders, describe_system
+from inferfleet.probe.host.toolchain import describe_toolchain
 from inferfleet.probe.layout import (
     ENDED,
     LAST,
@@ -32,21 +39,19 @@ from inferfleet.probe.layout import (
     read_json,
     read_text,
 )
-from inferfleet.probe.leftovers import leftovers
-from inferfleet.probe.models import MAX_TEXT_BYTES as MAX_TEXT_BYTES
-from inferfleet.probe.models import describe_model, walk
-from inferfleet.probe.models import small_text as small_text
-from inferfleet.probe.ports import (
-    closable_ports,
-    held_ports,
-    is_exposed,
-    listening_ports,
-    port_owners,
+from inferfleet.probe.service.checkpoints import latest_proof, show_checkpoint
+from inferfleet.probe.service.damage import file_digest as file_digest
+from inferfleet.probe.service.damage import (
+    proof_damage,
+    release_damage,
+    service_damage,
+    store_damage,
 )
-from inferfleet.probe.queries import ask, ask_as_engine
-from inferfleet.probe.supervisors import mask_secrets, process_state, supervised, uptime
-from inferfleet.probe.system import describe_folders, describe_system
-from inferfleet.probe.toolchain import describe_toolchain
+from inferfleet.probe.service.endpoint import are_healthy, endpoints, port_problem
+from inferfleet.probe.service.gateways import describe_gateway
+from inferfleet.probe.service.history import deploying
+from inferfleet.probe.service.supervisors import mask_secrets, process_state, supervised, uptime
+from inferfleet.probe.service.unused import leftovers
 
 # Below the root folder: records that a run may replace or delete without needing what they say.
 _UNREAD = (

@@ -1,23 +1,23 @@
 from inferfleet.errors import Failure
-from inferfleet.steps.batching import check_batch, run_batch
-from inferfleet.steps.benching import run_bench
-from inferfleet.steps.checking import check, report_problems
-from inferfleet.steps.collecting import collect_all
-from inferfleet.steps.drivers import install_driver, stage_driver
-from inferfleet.steps.inventory import load_inventory
-from inferfleet.steps.lifecycle import remove, require_serving, stop
-from inferfleet.steps.preparing import stage
-from inferfleet.steps.proving import benchmark, check_answers, warm_up
-from inferfleet.steps.pruning import prune
-from inferfleet.steps.restarting import restart, roll_back
-from inferfleet.steps.results import collect
-from inferfleet.steps.rollout import roll_out
-from inferfleet.steps.run import HostPlan
-from inferfleet.steps.server import Server
-from inferfleet.steps.staging import fetch_models, install_runtimes, write_releases
-from inferfleet.steps.status import report_history, report_status
-from inferfleet.steps.surveying import survey
-from inferfleet.steps.tuning import check_tuning, tune
+from inferfleet.steps.context.run import HostPlan
+from inferfleet.steps.context.server import Server
+from inferfleet.steps.context.survey import survey
+from inferfleet.steps.deploy.restart import restart, roll_back
+from inferfleet.steps.deploy.serve import roll_out
+from inferfleet.steps.deploy.stage import stage
+from inferfleet.steps.driver.upgrade import install_driver, stage_driver
+from inferfleet.steps.hooks.inventory import load_inventory
+from inferfleet.steps.install.pruning import prune
+from inferfleet.steps.install.staging import fetch_models, install_runtimes, write_releases
+from inferfleet.steps.preflight import check, report_problems
+from inferfleet.steps.quality.gates import benchmark, check_answers, warm_up
+from inferfleet.steps.service.collect import collect_all
+from inferfleet.steps.service.evidence import collect
+from inferfleet.steps.service.lifecycle import remove, require_serving, stop
+from inferfleet.steps.service.status import report_history, report_status
+from inferfleet.steps.workloads.batch import check_batch, run_batch
+from inferfleet.steps.workloads.bench import run_bench
+from inferfleet.steps.workloads.tune import check_tuning, tune
 
 __all__ = [
     "Failure",

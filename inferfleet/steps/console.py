@@ -16,7 +16,7 @@ from rich.table import Column
 from rich.text import Text
 
 from inferfleet.results.control_codes import printable
-from inferfleet.results.grouping import FEW_HOSTS, HeldLines
+from inferfleet.results.terminal.grouping import FEW_HOSTS, HeldLines
 
 HOLD_SECONDS = 3
 # Without a terminal, a long step says how it is doing this often.

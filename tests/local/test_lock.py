@@ -9,9 +9,9 @@ import yaml
 
 from inferfleet.errors import Failure
 from inferfleet.fleet import load_fleet
-from inferfleet.plan.models import Model, Selection
-from inferfleet.steps.locking import fresh_lock
-from inferfleet.steps.pinning import pin_model
+from inferfleet.plan.software.models import Model, Selection
+from inferfleet.steps.resolve.lockfile import fresh_lock
+from inferfleet.steps.resolve.pins import pin_model
 from tests.support.controller import Controller
 from tests.support.hub import serving_hub
 from tests.support.registry import serving_image

@@ -34,8 +34,8 @@ def test_a_change_accounts_for_its_time_and_a_no_op_loads_only_what_it_needs(loc
     rerun = local.start([BIN / "inferfleet", "serve", "-y", "-vv"]).communicate()[1]
     assert re.findall(r"inferfleet agent: (\w+)", rerun) == ["survey"]
     imported = set(re.findall(r"(?m)^import '([\w.]+)'", rerun))
-    assert "inferfleet.steps.rollout" in imported
-    assert not imported & {"inferfleet.results.report", "inferfleet.steps.tuning", "numpy"}
+    assert "inferfleet.steps.deploy.serve" in imported
+    assert not imported & {"inferfleet.results.report", "inferfleet.steps.workloads.tune", "numpy"}
 
 
 def test_too_few_open_files_are_refused_before_any_connection(tmp_path):

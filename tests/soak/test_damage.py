@@ -6,9 +6,9 @@ from itertools import product
 
 import pytest
 
-from inferfleet.probe.damage import item_damage
 from inferfleet.probe.layout import Layout
-from inferfleet.steps.parcels import SUPERVISOR, supervisord_parcel
+from inferfleet.probe.service.damage import item_damage
+from inferfleet.steps.install.artifacts import SUPERVISOR, supervisord_parcel
 from tests.lab import observe
 from tests.support import lab
 from tests.support.controller import Controller

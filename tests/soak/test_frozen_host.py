@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 
 import pytest
 
-from inferfleet.steps.agent import GIVE_UP_SECONDS
+from inferfleet.steps.context.agent_client import GIVE_UP_SECONDS
 from tests.lab import observe
 from tests.support.lab import wait_until
 

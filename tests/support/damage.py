@@ -13,10 +13,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from inferfleet.agent import store
-from inferfleet.agent.supervision import start
+from inferfleet.agent.process.supervision import start
+from inferfleet.agent.storage import store
 from inferfleet.probe.layout import MARKER, Layout
-from inferfleet.steps.transfer import describe
+from inferfleet.steps.install.transfer import describe
 from tests.support.controller import Outcome
 from tests.support.lab import wait_until
 

@@ -11,7 +11,7 @@ from importlib import import_module
 from pyinfra_cli.main import main
 
 from inferfleet import steps
-from inferfleet.steps.packing import first_zipapp, zipapp
+from inferfleet.steps.rpc.zipapp import first_zipapp, zipapp
 
 
 def serve():
@@ -29,7 +29,7 @@ def serve():
 if __name__ == "__main__":
     for name in steps.__all__:
         getattr(steps, name)
-    for name in ("inferfleet.steps.inventory", "inferfleet.results.report"):
+    for name in ("inferfleet.steps.hooks.inventory", "inferfleet.results.report"):
         import_module(name)
     first_zipapp(), zipapp()
     serve()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import pytest
 import yaml
 
-from inferfleet.cli.offline import load_offline
+from inferfleet.cli.validation import load_offline
 from inferfleet.errors import Failure
 from inferfleet.probe.layout import Layout
 

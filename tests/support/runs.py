@@ -3,13 +3,13 @@
 import json
 import random
 
-from inferfleet.probe.client import Record
-from inferfleet.probe.load import Load
-from inferfleet.probe.stages import Stage, summarize
-from inferfleet.probe.summary import USUAL_LIMITS
-from inferfleet.probe.tally import Tally
-from inferfleet.probe.watching import Seen
-from inferfleet.results.folder import write_json, write_run
+from inferfleet.probe.llm.client import Record
+from inferfleet.probe.loadgen.load import Load
+from inferfleet.probe.loadgen.stages import Stage, summarize
+from inferfleet.probe.monitor.sampler import Seen
+from inferfleet.probe.stats.summary import USUAL_LIMITS
+from inferfleet.probe.stats.tally import Tally
+from inferfleet.results.storage.folder import write_json, write_run
 
 WORKLOAD = {"input_tokens": 512, "output_tokens": 12, "concurrency": 8, "requests": 16}
 

@@ -7,9 +7,9 @@ from zipfile import ZipFile
 import pytest
 
 from inferfleet.cli.acceptance import Acceptance
-from inferfleet.cli.acceptance_archive import write_archive
-from inferfleet.cli.acceptance_commands import Step
-from inferfleet.cli.acceptance_copy import MARKER, marked_copy
+from inferfleet.cli.acceptance.archive import write_archive
+from inferfleet.cli.acceptance.commands import Step
+from inferfleet.cli.acceptance.fleet_copy import MARKER, marked_copy
 from inferfleet.fleet import load_fleet
 from inferfleet.fleet.lock import lock_path
 from inferfleet.plan.templates import Templates

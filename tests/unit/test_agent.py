@@ -11,11 +11,11 @@ import gevent
 import pytest
 from gevent import socket
 
-from inferfleet.agent.verbs import ASIDE, MODULES
+from inferfleet.agent.rpc.handlers import ASIDE, MODULES
 from inferfleet.errors import Failure
-from inferfleet.plan.questions import questions
-from inferfleet.steps.link import Link, LinkLost, Payload
-from inferfleet.steps.packing import PYTHON_OPTIONS, first_zipapp, zipapp
+from inferfleet.plan.host.questions import questions
+from inferfleet.steps.rpc.connection import Link, LinkLost, Payload
+from inferfleet.steps.rpc.zipapp import PYTHON_OPTIONS, first_zipapp, zipapp
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the agent runs on Linux only")
 

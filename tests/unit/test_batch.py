@@ -5,10 +5,10 @@ import pytest
 
 from inferfleet.accelerators import Hardware
 from inferfleet.errors import Failure, SettingError
-from inferfleet.fleet import prompts as prompt_files
-from inferfleet.fleet.prompts import Prompt, read_prompts
-from inferfleet.plan.batches import BatchBlueprint, find_room
-from inferfleet.results.outputs import Outputs
+from inferfleet.fleet.inputs import prompts as prompt_files
+from inferfleet.fleet.inputs.prompts import Prompt, read_prompts
+from inferfleet.plan.workloads.batches import BatchBlueprint, find_room
+from inferfleet.results.storage.batch_outputs import Outputs
 from tests.support.controller import json_lines
 from tests.support.rendering import CPU
 from tests.unit.test_plan import RUNNING, blueprint, host

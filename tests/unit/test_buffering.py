@@ -6,20 +6,20 @@ from dataclasses import replace
 
 import pytest
 
-from inferfleet.plan.tuning import Candidate
-from inferfleet.probe.buffering import BUFFERED, HIDDEN
-from inferfleet.probe.client import Record
-from inferfleet.probe.load import Load
-from inferfleet.probe.measuring import Rig
-from inferfleet.probe.scenarios import NO_SEARCH, Benchmark
-from inferfleet.probe.stages import summarize
-from inferfleet.probe.stream import Stream
-from inferfleet.probe.summary import holds
-from inferfleet.results.changes import changes
-from inferfleet.results.figures import Fleetwide
-from inferfleet.results.reading import Measured, read_run
-from inferfleet.results.tuning import Trial
-from inferfleet.results.verdicts import verdict_on
+from inferfleet.plan.workloads.tuning import Candidate
+from inferfleet.probe.llm.client import Record
+from inferfleet.probe.llm.stream import Stream
+from inferfleet.probe.loadgen.load import Load
+from inferfleet.probe.loadgen.runner import Rig
+from inferfleet.probe.loadgen.scenarios import NO_SEARCH, Benchmark
+from inferfleet.probe.loadgen.stages import summarize
+from inferfleet.probe.stats.buffering import BUFFERED, HIDDEN
+from inferfleet.probe.stats.summary import holds
+from inferfleet.results.analysis.changes import changes
+from inferfleet.results.analysis.figures import Fleetwide
+from inferfleet.results.analysis.tuning import Trial
+from inferfleet.results.analysis.verdicts import verdict_on
+from inferfleet.results.storage.reader import Measured, read_run
 from tests.support import runs
 from tests.support.commands import invoke
 from tests.support.timed_server import event

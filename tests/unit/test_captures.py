@@ -8,7 +8,7 @@ from inferfleet.accelerators import gaudi_driver, nvidia_driver, nvidia_health
 from inferfleet.accelerators.listing import MIB, mebibytes
 from inferfleet.accelerators.system import System
 from inferfleet.errors import SettingError
-from inferfleet.probe.cards import table
+from inferfleet.probe.devices.cards import table
 from tests.support.controller import PROJECT
 from tests.unit.test_cards import read
 

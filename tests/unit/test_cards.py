@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from inferfleet.accelerators import ACCELERATORS, Hardware
 from inferfleet.errors import SettingError
 from inferfleet.fleet import Accelerator, Service
-from inferfleet.plan.cards import place
+from inferfleet.plan.host.placement import place
 
 BOARD = Hardware("gaudi", cards=8, ids=tuple(range(8)))
 

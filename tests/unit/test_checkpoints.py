@@ -11,11 +11,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from inferfleet.agent import checkpoints, history, pruning, releases, services, store, system, wire
-from inferfleet.agent.files import bytes_held
-from inferfleet.probe.damage import SUPERVISOR_PREFIX
+from inferfleet.agent.host import history, system
+from inferfleet.agent.host.files import bytes_held
+from inferfleet.agent.rpc import wire
+from inferfleet.agent.service import checkpoints, lifecycle
+from inferfleet.agent.storage import pruning, releases, store
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import LAST, OPEN, Layout, exports, read_json
+from inferfleet.probe.service.damage import SUPERVISOR_PREFIX
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the agent runs on Linux only")
 
@@ -58,11 +61,11 @@ class Host:
         yield "staged"
         checkpoints.open_checkpoint(layout, "llm", "serve", release, None, True)
         yield "opened"
-        services.install(layout, "llm", release, exports(secrets), [], {"fleet": "f"})
+        lifecycle.install(layout, "llm", release, exports(secrets), [], {"fleet": "f"})
         yield "installed"
         self.service.proof(release).mkdir(parents=True)
         (self.service.proof(release) / "requests-0.jsonl").write_text("{}\n")
-        services.set_proof(layout, "llm", release, {"key": release, "release": release})
+        lifecycle.set_proof(layout, "llm", release, {"key": release, "release": release})
         yield "proved"
         history.note(layout, "llm", "passed", release)
         yield "noted"
@@ -162,7 +165,7 @@ def test_a_failed_rollout_does_not_lead_back_past_the_key(host):
     host.serve("open", {})
     host.serve("keyed", KEY)
     system.delete(host.service.proof("keyed"))
-    services.set_proof(host.layout, "llm", "keyed", None)
+    lifecycle.set_proof(host.layout, "llm", "keyed", None)
     host.serve("bad", KEY, until="installed")
 
     host.put_back()
@@ -186,7 +189,7 @@ def test_a_release_has_its_key_before_a_reboot_could_start_it(host, monkeypatch)
         system.point(link, target)
         seen.append(host.has)
 
-    monkeypatch.setattr(services, "point", point)
+    monkeypatch.setattr(lifecycle, "point", point)
     host.serve("keyed", KEY)
 
     assert seen[-1] == ("keyed", KEY)
@@ -234,7 +237,7 @@ def test_each_step_of_a_rollout_is_on_the_disk_when_it_returns(flushed, host):
 
     host.roll_back()
     assert flushed.at_risk() == []
-    services.remove(host.layout, "llm")
+    lifecycle.remove(host.layout, "llm")
     assert flushed.at_risk() == []
 
 

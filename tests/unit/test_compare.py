@@ -4,8 +4,8 @@ from pathlib import Path
 
 import pytest
 
-from inferfleet.results.comparison import compare
-from inferfleet.results.reading import Measured, RunResults
+from inferfleet.results.analysis.comparison import compare
+from inferfleet.results.storage.reader import Measured, RunResults
 from tests.support.commands import invoke
 from tests.support.runs import WORKLOAD, measure, write_results
 

@@ -11,17 +11,18 @@ import pytest
 
 from inferfleet.accelerators import Hardware
 from inferfleet.accelerators.system import System
-from inferfleet.agent import batches, supervisord
-from inferfleet.cli.offline import load_offline
+from inferfleet.agent.background import batches
+from inferfleet.agent.process import supervisord
+from inferfleet.cli.validation import load_offline
 from inferfleet.errors import Failure
-from inferfleet.plan.confinement import confinement_problems
-from inferfleet.plan.deployments import Deployment
-from inferfleet.plan.drift import file_drift
-from inferfleet.probe import confining, drop_ins
+from inferfleet.plan.release.confinement import confinement_problems
+from inferfleet.plan.release.deployments import Deployment
+from inferfleet.plan.release.drift import file_drift
+from inferfleet.probe.devices import confining, drop_ins
+from inferfleet.probe.devices.usage import stray_complaint, taken_cards
 from inferfleet.probe.layout import Layout
-from inferfleet.probe.strays import stray_complaint, taken_cards
-from inferfleet.steps.bring_up import await_ready
-from inferfleet.steps.gates import GateFailure
+from inferfleet.steps.context.gate_failure import GateFailure
+from inferfleet.steps.deploy.start import await_ready
 from tests.support.accelerated import MODULES
 from tests.support.rendering import CPU, GAUDI, NVIDIA
 from tests.unit.test_plan import host_serving

@@ -7,13 +7,13 @@ from dataclasses import asdict
 from pathlib import Path
 
 from inferfleet.fleet import Service, Ssh
-from inferfleet.fleet.prompts import Prompt
-from inferfleet.probe.client import Dialect
-from inferfleet.results.curl import curl_line
-from inferfleet.results.folder import write_json
-from inferfleet.results.outputs import Outputs
-from inferfleet.results.standing import Standing
-from inferfleet.results.table import one_line
+from inferfleet.fleet.inputs.prompts import Prompt
+from inferfleet.probe.llm.client import Dialect
+from inferfleet.results.service_result import Standing
+from inferfleet.results.storage.batch_outputs import Outputs
+from inferfleet.results.storage.folder import write_json
+from inferfleet.results.terminal.curl import curl_line
+from inferfleet.results.terminal.table import one_line
 from tests.support.commands import invoke
 from tests.support.runs import write_results
 

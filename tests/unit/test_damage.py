@@ -8,26 +8,27 @@ from types import SimpleNamespace
 
 import pytest
 
-from inferfleet.agent import services, store
-from inferfleet.agent.lock import lock
-from inferfleet.agent.system import point, write_json
+from inferfleet.agent.host.lock import lock
+from inferfleet.agent.host.system import point, write_json
+from inferfleet.agent.service import lifecycle
+from inferfleet.agent.storage import store
 from inferfleet.errors import Failure
 from inferfleet.fleet.lock import Blob
+from inferfleet.plan.gateway.routing import ROUTING_FORMAT
+from inferfleet.plan.host.survey import Survey
 from inferfleet.plan.ids import content_id
-from inferfleet.plan.problems import file_problems
-from inferfleet.plan.releases import RELEASE_FORMAT
-from inferfleet.plan.routing import ROUTING_FORMAT
-from inferfleet.plan.survey import Survey
-from inferfleet.probe.checkpoints import CHECKPOINT_FORMAT
-from inferfleet.probe.damage import item_damage, start_damage
-from inferfleet.probe.gateways import _certificates
+from inferfleet.plan.release.spec import RELEASE_FORMAT
+from inferfleet.plan.validate.host_problems import file_problems
 from inferfleet.probe.layout import FORMAT, MARKER, Layout, digest_of
-from inferfleet.probe.leftovers import leftovers
+from inferfleet.probe.service.checkpoints import CHECKPOINT_FORMAT
+from inferfleet.probe.service.damage import item_damage, start_damage
+from inferfleet.probe.service.gateways import _certificates
+from inferfleet.probe.service.unused import leftovers
 from inferfleet.probe.survey import survey
-from inferfleet.results.folder import RESULTS_FORMAT
-from inferfleet.steps.bring_up import PROOF_FORMAT
-from inferfleet.steps.parcels import _by_name
-from inferfleet.steps.transfer import describe
+from inferfleet.results.storage.folder import RESULTS_FORMAT
+from inferfleet.steps.deploy.start import PROOF_FORMAT
+from inferfleet.steps.install.artifacts import _by_name
+from inferfleet.steps.install.transfer import describe
 from tests.support.damage import HARMS, deliver, harm
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the agent runs on Linux only")
@@ -152,7 +153,7 @@ def test_a_damaged_record_hides_no_replica_and_frees_no_model(layout, name, text
 
 def test_a_damaged_release_is_known_by_the_copy_in_the_state(layout):
     service = layout.service("llm")
-    services.install(layout, "llm", "r", "", [], {})
+    lifecycle.install(layout, "llm", "r", "", [], {})
     harm(service.current / "release.json", "empty")
 
     assert seen(layout).service("llm").manifest == MANIFEST
@@ -202,9 +203,9 @@ def test_a_newer_file_that_comes_after_the_survey_is_not_rewritten(layout):
         write_json(file, {"format": 2})
 
     with pytest.raises(Failure, match="has format 2"):
-        services.install(layout, "llm", "r", "", [], {})
+        lifecycle.install(layout, "llm", "r", "", [], {})
     with pytest.raises(Failure, match="has format 2"):
-        services.remove(layout, "llm")
+        lifecycle.remove(layout, "llm")
     with pytest.raises(Failure, match="has format 2"):
         lock(layout, "run", "me")
     assert [json.loads(file.read_text()) for file in files] == [{"format": 2}] * 2
@@ -213,13 +214,13 @@ def test_a_newer_file_that_comes_after_the_survey_is_not_rewritten(layout):
 def test_no_format_is_written_that_could_not_be_read():
     written = (RELEASE_FORMAT, ROUTING_FORMAT, CHECKPOINT_FORMAT, PROOF_FORMAT, RESULTS_FORMAT)
 
-    assert max(*written, services.STATE_FORMAT) == FORMAT
+    assert max(*written, lifecycle.STATE_FORMAT) == FORMAT
 
 
 def test_whatever_keeps_a_port_after_the_stop_is_named_with_its_pid(layout):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-        problem = services.await_ports(layout, {**MANIFEST, "ports": [port]}, 0)
+        problem = lifecycle.await_ports(layout, {**MANIFEST, "ports": [port]}, 0)
 
     assert problem.startswith(f"port {port} is in use by ")
     assert problem.endswith(f" (pid {os.getpid()})")
@@ -279,7 +280,7 @@ def test_a_damaged_pid_file_names_no_supervisord(layout, text):
     (folder / "supervisord.pid").write_text(text)
 
     assert seen(layout).service("llm").stopped
-    services.remove(layout, "llm")
+    lifecycle.remove(layout, "llm")
     assert layout.services() == []
 
 

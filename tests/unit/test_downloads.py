@@ -9,8 +9,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from inferfleet.agent import downloads, store
-from inferfleet.agent.wire import Meter
+from inferfleet.agent.host import downloads
+from inferfleet.agent.rpc.wire import Meter
+from inferfleet.agent.storage import store
 from inferfleet.artifacts import registry
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import Layout

@@ -2,8 +2,8 @@
 
 import pytest
 
-from inferfleet.probe import gateways
 from inferfleet.probe.layout import Layout
+from inferfleet.probe.service import gateways
 
 
 @pytest.mark.parametrize(

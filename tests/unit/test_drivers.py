@@ -7,14 +7,15 @@ import pytest
 from inferfleet.accelerators import ACCELERATORS
 from inferfleet.accelerators.nvidia_health import VERSION_FILE, grave_xids
 from inferfleet.accelerators.system import System
-from inferfleet.agent import kernel
+from inferfleet.agent.host import kernel
 from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import Accelerator
-from inferfleet.plan.drivers import Driver, choose_version
-from inferfleet.plan.problems import driver_problems, install_problems
-from inferfleet.probe import system as probed
+from inferfleet.plan.host.drivers import Driver, choose_version
+from inferfleet.plan.validate.host_problems import driver_problems, install_problems
+from inferfleet.probe.host import system as probed
 from inferfleet.probe.layout import Layout
-from inferfleet.steps import driver_change, driver_packages, packages
+from inferfleet.steps.driver import packages, swap
+from inferfleet.steps.install import os_packages
 from tests.unit.test_plan import host
 
 GPU = {"address": "0000:10:00.0", "device": "2330", "kind": "0302"}
@@ -177,10 +178,10 @@ def test_a_gb10_has_its_hosts_memory_and_is_busy_by_its_processes(used, busy):
 )
 def test_the_next_kernel_gets_the_headers_of_its_flavour(monkeypatch, kernel, flavour):
     installed = []
-    monkeypatch.setattr(packages, "offered", lambda _, names: {name: ["1"] for name in names})
-    monkeypatch.setattr(packages, "install", lambda _, names: installed.extend(names))
+    monkeypatch.setattr(os_packages, "offered", lambda _, names: {name: ["1"] for name in names})
+    monkeypatch.setattr(os_packages, "install", lambda _, names: installed.extend(names))
 
-    driver_packages._install_build_needs(None, driver("nvidia", "580", kernel=kernel))
+    packages._install_build_needs(None, driver("nvidia", "580", kernel=kernel))
 
     assert {name for name in installed if "headers" in name} == {
         f"linux-headers-{kernel}",
@@ -193,12 +194,12 @@ def test_a_missing_dependency_on_debian_points_to_contrib(monkeypatch, system):
     def refuse(*_, **__):
         raise Failure("apt failed.\n  | a : Depends: b but it is not installable")
 
-    monkeypatch.setattr(packages, "install", refuse)
+    monkeypatch.setattr(os_packages, "install", refuse)
     for step in ("_add_repository", "_install_build_needs", "_order"):
-        monkeypatch.setattr(driver_packages, step, lambda *_: driver_packages.Order({}, []))
+        monkeypatch.setattr(packages, step, lambda *_: packages.Order({}, []))
 
     with pytest.raises(Failure, match="Depends: b") as failure:
-        driver_packages.download(None, driver("nvidia", "580", listing="", id=system))
+        packages.download(None, driver("nvidia", "580", listing="", id=system))
 
     assert ("contrib" in str(failure.value)) == (system == "debian")
 
@@ -282,12 +283,12 @@ def test_the_persistence_daemon_is_installed_where_it_is_a_package(monkeypatch, 
         found = {name: [f"{wanted}.95.05-0ubuntu1"] for name in names}
         return found | {"nvidia-persistenced": ["580.95.05-0ubuntu1", "595.91.07-1ubuntu1"]}
 
-    monkeypatch.setattr(driver_packages, "_offers", offers)
+    monkeypatch.setattr(packages, "_offers", offers)
     for step in ("_add_repository", "_install_build_needs", "packages.install"):
-        monkeypatch.setattr(f"{driver_packages.__name__}.{step}", lambda *_, **__: None)
+        monkeypatch.setattr(f"{packages.__name__}.{step}", lambda *_, **__: None)
     plan = SimpleNamespace(agent=SimpleNamespace(call=lambda *_, **__: None))
 
-    order = driver_packages.download(plan, driver("nvidia", wanted, listing=""))
+    order = packages.download(plan, driver("nvidia", wanted, listing=""))
 
     assert order.wanted.get("nvidia-persistenced") == daemon
 
@@ -319,6 +320,6 @@ def test_an_idle_docker_is_restarted_for_a_new_toolkit(
         run=SimpleNamespace(warn=lambda _: happened.append("a warning")),
     )
 
-    driver_change._configure(plan, before, before.missing_tools)
+    swap._configure(plan, before, before.missing_tools)
 
     assert happened == outcome

@@ -10,13 +10,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.probe.client import Record
-from inferfleet.probe.load import Load, poisson_schedule
-from inferfleet.probe.noise import interval, t_quantile
-from inferfleet.probe.scenarios import RESOLUTION, highest_rate
-from inferfleet.probe.stages import summarize
-from inferfleet.probe.summary import USUAL_LIMITS, figures
-from inferfleet.probe.watching import Seen
+from inferfleet.probe.llm.client import Record
+from inferfleet.probe.loadgen.load import Load, poisson_schedule
+from inferfleet.probe.loadgen.scenarios import RESOLUTION, highest_rate
+from inferfleet.probe.loadgen.stages import summarize
+from inferfleet.probe.monitor.sampler import Seen
+from inferfleet.probe.stats.confidence import interval, t_quantile
+from inferfleet.probe.stats.summary import USUAL_LIMITS, figures
 from tests.support.runs import stage_of, tally_of
 
 

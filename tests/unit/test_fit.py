@@ -7,10 +7,10 @@ from inferfleet.accelerators import Hardware
 from inferfleet.engines import ENGINES, Installed, Placement
 from inferfleet.errors import SettingError
 from inferfleet.fleet import Service
-from inferfleet.plan.fit import check_fit
-from inferfleet.plan.models import Model, Selection
-from inferfleet.plan.runtimes import plan_environment
-from inferfleet.plan.shapes import read_shape
+from inferfleet.plan.software.models import Model, Selection
+from inferfleet.plan.software.runtimes import plan_environment
+from inferfleet.plan.software.shapes import read_shape
+from inferfleet.plan.validate.fit import check_fit
 from tests.support import models
 from tests.support.models import ERNIE_21B, ERNIE_300B, LLAMA_8B, LLAMA_70B
 from tests.support.rendering import GAUDI, NVIDIA

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from inferfleet.probe.answers import flaw_in
-from inferfleet.probe.flaws import doubt_in, fault_in, read_replies
-from inferfleet.probe.http import HttpError
-from inferfleet.probe.stream import RUNAWAY, Stream
+from inferfleet.probe.llm.http import HttpError
+from inferfleet.probe.llm.stream import RUNAWAY, Stream
+from inferfleet.probe.quality.flaws import doubt_in, fault_in, read_replies
+from inferfleet.probe.quality.scoring import flaw_in
 
 PROSE, LOOP, NANS = " and the river ran on to the sea", " the river" * 12, "!" * 16
 DASHES, BYTES = " - - , - - . -", "\ufffd\ufffd a \ufffd\ufffd"

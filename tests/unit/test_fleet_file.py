@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 from inferfleet.artifacts.local import attachments
 from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import Secret, Service, load_fleet
-from inferfleet.fleet.hosts import expand_hosts
+from inferfleet.fleet.schema.hosts import expand_hosts
 from inferfleet.fleet.secrets import read_secrets
-from inferfleet.plan.checks import check_fleet
+from inferfleet.plan.validate.checks import check_fleet
 
 CLEAN = """\
 version: 1

@@ -9,17 +9,17 @@ import time
 import pytest
 
 from inferfleet.errors import Failure
-from inferfleet.fleet.spec import Limits
-from inferfleet.plan.speed import (
+from inferfleet.fleet.schema.spec import Limits
+from inferfleet.plan.rollout.speed import (
     Baseline,
     findings,
     is_worth_repeating,
     unlike_lengths,
     unmeasured_limits,
 )
-from inferfleet.probe.answers import garbling, known_words, loops
-from inferfleet.probe.traffic import OUR_SEGMENT_SIZE, requests_of_others
-from inferfleet.steps.api_keys import key_warning
+from inferfleet.probe.host.traffic import OUR_SEGMENT_SIZE, requests_of_others
+from inferfleet.probe.quality.scoring import garbling, known_words, loops
+from inferfleet.steps.service.api_keys import key_warning
 from tests.support.lab import wait_until
 
 SOUND = " four, five, six. That is how the song begins."

@@ -6,11 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.fleet.hosts import expand_hosts, fold_hosts
-from inferfleet.results.grouping import HeldLines, name_hosts
-from inferfleet.results.standing import Standing
-from inferfleet.results.status import ReplicaStatus, Status, print_status
-from inferfleet.results.table import plain_console, print_standings
+from inferfleet.fleet.schema.hosts import expand_hosts, fold_hosts
+from inferfleet.results.service_result import Standing
+from inferfleet.results.terminal.grouping import HeldLines, name_hosts
+from inferfleet.results.terminal.status import ReplicaStatus, Status, print_status
+from inferfleet.results.terminal.table import plain_console, print_standings
 from inferfleet.results.timeline import Clock
 from inferfleet.steps.console import _Bars
 

@@ -12,9 +12,9 @@ import yaml
 from click.shell_completion import ShellComplete
 
 from inferfleet.cli import cli
-from inferfleet.cli.recipes import recipe_text, summaries
+from inferfleet.cli.init.example_fleets import recipe_text, summaries
 from inferfleet.fleet import load_fleet
-from inferfleet.plan.targets import scrape_targets
+from inferfleet.plan.release.prometheus import scrape_targets
 from tests.support.commands import invoke, parse
 from tests.support.controller import BIN, PROJECT, Controller
 

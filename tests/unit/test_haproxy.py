@@ -5,10 +5,10 @@ from contextlib import nullcontext
 import pytest
 
 from inferfleet.accelerators.system import System
-from inferfleet.agent import gateways
+from inferfleet.agent.service import gateways
 from inferfleet.errors import Failure, SettingError
-from inferfleet.plan import haproxy
-from inferfleet.probe import system
+from inferfleet.plan.gateway import haproxy
+from inferfleet.probe.host import system
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from inferfleet.cli.recipes import recipe_text, summaries
+from inferfleet.cli.init.example_fleets import recipe_text, summaries
 from inferfleet.errors import Failure
 from inferfleet.plan.first_fleet import Found, adapted, usual_recipe
 from tests.support.commands import invoke

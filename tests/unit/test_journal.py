@@ -5,8 +5,8 @@ import sys
 
 import pytest
 
-from inferfleet.probe import supervisors, tailing
 from inferfleet.probe.layout import Layout, ServiceFolder
+from inferfleet.probe.service import supervisors, tailing
 
 JOURNALCTL = """
 import json, sys

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import pytest
 
-from inferfleet.probe import workers
+from inferfleet.probe.loadgen import workers
 from tests.support import timed_server
 from tests.support.certificates import write_certificate
 from tests.support.commands import invoke
@@ -207,7 +207,7 @@ def test_a_closed_loop_keeps_its_concurrency_across_processes(load):
 
 
 def test_a_client_that_is_full_takes_another_process_and_starts_afresh(load, monkeypatch):
-    monkeypatch.setattr("inferfleet.probe.measuring._cores", lambda: 2)
+    monkeypatch.setattr("inferfleet.probe.loadgen.runner._cores", lambda: 2)
     monkeypatch.setattr(workers, "_is_full", lambda recent: True)
 
     summary = load("--requests 12", first=0.06)

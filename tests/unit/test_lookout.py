@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from inferfleet.probe import lookout
+from inferfleet.probe.monitor import other_traffic
 
 REQUEST = {(8000, 40000, 1)}
 
@@ -13,9 +13,9 @@ REQUEST = {(8000, 40000, 1)}
 )
 def test_a_stage_shorter_than_the_pause_between_looks_is_judged(monkeypatch, first, last, verdict):
     looks = [last, first]
-    monkeypatch.setattr(lookout, "requests_of_others", lambda ports, quiet_ms: looks.pop())
-    monkeypatch.setattr(lookout, "SIGHTING_SECONDS", 3600)
-    watch = lookout.Lookout([8000])
+    monkeypatch.setattr(other_traffic, "requests_of_others", lambda ports, quiet_ms: looks.pop())
+    monkeypatch.setattr(other_traffic, "SIGHTING_SECONDS", 3600)
+    watch = other_traffic.Lookout([8000])
 
     async def stage():
         looking = asyncio.ensure_future(watch.keep_looking())

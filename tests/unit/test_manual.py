@@ -6,8 +6,8 @@ import pytest
 import yaml
 
 from inferfleet.fleet import Fleet, Group, Service, load_fleet
-from inferfleet.fleet.groups import Accelerator
 from inferfleet.fleet.reference import reference
+from inferfleet.fleet.schema.groups import Accelerator
 from tests.support.commands import invoke, parse
 from tests.support.controller import PROJECT
 from tests.support.manual import PAGES, blocks
@@ -45,7 +45,9 @@ def test_the_readme_lists_every_page():
 def test_the_reference_is_that_of_the_models():
     listed = (PROJECT / "docs/reference/fleet-file.md").read_text().endswith(reference())
 
-    assert listed, "End docs/reference/fleet-file.md with the output of inferfleet schema --markdown."
+    assert listed, (
+        "End docs/reference/fleet-file.md with the output of inferfleet schema --markdown."
+    )
 
 
 @pytest.mark.parametrize(

@@ -9,10 +9,15 @@ from inferfleet.artifacts import local
 from inferfleet.engines import ENGINES
 from inferfleet.errors import SettingError
 from inferfleet.fleet import Service
-from inferfleet.plan.model_files import ModelFolder, check_still_wanted, check_whole, link_folders
-from inferfleet.plan.models import select_files
+from inferfleet.plan.software.model_files import (
+    ModelFolder,
+    check_still_wanted,
+    check_whole,
+    link_folders,
+)
+from inferfleet.plan.software.models import select_files
+from inferfleet.probe.host.models import describe_model
 from inferfleet.probe.layout import Layout
-from inferfleet.probe.models import describe_model
 from tests.support.commands import invoke
 from tests.support.rendering import CPU, NVIDIA
 

@@ -4,14 +4,14 @@ import json
 
 import pytest
 
-from inferfleet.agent.ownership import adopt, require_owners
+from inferfleet.agent.service.ownership import adopt, require_owners
 from inferfleet.errors import Failure
 from inferfleet.fleet import Fleet, load_fleet
-from inferfleet.plan.ownership import Ownership
-from inferfleet.plan.routing import Front, Member, Routing
-from inferfleet.plan.survey import SeenGateway, SeenService
-from inferfleet.probe.history import read_history
+from inferfleet.plan.gateway.routing import Front, Member, Routing
+from inferfleet.plan.host.ownership import Ownership
+from inferfleet.plan.host.survey import SeenGateway, SeenService
 from inferfleet.probe.layout import LAST, OPEN, Layout
+from inferfleet.probe.service.history import read_history
 from tests.support.commands import invoke
 
 HERE, THERE = "/ci/job2/fleet.yaml", "/ci/job1/fleet.yaml"

@@ -12,12 +12,18 @@ from inferfleet.accelerators import Hardware
 from inferfleet.engines import ENGINES
 from inferfleet.errors import SettingError
 from inferfleet.fleet import Service
-from inferfleet.plan.deployments import Deployment
+from inferfleet.plan.host.survey import Survey
 from inferfleet.plan.ids import sha256
-from inferfleet.plan.models import Model, Selection, model_on_host, select_files, select_named_file
-from inferfleet.plan.releases import Blueprint, File
-from inferfleet.plan.runtimes import Environment
-from inferfleet.plan.survey import Survey
+from inferfleet.plan.release.deployments import Deployment
+from inferfleet.plan.release.spec import Blueprint, File
+from inferfleet.plan.software.models import (
+    Model,
+    Selection,
+    model_on_host,
+    select_files,
+    select_named_file,
+)
+from inferfleet.plan.software.runtimes import Environment
 from inferfleet.probe.layout import Layout
 
 RUNNING = {"enabled": True, "running": True, "answers": True, "pid": 9, "restarts": 0}

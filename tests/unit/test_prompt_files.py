@@ -11,10 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from inferfleet.errors import Failure
-from inferfleet.fleet import prompts
-from inferfleet.fleet.prompts import Prompt, read_prompts
-from inferfleet.fleet.samples import read_samples
-from inferfleet.probe.prompts import as_text
+from inferfleet.fleet.inputs import prompts
+from inferfleet.fleet.inputs.prompts import Prompt, read_prompts
+from inferfleet.fleet.inputs.samples import read_samples
+from inferfleet.probe.loadgen.prompts import as_text
 
 ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])
 LINE_ENDS = st.sampled_from(["\n", "\r\n", "\r"])
@@ -106,9 +106,9 @@ def test_json_is_known_under_any_name(saved, text, asked):
     [("p.txt", "Why?\n%s"), ("p.jsonl", '"Why?"\n{"prompt": "%s"}'), ("p.csv", "prompt\n%s")],
 )
 def test_a_line_that_does_not_end_is_named(saved, monkeypatch, reader, name, shape):
-    monkeypatch.setattr("inferfleet.fleet.samples.MAX_BYTES", 1000)
-    monkeypatch.setattr("inferfleet.fleet.rows._LONGEST_ROW", 100)
-    monkeypatch.setattr("inferfleet.fleet.rows._LONGEST_PROMPT", 400)
+    monkeypatch.setattr("inferfleet.fleet.inputs.samples.MAX_BYTES", 1000)
+    monkeypatch.setattr("inferfleet.fleet.inputs.rows._LONGEST_ROW", 100)
+    monkeypatch.setattr("inferfleet.fleet.inputs.rows._LONGEST_PROMPT", 400)
 
     with pytest.raises(Failure, match=f"{name}:2: this is too long for one prompt"):
         READERS[reader](saved(name, shape % ("word " * 1000)))

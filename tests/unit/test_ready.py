@@ -8,11 +8,11 @@ from dataclasses import replace
 import pytest
 
 from inferfleet.errors import Failure
-from inferfleet.probe.asking import garble_complaint, pass_check, take_samples
-from inferfleet.probe.client import Client, Dialect
-from inferfleet.probe.endpoint import Endpoint, replica_tls
-from inferfleet.probe.ready import wait_until_generating
-from inferfleet.probe.routes import lets_anyone_in, route_errors
+from inferfleet.probe.llm.client import Client, Dialect
+from inferfleet.probe.llm.ready import wait_until_generating
+from inferfleet.probe.quality.questions import garble_complaint, pass_check, take_samples
+from inferfleet.probe.quality.routes import lets_anyone_in, route_errors
+from inferfleet.probe.service.endpoint import Endpoint, replica_tls
 from tests.support.controller import ENGINE, free_port, json_lines
 
 FIXED = {"ignore_eos": True}

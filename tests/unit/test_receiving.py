@@ -8,8 +8,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 
 from inferfleet.errors import Failure
-from inferfleet.results import receiving
-from inferfleet.results.receiving import Receiver
+from inferfleet.results.storage import receiver
+from inferfleet.results.storage.receiver import Receiver
 
 LOG = "replica-0/engine.log"
 PARTS = ["..", ".", "", "replica-0", "failed", "a", "summary.json", "run.json", "..\\a", "\0", "\n"]
@@ -66,7 +66,7 @@ def test_what_is_no_file_is_refused(tmp_path, pieces):
 
 
 def test_a_host_cannot_fill_the_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(receiving, "MAX_BYTES", 250)
+    monkeypatch.setattr(receiver, "MAX_BYTES", 250)
 
     with pytest.raises(Failure, match="Collect fewer"):
         receive(tmp_path, file(LOG), *[data(bytes(100))] * 9)

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import gevent
 import pytest
 
-from inferfleet.steps import relay
+from inferfleet.steps.install import distribution
 
 STILL_WAITING = "still waiting"
 
@@ -37,7 +37,7 @@ def source(passing, meanwhile=lambda: None, turns=3):
 
 def test_a_busy_holder_takes_on_a_second_host_and_no_third():
     holder = Plan()
-    passing = relay._Relay(None, [holder], Counter({holder: 1}))
+    passing = distribution._Relay(None, [holder], Counter({holder: 1}))
 
     assert source(passing, turns=0) == STILL_WAITING
     assert source(passing) is holder
@@ -46,7 +46,7 @@ def test_a_busy_holder_takes_on_a_second_host_and_no_third():
 
 
 def test_a_host_that_may_reboot_is_no_source():
-    assert source(relay._Relay(None, [Plan(may_reboot=True)])) is None
+    assert source(distribution._Relay(None, [Plan(may_reboot=True)])) is None
 
 
 @pytest.mark.parametrize(
@@ -60,9 +60,9 @@ def test_a_host_that_may_reboot_is_no_source():
 )
 def test_the_controller_sends_a_second_copy_only_if_the_first_crawls(uploads, sent, speed, chosen):
     first, *others = (Plan(sent) for _ in range(uploads))
-    passing = relay._Relay(None, [], uploads=dict.fromkeys([first, *others], 0))
+    passing = distribution._Relay(None, [], uploads=dict.fromkeys([first, *others], 0))
 
     def go_on():
-        first.received["controller"] += speed * relay.PATIENCE_SECONDS
+        first.received["controller"] += speed * distribution.PATIENCE_SECONDS
 
     assert source(passing, go_on) == chosen

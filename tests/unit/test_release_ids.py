@@ -1,7 +1,8 @@
 """A release whose id or files change is restarted on every host that runs it.
 
 release_ids.txt holds those of the first release of inferfleet, and is never edited. A launch that
-was wrong gets its new line in corrected_release_ids.txt, and its entry in docs/tasks/upgrade-inferfleet.md.
+was wrong gets its new line in corrected_release_ids.txt, and its entry in
+docs/tasks/upgrade-inferfleet.md.
 """
 
 import json
@@ -11,7 +12,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from inferfleet.cli.offline import load_offline
+from inferfleet.cli.validation import load_offline
 from inferfleet.fleet import load_fleet
 from inferfleet.plan.ids import content_id
 from inferfleet.probe.layout import Layout

@@ -8,9 +8,9 @@ from html.parser import HTMLParser
 
 import pytest
 
-from inferfleet.results.figures import Fleetwide
-from inferfleet.results.reading import read_run
+from inferfleet.results.analysis.figures import Fleetwide
 from inferfleet.results.report import reports
+from inferfleet.results.storage.reader import read_run
 from tests.support.commands import invoke
 from tests.support.controller import json_lines, unavailable
 from tests.support.runs import write_results

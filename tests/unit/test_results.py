@@ -3,9 +3,9 @@ from pathlib import Path
 
 from rich.console import Console
 
-from inferfleet.results.folder import find_results, service_folder, write_summary
-from inferfleet.results.standing import Standing
-from inferfleet.results.table import failure_lines, plain_console, print_standings
+from inferfleet.results.service_result import Standing
+from inferfleet.results.storage.folder import find_results, service_folder, write_summary
+from inferfleet.results.terminal.table import failure_lines, plain_console, print_standings
 
 RUN = "20260101-120000-abcd"
 PROOF = {"run": RUN, "benchmark": {"output_throughput": 1234.56, "median_ttft_ms": 80.4}}

@@ -9,12 +9,12 @@ from hypothesis import strategies as st
 
 from inferfleet.errors import Failure
 from inferfleet.fleet import Rollout
-from inferfleet.plan.deployments import Deployment
-from inferfleet.plan.drift import differences
-from inferfleet.plan.rollback import next_rollout, way_back
-from inferfleet.plan.routing import Front, Member, Routing
-from inferfleet.plan.survey import Checkpoint, SeenService
-from inferfleet.plan.waves import side_by_side, sizes, waves
+from inferfleet.plan.gateway.routing import Front, Member, Routing
+from inferfleet.plan.host.survey import Checkpoint, SeenService
+from inferfleet.plan.release.deployments import Deployment
+from inferfleet.plan.release.drift import differences
+from inferfleet.plan.rollout.rollback import next_rollout, way_back
+from inferfleet.plan.rollout.waves import side_by_side, sizes, waves
 from inferfleet.probe.layout import Layout
 from tests.support.certificates import write_certificate
 from tests.support.rendering import CPU

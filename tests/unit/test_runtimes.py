@@ -9,16 +9,16 @@ from urllib.parse import parse_qs
 
 import pytest
 
-from inferfleet.agent import image_room
-from inferfleet.agent.system import write_json
+from inferfleet.agent.host.system import write_json
+from inferfleet.agent.storage import image_space
 from inferfleet.artifacts import registry
-from inferfleet.cli.offline import load_offline
+from inferfleet.cli.validation import load_offline
 from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import Runtime
 from inferfleet.fleet.lock import Target
-from inferfleet.plan.wheels import check_distinct, check_wheels, rank
+from inferfleet.plan.software.wheels import check_distinct, check_wheels, rank
 from inferfleet.probe.layout import MARKER, Layout, draft_of
-from inferfleet.probe.leftovers import leftovers
+from inferfleet.probe.service.unused import leftovers
 from tests.support.registry import serving_image
 from tests.support.rendering import GAUDI, NVIDIA
 from tests.support.web import serving
@@ -258,11 +258,11 @@ def test_an_image_needs_room_where_its_engine_puts_it(
 
     store = {"graphRoot": f"{tmp_path}/data", "imageCopyTmpDir": f"{tmp_path}/staging"}
     said = {"store": store} if engine == "podman" else info | {"DockerRootDir": f"{tmp_path}/data"}
-    monkeypatch.setattr(image_room, "run", lambda *_: json.dumps(said))
-    monkeypatch.setattr(image_room, "ask", ctr)
+    monkeypatch.setattr(image_space, "run", lambda *_: json.dumps(said))
+    monkeypatch.setattr(image_space, "ask", ctr)
 
     for is_load, wanted in ((False, to_pull), (True, to_load)):
-        needs = image_room._needs(engine, 100, is_load)
+        needs = image_space._needs(engine, 100, is_load)
         assert {need.folder.name: need.size for need in needs} == wanted
 
 
@@ -271,12 +271,12 @@ def test_needs_on_one_disk_add_up_less_the_layers_that_have_arrived(tmp_path, mo
         Layout(tmp_path),
         {"graphRoot": f"{tmp_path}/a", "imageCopyTmpDir": f"{tmp_path}"},
     )
-    monkeypatch.setattr(image_room, "run", lambda *_: json.dumps({"store": store}))
-    monkeypatch.setattr(image_room.shutil, "disk_usage", lambda _: SimpleNamespace(free=5 * 10**6))
+    monkeypatch.setattr(image_space, "run", lambda *_: json.dumps({"store": store}))
+    monkeypatch.setattr(image_space.shutil, "disk_usage", lambda _: SimpleNamespace(free=5 * 10**6))
 
-    image_room.require_room_to_pull("podman", "image-1", 10**6)
+    image_space.require_room_to_pull("podman", "image-1", 10**6)
     with pytest.raises(Failure, match=r"needs about 6 MB in .* has 5 MB free.*image_copy_tmp_dir"):
-        image_room.require_room_to_load(layout, "podman", "image-1", 10**6)
+        image_space.require_room_to_load(layout, "podman", "image-1", 10**6)
     (draft := draft_of(layout.stored("packages", "image-1"))).mkdir(parents=True)
     (draft / "layer").write_bytes(bytes(10**6))
-    image_room.require_room_to_load(layout, "podman", "image-1", 10**6)
+    image_space.require_room_to_load(layout, "podman", "image-1", 10**6)

@@ -5,8 +5,8 @@ import json
 import pytest
 
 from inferfleet.errors import Failure
-from inferfleet.fleet import samples
-from inferfleet.fleet.samples import read_samples
+from inferfleet.fleet.inputs import samples
+from inferfleet.fleet.inputs.samples import read_samples
 
 PROMPTS = ["Où est le café ?", "two\u2028lines 🦙"]
 ROWS = [json.dumps({"prompt": text}, ensure_ascii=False) for text in PROMPTS]

@@ -5,15 +5,15 @@ import random
 
 import pytest
 
-from inferfleet.probe.client import Record
-from inferfleet.probe.load import Load, poisson_schedule
-from inferfleet.probe.measuring import Rig
-from inferfleet.probe.scenarios import Benchmark
-from inferfleet.probe.stages import summarize
-from inferfleet.results.figures import Fleetwide
-from inferfleet.results.reading import Measured
-from inferfleet.results.sections import sections
-from inferfleet.results.verdicts import verdict_on
+from inferfleet.probe.llm.client import Record
+from inferfleet.probe.loadgen.load import Load, poisson_schedule
+from inferfleet.probe.loadgen.runner import Rig
+from inferfleet.probe.loadgen.scenarios import Benchmark
+from inferfleet.probe.loadgen.stages import summarize
+from inferfleet.results.analysis.figures import Fleetwide
+from inferfleet.results.analysis.verdicts import verdict_on
+from inferfleet.results.report.content import sections
+from inferfleet.results.storage.reader import Measured
 from tests.support.runs import stage_of
 
 

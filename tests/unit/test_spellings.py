@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 
 from inferfleet.errors import Failure
 from inferfleet.fleet import Secret, load_fleet
-from inferfleet.fleet.hosts import expand_hosts, fold_hosts
 from inferfleet.fleet.lock import load_lock
+from inferfleet.fleet.schema.hosts import expand_hosts, fold_hosts
 from inferfleet.fleet.secrets import read_secret
 from inferfleet.resources import RESOURCES
 

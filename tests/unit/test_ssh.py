@@ -10,8 +10,8 @@ from paramiko import HostKeys, Message, PKey
 
 from inferfleet.errors import Failure
 from inferfleet.fleet import Ssh
-from inferfleet.steps import host_keys, ssh
-from inferfleet.steps.ssh import agent, config, keys
+from inferfleet.steps import ssh
+from inferfleet.steps.ssh import agent, config, host_keys, keys
 from inferfleet.steps.ssh.routes import route_to
 from tests.support.controller import Controller, unavailable
 from tests.support.ssh import make_key, running_agent

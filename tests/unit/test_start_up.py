@@ -10,7 +10,7 @@ from pyinfra.api.util import get_operation_order_from_stack
 
 from inferfleet import steps
 from inferfleet.resources import PACKAGE
-from inferfleet.steps.shortcuts import operation_order
+from inferfleet.steps.hooks.pyinfra_patches import operation_order
 
 
 def test_editors_are_told_of_the_steps_that_there_are():

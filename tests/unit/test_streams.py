@@ -8,13 +8,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inferfleet.probe.client import Dialect
-from inferfleet.probe.deadlines import within
-from inferfleet.probe.embeddings import Embedding, Score
-from inferfleet.probe.endpoint import Endpoint
-from inferfleet.probe.http import HttpError, ResponseParser, get
-from inferfleet.probe.logs import likely_cause, mask, telling_lines
-from inferfleet.probe.stream import Stream
+from inferfleet.probe.llm.client import Dialect
+from inferfleet.probe.llm.deadlines import within
+from inferfleet.probe.llm.embeddings import Embedding, Score
+from inferfleet.probe.llm.http import HttpError, ResponseParser, get
+from inferfleet.probe.llm.stream import Stream
+from inferfleet.probe.service.endpoint import Endpoint
+from inferfleet.probe.service.logs import likely_cause, mask, telling_lines
 from tests.support.controller import PROJECT
 from tests.support.timed_server import STREAM_HEAD, chunk
 

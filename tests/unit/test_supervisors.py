@@ -2,8 +2,8 @@
 
 import pytest
 
-from inferfleet.agent import kernel
-from inferfleet.probe.supervisors import _supervisord_state
+from inferfleet.agent.host import kernel
+from inferfleet.probe.service.supervisors import _supervisord_state
 
 
 @pytest.mark.parametrize(

@@ -3,12 +3,12 @@ import random
 import pytest
 
 from inferfleet.accelerators import ACCELERATORS
-from inferfleet.probe.cards import CardMeter
-from inferfleet.probe.load import Load
-from inferfleet.probe.metrics import read_page
-from inferfleet.probe.stages import summarize
-from inferfleet.probe.summary import USUAL_LIMITS
-from inferfleet.probe.telemetry import telemetry_figures
+from inferfleet.probe.devices.cards import CardMeter
+from inferfleet.probe.loadgen.load import Load
+from inferfleet.probe.loadgen.stages import summarize
+from inferfleet.probe.monitor.metrics import read_page
+from inferfleet.probe.stats.summary import USUAL_LIMITS
+from inferfleet.probe.stats.telemetry import telemetry_figures
 from tests.support.controller import PROJECT
 from tests.support.runs import requests_of, stage_of
 

@@ -8,7 +8,8 @@ from types import SimpleNamespace
 import pytest
 from rich.console import Console
 
-from inferfleet.steps import console, summary
+from inferfleet.steps import console
+from inferfleet.steps.hooks import summary
 from tests.support.controller import BIN
 
 CODES = "\x1b]8;;http://x\x1b\\\x1b[8m\x1b[2J\x9b2J\u202e\x07\r"

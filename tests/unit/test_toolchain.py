@@ -10,11 +10,11 @@ import pytest
 from inferfleet.accelerators import Hardware
 from inferfleet.engines.base import Toolchain
 from inferfleet.errors import SettingError
-from inferfleet.plan.shapes import Shape
-from inferfleet.plan.survey import SeenService
-from inferfleet.plan.toolchain import check_toolchain, toolchain_packages
+from inferfleet.plan.host.survey import SeenService
+from inferfleet.plan.software.shapes import Shape
+from inferfleet.plan.validate.toolchain import check_toolchain, toolchain_packages
+from inferfleet.probe.host.toolchain import describe_toolchain
 from inferfleet.probe.layout import Layout
-from inferfleet.probe.toolchain import describe_toolchain
 from tests.support.rendering import CPU, NVIDIA
 
 BARE = Toolchain(compiler=False, headers=False, python="3.12", nvcc=False)

@@ -2,8 +2,8 @@ import pytest
 
 from inferfleet.errors import Failure
 from inferfleet.fleet import load_fleet
-from inferfleet.plan.tuning import Candidate, candidates
-from inferfleet.results.tuning import Trial, Tuning
+from inferfleet.plan.workloads.tuning import Candidate, candidates
+from inferfleet.results.analysis.tuning import Trial, Tuning
 
 FLEET = """\
 groups: {pool: {hosts: [a]}}

@@ -10,10 +10,11 @@ import pytest
 from gevent.event import Event
 
 from inferfleet.errors import Failure
-from inferfleet.probe import endpoint
-from inferfleet.steps import agent, link
+from inferfleet.probe.service import endpoint
+from inferfleet.steps.context import agent_client
 from inferfleet.steps.deadline import Deadline, Overdue
-from inferfleet.steps.link import Link, LinkLost
+from inferfleet.steps.rpc import connection
+from inferfleet.steps.rpc.connection import Link, LinkLost
 
 
 def test_a_deadline_ends_a_wait_that_catches_failures():
@@ -53,8 +54,8 @@ class Stuck:
 
 
 def test_a_peer_that_takes_nothing_is_a_lost_link(monkeypatch):
-    monkeypatch.setattr(link, "SILENCE_SECONDS", 0.01)
-    monkeypatch.setattr(link, "tune_transport", lambda transport: None)
+    monkeypatch.setattr(connection, "SILENCE_SECONDS", 0.01)
+    monkeypatch.setattr(connection, "tune_transport", lambda transport: None)
 
     with pytest.raises(LinkLost, match="nothing came"):
         Link(Stuck(), None).send(b"request")
@@ -69,14 +70,14 @@ def test_a_frozen_host_is_given_up_on_two_minutes_after_it_was_last_heard(monkey
         clock.now += seconds
 
     def fall_silent(_):
-        wait(link.SILENCE_SECONDS)
+        wait(connection.SILENCE_SECONDS)
         raise LinkLost("the connection was lost.")
 
-    monkeypatch.setattr(agent, "time", SimpleNamespace(monotonic=lambda: clock.now))
-    monkeypatch.setattr(agent, "gevent", SimpleNamespace(sleep=wait))
+    monkeypatch.setattr(agent_client, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monkeypatch.setattr(agent_client, "gevent", SimpleNamespace(sleep=wait))
     # Its kernel takes the connection, and the login then times out.
-    monkeypatch.setattr(agent, "reconnect", lambda host: wait(15))
-    ours = agent.Agent(SimpleNamespace(name="h", print_prefix="[h] ", connector=None), "run")
+    monkeypatch.setattr(agent_client, "reconnect", lambda host: wait(15))
+    ours = agent_client.Agent(SimpleNamespace(name="h", print_prefix="[h] ", connector=None), "run")
     ours._link, ours._wants_lock = SimpleNamespace(heard=0, close=lambda: None), True
     ours.persevere()
 

@@ -14,9 +14,9 @@ from pyinfra.api.exceptions import ConnectError
 
 from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import Ssh
-from inferfleet.steps.host_keys import load_host_key
-from inferfleet.steps.link import LinkLost
+from inferfleet.steps.rpc.connection import LinkLost
 from inferfleet.steps.ssh.config import settings_for
+from inferfleet.steps.ssh.host_keys import load_host_key
 from inferfleet.steps.ssh.routes import DEFAULT_KNOWN_HOSTS as DEFAULT_KNOWN_HOSTS
 from inferfleet.steps.ssh.routes import route_to
 

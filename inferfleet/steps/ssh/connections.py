@@ -20,8 +20,8 @@ from pyinfra.connectors.ssh import SSHConnector
 
 from inferfleet.errors import Failure, SettingError
 from inferfleet.steps.deadline import CONNECTING, Overdue, deadline
-from inferfleet.steps.host_keys import host_key_name, refuse_if_revoked
 from inferfleet.steps.ssh import transport_of
+from inferfleet.steps.ssh.host_keys import host_key_name, refuse_if_revoked
 from inferfleet.steps.ssh.keys import locked_keys, offers, passphrases
 from inferfleet.steps.ssh.logins import Denied, log_in
 from inferfleet.steps.ssh.routes import Route, route_to

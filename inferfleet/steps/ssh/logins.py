@@ -11,14 +11,14 @@ from typing import Any
 import paramiko
 
 from inferfleet.errors import Failure, one_of
-from inferfleet.steps.host_keys import (
+from inferfleet.steps.rpc.connection import tune_transport
+from inferfleet.steps.ssh.agent import SIGN_SECONDS, NotSigned
+from inferfleet.steps.ssh.host_keys import (
     host_key_name,
     load_host_key,
     record_host_key,
     refuse_if_revoked,
 )
-from inferfleet.steps.link import tune_transport
-from inferfleet.steps.ssh.agent import SIGN_SECONDS, NotSigned
 from inferfleet.steps.ssh.keys import explain_lock, locked_keys, offers
 from inferfleet.steps.ssh.routes import Route
 from inferfleet.steps.ssh.sockets import ProxyCommand, Unreachable, where

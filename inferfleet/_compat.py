@@ -1,0 +1,326 @@
+"""Keeps the names of earlier releases working. No code in the package uses them.
+
+When you move or rename something that has been released, add it to a table below.
+tests/unit/test_released_names.py tells you what is missing.
+"""
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, wraps
+from importlib import import_module
+from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
+from types import FunctionType, ModuleType
+from typing import Any
+
+
+def install() -> None:
+    sys.meta_path.insert(0, _Finder())
+
+
+class _Finder:
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        package, _, name = fullname.partition(".")
+        if package != "inferfleet":
+            return None
+        if name in MOVED:
+            return ModuleSpec(fullname, _MovedLoader(fullname, __file__))
+        if name in RENAMED and (spec := PathFinder.find_spec(fullname, path)) and spec.origin:
+            spec.loader = _RenamedLoader(fullname, spec.origin)
+            return spec
+        return None
+
+
+class _MovedLoader(SourceFileLoader):
+    """The old path and the new one give the same module."""
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = MOVED[self.name.partition(".")[2]]
+        moved = sys.modules[self.name] = import_module(f"inferfleet.{name}")
+        # `import *` does not ask __getattr__.
+        for old in filter(str.isidentifier, RENAMED.get(name, ())):
+            setattr(moved, old, getattr(moved, old))
+
+
+class _RenamedLoader(SourceFileLoader):
+    def exec_module(self, module: ModuleType) -> None:
+        super().exec_module(module)
+        renamed = RENAMED[self.name.partition(".")[2]]
+        vars(module)["__getattr__"] = partial(_old_name, module, renamed)
+        # Arguments first, so that a method's old name takes them too.
+        for key, new in sorted(renamed.items(), key=lambda item: "(" not in item[0]):
+            place, _, argument = key.removesuffix(")").partition("(")
+            class_name, _, name = place.rpartition(".")
+            owner = getattr(module, class_name) if class_name else module
+            if argument:
+                setattr(owner, name, _with_old_argument(getattr(owner, name), argument, new))
+            elif class_name:
+                _add_old_member(owner, name, new)
+
+
+def _old_name(module: ModuleType, renamed: Mapping[str, Any], old: str) -> Any:
+    if old not in renamed:
+        raise AttributeError(f"module {module.__name__!r} has no attribute {old!r}")
+    return _find(new, module) if isinstance(new := renamed[old], str) else new
+
+
+def _find(name: str, here: ModuleType | None = None) -> Any:
+    elsewhere, _, name = name.rpartition(":")
+    return getattr(import_module(f"inferfleet.{elsewhere}") if elsewhere else here, name)
+
+
+def _with_old_argument(function: Callable[..., Any], old: str, new: str) -> Callable[..., Any]:
+    @wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if old in keywords:
+            keywords[new] = keywords.pop(old)
+        return function(*arguments, **keywords)
+
+    return call
+
+
+def _add_old_member(cls: Any, old: str, new: Any) -> None:
+    if not isinstance(new, str):
+        setattr(cls, old, new)
+        return
+    if isinstance(method := getattr(cls, new, None), FunctionType):
+        setattr(cls, old, method)
+    else:
+        setattr(cls, old, property(lambda it: getattr(it, new), lambda it, x: setattr(it, new, x)))
+    earlier = vars(cls).get("__init_subclass__")
+
+    def take_override(subclass: type) -> None:
+        if earlier:
+            earlier.__func__(subclass)
+        if old in vars(subclass):
+            setattr(subclass, new, vars(subclass)[old])
+
+    cls.__init_subclass__ = classmethod(take_override)
+
+
+# A module's old path, and its new one.
+MOVED: dict[str, str] = {
+    "agent.account": "agent.host.account",
+    "agent.batches": "agent.background.batches",
+    "agent.benches": "agent.background.benches",
+    "agent.checkpoints": "agent.service.checkpoints",
+    "agent.code": "agent.rpc.code",
+    "agent.collecting": "agent.service.evidence",
+    "agent.downloads": "agent.host.downloads",
+    "agent.draining": "agent.service.draining",
+    "agent.files": "agent.host.files",
+    "agent.gateways": "agent.service.gateways",
+    "agent.history": "agent.host.history",
+    "agent.images": "agent.storage.images",
+    "agent.jobs": "agent.background.jobs",
+    "agent.kernel": "agent.host.kernel",
+    "agent.launcher": "agent.background.launcher",
+    "agent.loans": "agent.service.tune_lease",
+    "agent.lock": "agent.host.lock",
+    "agent.log_filter": "agent.process.log_filter",
+    "agent.packages": "agent.host.packages",
+    "agent.pauses": "agent.process.pauses",
+    "agent.peers": "agent.storage.peers",
+    "agent.proxy": "agent.host.proxy",
+    "agent.pruning": "agent.storage.pruning",
+    "agent.releases": "agent.storage.releases",
+    "agent.runtimes": "agent.storage.runtimes",
+    "agent.services": "agent.service.lifecycle",
+    "agent.store": "agent.storage.store",
+    "agent.supervision": "agent.process.supervision",
+    "agent.supervisord": "agent.process.supervisord",
+    "agent.system": "agent.host.system",
+    "agent.systemd": "agent.process.systemd",
+    "agent.takeover": "agent.service.takeover",
+    "agent.verbs": "agent.rpc.handlers",
+    "agent.wire": "agent.rpc.wire",
+    "agent.work": "agent.process.workdir",
+    "cli.acceptance_archive": "cli.acceptance.archive",
+    "cli.acceptance_commands": "cli.acceptance.commands",
+    "cli.acceptance_copy": "cli.acceptance.fleet_copy",
+    "cli.acceptance_secrets": "cli.acceptance.secrets",
+    "cli.bundling": "cli.lock.bundling",
+    "cli.json_schema": "cli.init.json_schema",
+    "cli.lab_folder": "cli.init.lab_folder",
+    "cli.loading": "cli.load.run",
+    "cli.locking": "cli.lock",
+    "cli.offline": "cli.validation",
+    "cli.pins": "cli.lock.pins",
+    "cli.recipes": "cli.init.example_fleets",
+    "cli.starting": "cli.init",
+    "cli.target": "cli.load.target",
+    "engines.fastdeploy_gaudi": "engines.fastdeploy.gaudi",
+    "engines.fastdeploy_speculation": "engines.fastdeploy.speculation",
+    "engines.tgi_gaudi": "engines.tgi.gaudi",
+    "fleet.benchmarks": "fleet.schema.benchmarks",
+    "fleet.document": "fleet.parsing.document",
+    "fleet.gateway": "fleet.schema.gateway",
+    "fleet.groups": "fleet.schema.groups",
+    "fleet.hosts": "fleet.schema.hosts",
+    "fleet.prompts": "fleet.inputs.prompts",
+    "fleet.rollout": "fleet.schema.rollout",
+    "fleet.rows": "fleet.inputs.rows",
+    "fleet.runtime": "fleet.schema.runtime",
+    "fleet.samples": "fleet.inputs.samples",
+    "fleet.service": "fleet.schema.service",
+    "fleet.slips": "fleet.parsing.typos",
+    "fleet.sources": "fleet.schema.sources",
+    "fleet.spec": "fleet.schema.spec",
+    "fleet.text": "fleet.parsing.text",
+    "fleet.values": "fleet.schema.values",
+    "fleet.workloads": "fleet.schema.workloads",
+    "plan.batches": "plan.workloads.batches",
+    "plan.benches": "plan.workloads.benches",
+    "plan.cards": "plan.host.placement",
+    "plan.checks": "plan.validate.checks",
+    "plan.deployments": "plan.release.deployments",
+    "plan.drift": "plan.release.drift",
+    "plan.drivers": "plan.host.drivers",
+    "plan.fit": "plan.validate.fit",
+    "plan.haproxy": "plan.gateway.haproxy",
+    "plan.launch_text": "plan.release.launch_text",
+    "plan.locks": "plan.software.locks",
+    "plan.measurements": "plan.validate.fp8",
+    "plan.models": "plan.software.models",
+    "plan.preview": "plan.release.preview",
+    "plan.problems": "plan.validate.host_problems",
+    "plan.questions": "plan.host.questions",
+    "plan.releases": "plan.release.spec",
+    "plan.rollback": "plan.rollout.rollback",
+    "plan.routing": "plan.gateway.routing",
+    "plan.runtimes": "plan.software.runtimes",
+    "plan.shapes": "plan.software.shapes",
+    "plan.speed": "plan.rollout.speed",
+    "plan.survey": "plan.host.survey",
+    "plan.targets": "plan.release.prometheus",
+    "plan.tuning": "plan.workloads.tuning",
+    "plan.waves": "plan.rollout.waves",
+    "plan.wheels": "plan.software.wheels",
+    "probe.answers": "probe.quality.scoring",
+    "probe.asking": "probe.quality.questions",
+    "probe.benching": "probe.jobs.bench",
+    "probe.cards": "probe.devices.cards",
+    "probe.checkpoints": "probe.service.checkpoints",
+    "probe.client": "probe.llm.client",
+    "probe.containers": "probe.host.containers",
+    "probe.deadlines": "probe.llm.deadlines",
+    "probe.embeddings": "probe.llm.embeddings",
+    "probe.endpoint": "probe.service.endpoint",
+    "probe.engine_logs": "probe.service.engine_logs",
+    "probe.evidence": "probe.service.evidence",
+    "probe.gateways": "probe.service.gateways",
+    "probe.history": "probe.service.history",
+    "probe.http": "probe.llm.http",
+    "probe.leftovers": "probe.service.unused",
+    "probe.load": "probe.loadgen.load",
+    "probe.logs": "probe.service.logs",
+    "probe.lookout": "probe.monitor.other_traffic",
+    "probe.measuring": "probe.loadgen.runner",
+    "probe.metrics": "probe.monitor.metrics",
+    "probe.noise": "probe.stats.confidence",
+    "probe.packages": "probe.host.packages",
+    "probe.polling": "probe.loadgen.polling",
+    "probe.ports": "probe.host.ports",
+    "probe.prompts": "probe.loadgen.prompts",
+    "probe.pulse": "probe.jobs.live_status",
+    "probe.queries": "probe.commands",
+    "probe.ready": "probe.llm.ready",
+    "probe.responses": "probe.llm.responses",
+    "probe.room": "probe.host.disk",
+    "probe.scenarios": "probe.loadgen.scenarios",
+    "probe.stages": "probe.loadgen.stages",
+    "probe.stream": "probe.llm.stream",
+    "probe.subject": "probe.jobs.target",
+    "probe.summary": "probe.stats.summary",
+    "probe.supervisors": "probe.service.supervisors",
+    "probe.system": "probe.host.system",
+    "probe.tailing": "probe.service.tailing",
+    "probe.tally": "probe.stats.tally",
+    "probe.tasks": "probe.jobs.tasks",
+    "probe.telemetry": "probe.stats.telemetry",
+    "probe.traffic": "probe.host.traffic",
+    "probe.warming": "probe.loadgen.warmup",
+    "probe.watching": "probe.monitor.sampler",
+    "probe.workers": "probe.loadgen.workers",
+    "results.changes": "results.analysis.changes",
+    "results.charts": "results.report.charts",
+    "results.comparison": "results.analysis.comparison",
+    "results.curl": "results.terminal.curl",
+    "results.figures": "results.analysis.figures",
+    "results.folder": "results.storage.folder",
+    "results.grouping": "results.terminal.grouping",
+    "results.outputs": "results.storage.batch_outputs",
+    "results.problems": "results.terminal.problems",
+    "results.reading": "results.storage.reader",
+    "results.receiving": "results.storage.receiver",
+    "results.sections": "results.report.content",
+    "results.setups": "results.analysis.setups",
+    "results.standing": "results.service_result",
+    "results.status": "results.terminal.status",
+    "results.table": "results.terminal.table",
+    "results.tuning": "results.analysis.tuning",
+    "results.verdicts": "results.analysis.verdicts",
+    "steps.agent": "steps.context.agent_client",
+    "steps.baselines": "steps.quality.baselines",
+    "steps.bastions": "steps.hooks.ssh_patch",
+    "steps.batch_share": "steps.workloads.batch_host",
+    "steps.batching": "steps.workloads.batch",
+    "steps.benching": "steps.workloads.bench",
+    "steps.bring_up": "steps.deploy.start",
+    "steps.changes": "steps.context.operations",
+    "steps.checking": "steps.preflight",
+    "steps.collecting": "steps.service.collect",
+    "steps.conducting": "steps.deploy.coordinator",
+    "steps.credential": "steps.install.peer_tls",
+    "steps.door": "steps.gateway.controller",
+    "steps.driver_change": "steps.driver.swap",
+    "steps.driver_packages": "steps.driver.packages",
+    "steps.drivers": "steps.driver.upgrade",
+    "steps.finding_models": "steps.resolve.models",
+    "steps.gates": "steps.context.gate_failure",
+    "steps.gateways": "steps.gateway.discovery",
+    "steps.guard": "steps.hooks.shutdown",
+    "steps.host_keys": "steps.ssh.host_keys",
+    "steps.inventory": "steps.hooks.inventory",
+    "steps.jobs": "steps.context.jobs",
+    "steps.lifecycle": "steps.service.lifecycle",
+    "steps.link": "steps.rpc.connection",
+    "steps.locking": "steps.resolve.lockfile",
+    "steps.logs": "steps.service.logs",
+    "steps.packages": "steps.install.os_packages",
+    "steps.packing": "steps.rpc.zipapp",
+    "steps.parcels": "steps.install.artifacts",
+    "steps.pinning": "steps.resolve.pins",
+    "steps.planning": "steps.resolve.servers",
+    "steps.preparing": "steps.deploy.stage",
+    "steps.proving": "steps.quality.gates",
+    "steps.pruning": "steps.install.pruning",
+    "steps.reboot": "steps.driver.reboot",
+    "steps.recording": "steps.hooks.recording",
+    "steps.relay": "steps.install.distribution",
+    "steps.restarting": "steps.deploy.restart",
+    "steps.results": "steps.service.evidence",
+    "steps.retreat": "steps.deploy.revert_fleet",
+    "steps.rollout": "steps.deploy.serve",
+    "steps.run": "steps.context.run",
+    "steps.server": "steps.context.server",
+    "steps.shortcuts": "steps.hooks.pyinfra_patches",
+    "steps.slot": "steps.service.control",
+    "steps.sources": "steps.resolve.sources",
+    "steps.staging": "steps.install.staging",
+    "steps.status": "steps.service.status",
+    "steps.sudo": "steps.ssh.sudo",
+    "steps.summary": "steps.hooks.summary",
+    "steps.surveying": "steps.context.survey",
+    "steps.transfer": "steps.install.transfer",
+    "steps.trials": "steps.workloads.tune_host",
+    "steps.tuning": "steps.workloads.tune",
+    "steps.turns": "steps.deploy.host_update",
+    "steps.undoing": "steps.deploy.revert_host",
+    "steps.worker": "steps.rpc.worker",
+}
+
+# By a module's path of today: `name`, `Class.member` or `function(argument)` as it was, and the
+# name that it has now. `module:name` is in another module. What is not a string lives on here.
+RENAMED: dict[str, dict[str, Any]] = {}

@@ -1,0 +1,1 @@
+"""Detached jobs, which outlive a dropped connection."""

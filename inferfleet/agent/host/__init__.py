@@ -1,0 +1,1 @@
+"""Changes to the host itself: files, packages, the kernel, the deploy lock."""

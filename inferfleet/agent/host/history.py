@@ -1,0 +1,31 @@
+"""Adds to the host's history."""
+
+from __future__ import annotations
+
+import json
+import time
+from datetime import datetime, timezone
+
+from inferfleet.agent.host import lock
+from inferfleet.agent.host.system import write_file
+from inferfleet.probe.layout import Layout
+from inferfleet.probe.service.history import read_history
+
+MAX_ENTRIES = 2000
+
+
+def read_clock(layout: Layout) -> float:
+    return time.time()
+
+
+def note(
+    layout: Layout, name: str, event: str, release: str | None = None, detail: str | None = None
+) -> None:
+    who = {key: lock.claim.get(key) for key in ("operator", "run")}
+    entry = {**who, "service": name, "event": event, "release": release, "detail": detail}
+    entries = read_history(layout)
+    # A request is sent again after a dropped link.
+    if not entries or entry.items() - entries[-1].items():
+        now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+        kept = [*entries[1 - MAX_ENTRIES :], {"time": now, **entry}]
+        write_file(layout.history_file, "".join(json.dumps(one) + "\n" for one in kept).encode())

@@ -1,0 +1,1 @@
+"""Starts and stops replicas, under systemd or supervisord."""

@@ -1,0 +1,34 @@
+"""Stops services for a batch or a trial, with a mark by which any later run can start them."""
+
+from __future__ import annotations
+
+from inferfleet.agent.host.system import write_json
+from inferfleet.agent.process.supervision import start, supervisor
+from inferfleet.probe.layout import Layout, ServiceFolder
+from inferfleet.probe.service.supervisors import process_state
+
+
+def pause(service: ServiceFolder, batch: str) -> None:
+    """It stays enabled, so a reboot brings it back too."""
+    mark(service, batch)
+    supervisor(service.layout).stop(service)
+
+
+def resume(layout: Layout, batch: str) -> list[ServiceFolder]:
+    paused = paused_by(layout, batch)
+    for service in paused:
+        if not all(process_state(service, replica).running for replica in service.replicas()):
+            supervisor(layout).stop(service)
+            start(service)
+        mark(service, None)
+    return paused
+
+
+def paused_by(layout: Layout, batch: str) -> list[ServiceFolder]:
+    return [one for one in layout.services() if one.state().get("paused_by") == batch]
+
+
+def mark(service: ServiceFolder, batch: str | None) -> None:
+    state = service.state()
+    if state.get("paused_by") != batch:
+        write_json(service.state_file, {**state, "paused_by": batch})

@@ -1,0 +1,1 @@
+"""Receives the controller's requests, and finds their handlers."""

@@ -1,0 +1,70 @@
+"""All that a controller can ask of a host. A verb's module is imported when it is first used."""
+
+_BY_MODULE = {
+    "probe.service.evidence": "measurements",
+    "probe.service.gateways": "routes streams require_reach",
+    "probe.service.history": "read_history",
+    "probe.jobs.live_status": "list_cards real_answers replica_states",
+    "probe.host.disk": "shortfalls",
+    "probe.devices.usage": "stray_complaint",
+    "probe.survey": "survey survey_services",
+    "probe.host.system": "boot_id",
+    "probe.service.tailing": "read_logs",
+    "agent.background.batches": "put_prompts read_outputs",
+    "agent.background.benches": "begin_bench put_harness",
+    "agent.service.checkpoints": (
+        "open_checkpoint close_checkpoint check_return require_key go_back"
+    ),
+    "agent.rpc.code": "put_code",
+    "agent.service.evidence": "send_evidence keep_failure",
+    "agent.service.draining": "await_requests",
+    "agent.service.gateways": "set_gateway stop_gateway remove_gateway",
+    "agent.host.history": "note read_clock",
+    "agent.storage.images": "pull_image load_image",
+    "agent.background.jobs": "attend follow wait_out",
+    "agent.host.kernel": "unload load build_modules configure reboot await_boot",
+    "agent.background.launcher": "expect_jobs",
+    "agent.service.tune_lease": "borrow pause_for give_back",
+    "agent.host.lock": "lock",
+    "agent.host.needrestart": "ward_off_needrestart",
+    "agent.service.ownership": "require_owners adopt",
+    "agent.host.packages": "fetch_key add_repository offered prefer finish_installing hold",
+    "agent.storage.peers": "share pull",
+    "agent.host.proxy": "use_proxy",
+    "agent.storage.pruning": "prune",
+    "agent.storage.releases": "put_release",
+    "agent.host.reserve": "keep_reserve is_nearly_full",
+    "agent.storage.runtimes": "build_runtime try_runtime",
+    "agent.service.secret_names": "require_secrets",
+    "agent.service.lifecycle": (
+        "require_staged halt await_ports install switch start_again admit_gateway close_ports "
+        "set_proof store_proof stop remove uninstall"
+    ),
+    "agent.storage.store": "begin download put finish entries_of verify",
+    "agent.process.systemd": "put_card_files",
+    "agent.service.takeover": "replace restore are_listening",
+}
+MODULES = {verb: module for module, verbs in _BY_MODULE.items() for verb in verbs.split()}
+
+# These go on beside other requests: a model arrives while a runtime is built, and a gateway is
+# worked while its own host is being proved.
+ASIDE = {"begin", "download", "put", "finish", "entries_of", "share", "pull", "follow"}
+# So that services that hang are waited for together.
+ASIDE |= {"real_answers"}
+
+# Going back takes these, so a full disk gives them some of the reserve (agent/host/reserve.py).
+USE_RESERVE = {
+    *("lock", "open_checkpoint", "close_checkpoint", "start_again", "follow", "set_proof", "note"),
+    *("set_gateway", "stop"),
+}
+
+# What a survey imports. Only this much travels at first, as most runs need no more.
+FIRST_MODULES = {
+    *("agent.main", "agent.host.proxy", "agent.rpc.code", "agent.rpc.handlers", "agent.rpc.wire"),
+    *("probe.commands", "probe.errors", "probe.layout", "probe.masking", "probe.survey"),
+    *("probe.devices.confining", "probe.devices.drop_ins", "probe.devices.usage"),
+    *("probe.host.containers", "probe.host.models", "probe.host.packages", "probe.host.ports"),
+    *("probe.host.system", "probe.host.toolchain", "probe.service.checkpoints"),
+    *("probe.service.damage", "probe.service.endpoint", "probe.service.gateways"),
+    *("probe.service.history", "probe.service.supervisors", "probe.service.unused"),
+}

@@ -1,0 +1,1 @@
+"""Changes to a service or its gateway: switch, drain, revert, remove."""

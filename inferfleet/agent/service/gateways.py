@@ -1,0 +1,153 @@
+"""Runs a service's gateway: an HAProxy of its own, beside any that the site has."""
+
+from __future__ import annotations
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from inferfleet.agent.host.system import (
+    delete,
+    flush,
+    make_folder,
+    rename,
+    run,
+    wait_for,
+    write_file,
+    write_json,
+)
+from inferfleet.probe.errors import Failure
+from inferfleet.probe.layout import GatewayFolder, Layout, digest_of, read_text
+from inferfleet.probe.service.gateways import running_layout, servers, tell, workers
+from inferfleet.probe.service.supervisors import journal, unit_state
+
+LOAD_SECONDS = 20
+
+
+def set_gateway(
+    layout: Layout,
+    name: str,
+    record: dict[str, Any],
+    config: str,
+    unit: str,
+    layout_id: str,
+    open_servers: list[str],
+    key: str | None,
+    pem: str | None,
+) -> None:
+    """Have it run `config`, and send requests to `open_servers` alone. No stream is cut.
+
+    The files come first, so that a restart of HAProxy never lets in a host that is drained.
+    """
+    gateway = layout.gateway(name)
+    make_folder(gateway.path, 0o700)
+    _write_keys(gateway, {**gateway.keys(), **({digest_of(key): key} if key else {})})
+    if pem:
+        write_file(gateway.certificate(record["front"]["tls"]), pem.encode(), mode=0o600)
+    before = read_text(gateway.config_file)
+    _write_config(gateway, config, check=running_layout(gateway) != layout_id)
+    if not gateway.record_file.exists():
+        write_json(gateway.record_file, record)
+    try:
+        _load(gateway, unit, layout_id)
+    except Failure:
+        _fall_back(gateway, before)
+        raise
+    write_json(gateway.record_file, record)
+    _open_only(gateway, open_servers)
+    _forget_secrets(gateway, record)
+
+
+def stop_gateway(layout: Layout, name: str) -> None:
+    gateway = layout.gateway(name)
+    if gateway.unit_file.exists():
+        _set_at_boot(gateway, "disable", "--now")
+        run("systemctl", "reset-failed", gateway.unit, check=False)
+
+
+def remove_gateway(layout: Layout, name: str) -> None:
+    gateway = layout.gateway(name)
+    stop_gateway(layout, name)
+    delete(gateway.unit_file)
+    run("systemctl", "daemon-reload")
+    delete(gateway.path)
+
+
+def _set_at_boot(gateway: GatewayFolder, *order: str) -> None:
+    run("systemctl", *order, gateway.unit)
+    flush(gateway.unit_file.with_name("multi-user.target.wants"))
+
+
+def _write_keys(gateway: GatewayFolder, keys: dict[str, str]) -> None:
+    if keys != gateway.keys() or not gateway.keys_file.exists():
+        lines = "".join(f"{digest} {key}\n" for digest, key in keys.items())
+        write_file(gateway.keys_file, lines.encode(), mode=0o600)
+
+
+def _write_config(gateway: GatewayFolder, config: str, check: bool) -> None:
+    draft = Path(f"{gateway.config_file}.draft")
+    write_file(draft, config.encode(), mode=0o600)
+    try:
+        if check:
+            _check(draft)
+        rename(draft, gateway.config_file)
+    finally:
+        delete(draft)
+
+
+def _check(config: Path) -> None:
+    try:
+        run("haproxy", "-c", "-f", str(config))
+    except Failure as failure:
+        # The newest keyword that it has, among the dozen that an old release complains of.
+        if "idle-close-on-response" in str(failure):
+            raise Failure("its HAProxy is too old. Install a late 2.4, or 2.6 or newer.") from None
+        raise
+
+
+def _load(gateway: GatewayFolder, unit: str, layout_id: str) -> None:
+    if read_text(gateway.unit_file) != unit:
+        write_file(gateway.unit_file, unit.encode())
+        run("systemctl", "daemon-reload")
+    state = unit_state(gateway.unit)
+    if not state.enabled:
+        _set_at_boot(gateway, "enable")
+    if running_layout(gateway) == layout_id:
+        return
+    run("systemctl", "reload" if state.running else "restart", gateway.unit, check=False)
+    if not wait_for(lambda: running_layout(gateway) == layout_id, LOAD_SECONDS):
+        lines = journal(gateway.unit, "--lines=200").splitlines()
+        said = [line for line in lines if "ALERT" in line][-3:] or lines[-3:]
+        raise Failure("\n  | ".join(["HAProxy does not load its configuration.", *said]))
+
+
+def _fall_back(gateway: GatewayFolder, config: str) -> None:
+    """The old worker is still serving, and the next start must find what it runs."""
+    with suppress(Failure):
+        if config:
+            _write_config(gateway, config, check=False)
+        else:
+            _set_at_boot(gateway, "disable", "--now")
+
+
+def _open_only(gateway: GatewayFolder, wanted: list[str]) -> None:
+    """In the present worker. Older ones take no orders, so a drain waits for them to end."""
+    for worker in workers(gateway)[:1]:
+        rows = servers(gateway, worker).items()
+        closed = {server: row["status"].startswith("MAINT") for server, row in rows}
+        # Opening first, so that there is never a moment with nowhere to go.
+        for server in sorted(closed, key=lambda server: server not in wanted):
+            if closed[server] == (server in wanted):
+                state = "ready" if server in wanted else "maint"
+                tell(gateway, f"@!{worker} set server {server} state {state}")
+    now = (row for worker in workers(gateway)[:1] for row in servers(gateway, worker).items())
+    if {server for server, row in now if not row["status"].startswith("MAINT")} != {*wanted}:
+        raise Failure("HAProxy does not take its orders. See its journal.")
+
+
+def _forget_secrets(gateway: GatewayFolder, record: dict[str, Any]) -> None:
+    used = {*record["keys"], *(member["key"] for member in record["members"].values())}
+    _write_keys(gateway, {digest: key for digest, key in gateway.keys().items() if digest in used})
+    for path in gateway.path.glob("tls-*.pem"):
+        if path != gateway.certificate(record["front"]["tls"]):
+            delete(path)

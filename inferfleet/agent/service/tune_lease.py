@@ -1,0 +1,101 @@
+"""Lends a host to `tune`, and sees that it is given back, with or without the controller.
+
+A detached keeper watches the deploy lock. Once the run that borrowed the host has let go of it,
+the keeper removes the trial and starts what was paused.
+"""
+
+from __future__ import annotations
+
+import subprocess
+import threading
+import time
+from pathlib import Path
+
+from inferfleet.agent.background import jobs
+from inferfleet.agent.host import history, lock
+from inferfleet.agent.host.system import delete, write_json
+from inferfleet.agent.process import pauses
+from inferfleet.agent.rpc import wire
+from inferfleet.agent.service import lifecycle
+from inferfleet.probe.errors import Failure
+from inferfleet.probe.layout import CACHES, Layout, ServiceFolder, finished_items, read_json
+from inferfleet.probe.service.supervisors import process_state
+
+# For a controller whose link has dropped to make it again.
+GRACE_SECONDS = 10
+WATCH_SECONDS = 0.5
+
+
+def borrow(layout: Layout, name: str) -> None:
+    """`name` is the trial's. What an earlier run has left of one is taken over."""
+    loan, run = _loan_file(layout.service(name)), lock.claim["run"]
+    earlier = read_json(loan)
+    if earlier.get("run") != run:
+        caches = earlier.get("caches", finished_items(layout.root / CACHES))
+        write_json(loan, {"run": run, "caches": caches})
+        nowhere = subprocess.DEVNULL
+        jobs.detach(["keep", name], stdin=nowhere, stdout=nowhere, stderr=nowhere)
+
+
+def pause_for(layout: Layout, name: str, service: str) -> None:
+    history.note(layout, service, "paused", detail="for tune")
+    jobs.cancel(layout.service(service))
+    pauses.pause(layout.service(service), name)
+
+
+def give_back(layout: Layout, name: str) -> None:
+    """Remove the trial, with the compile caches that it has made, and start what was paused."""
+    caches = set(finished_items(layout.root / CACHES))
+    kept = set(read_json(_loan_file(layout.service(name))).get("caches", caches))
+    kept |= {one.manifest().get("cache") for one in layout.services() if one.name != name}
+    for paused in pauses.paused_by(layout, name):
+        history.note(layout, paused.name, "resumed", detail="after tune")
+    lifecycle.stop(layout, name)
+    for cache in caches - kept:
+        delete(layout.stored(CACHES, cache))
+    lifecycle.remove(layout, name)
+
+
+def keep(layout: Layout, name: str) -> None:
+    """The keeper's process. It ends when the loan does."""
+    loan = _loan_file(layout.service(name))
+    run, heard = read_json(loan).get("run"), time.monotonic()
+    threading.Thread(target=_stay_heard, daemon=True).start()
+    while run and read_json(loan).get("run") == run:
+        time.sleep(WATCH_SECONDS)
+        if lock.is_held_by(layout, run):
+            heard = time.monotonic()
+        elif time.monotonic() - heard > GRACE_SECONDS and _take_lock(layout, run):
+            if read_json(loan).get("run") == run:
+                _end_alone(layout, name, run)
+            return
+
+
+def _take_lock(layout: Layout, run: str) -> bool:
+    try:
+        lock.lock(layout, f"{run}-keeper", "the end of an interrupted tune")
+    except Failure:
+        return False
+    return True
+
+
+def _end_alone(layout: Layout, name: str, run: str) -> None:
+    paused = pauses.paused_by(layout, name)
+    give_back(layout, name)
+    for service in paused:
+        if proof := service.current_proof():
+            restarts = [process_state(service, replica).restarts for replica in service.replicas()]
+            watch = {"restarts": restarts, "timeout": proof.get("ready_timeout", 3600)}
+            job = {"id": run, "task": "verify", "arguments": {"proof": proof}, "failures": {}}
+            jobs.attend(layout, service.name, {**job, **watch}, seconds=0)
+
+
+def _stay_heard() -> None:
+    """The lock's lease goes by when its controller was last heard, and a keeper is its own."""
+    while True:
+        wire.hear()
+        time.sleep(WATCH_SECONDS)
+
+
+def _loan_file(trial: ServiceFolder) -> Path:
+    return trial.path / "loan.json"

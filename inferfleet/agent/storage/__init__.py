@@ -1,0 +1,1 @@
+"""Stores runtimes, models, images and releases."""

@@ -1,0 +1,110 @@
+"""The options of `inferfleet load`, which measures any server by its URL."""
+
+import json
+import math
+import re
+from pathlib import Path
+from typing import Any
+
+import click
+
+from inferfleet.cli.options import examples
+
+_COUNT = click.IntRange(1, 10_000_000)
+MAX_CONCURRENCY = 65_536
+
+
+class _Amount(click.FloatRange):
+    """click lets nan through any range."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
+
+
+_AMOUNT = _Amount(0.001, 10_000_000)
+
+
+def _levels(ctx: click.Context, param: click.Parameter, text: str | None) -> list[int]:
+    level = click.IntRange(1, MAX_CONCURRENCY)
+    words: list[Any] = re.findall(r"[^,\s]+", text or "")
+    return [level.convert(word, param, ctx) for word in words]
+
+
+def _fields(ctx: click.Context, param: click.Parameter, text: str | None) -> dict[str, Any]:
+    try:
+        fields = json.loads(text or "{}")
+    except (ValueError, RecursionError):
+        fields = None
+    if not isinstance(fields, dict):
+        raise click.BadParameter("""write a JSON object, such as '{"top_k": 5}'.""")
+    return fields
+
+
+@click.command(
+    epilog=examples(
+        "load http://127.0.0.1:8000 --input-tokens 512 --output-tokens 128 --concurrency 32",
+        "load https://lb01/v1/chat/completions --prompts chats.json --rate 5 --json",
+    )
+)
+@click.argument("url")
+@click.option("--model", help="The model's id. By default, the first that the server lists.")
+@click.option("--input-tokens", type=_COUNT, metavar="N", help="Of a prompt.  [default: 128]")
+@click.option(
+    "--output-tokens",
+    type=click.IntRange(0, 10_000_000),
+    default=64,
+    metavar="N",
+    help="Of a reply.  [default: 64]",
+)
+@click.option(
+    "--concurrency",
+    type=click.IntRange(1, MAX_CONCURRENCY),
+    metavar="C",
+    help="Requests in flight; with --rate, the most.  [default: 4, or no cap]",
+)
+@click.option("--rate", type=_AMOUNT, metavar="R", help="Poisson arrivals, so many a second.")
+@click.option("--requests", type=_COUNT, metavar="N", help="[default: 4 x C, or 30 s of R]")
+@click.option(
+    "--api",
+    type=click.Choice(["completions", "chat", "embeddings", "rerank", "tgi"], case_sensitive=False),
+    help="By default the URL's route; or completions, and failing that chat.",
+)
+@click.option("--prompts", type=Path, metavar="FILE", help="JSON Lines, ShareGPT or plain text.")
+@click.option("--request", callback=_fields, metavar="JSON", help="More fields for each request.")
+@click.option(
+    "--scenario",
+    type=click.Choice(["offline", "server"], case_sensitive=False),
+    default="offline",
+    help="server looks for the highest rate that holds the limits.",
+)
+@click.option("--ttft-ms", type=_AMOUNT, metavar="MS", help="A limit.  [default: 2000]")
+@click.option("--tpot-ms", type=_AMOUNT, metavar="MS", help="A limit.  [default: 200]")
+@click.option("--seconds", type=_AMOUNT, metavar="S", help="Of each rate that server tries.")
+@click.option("--sweep", callback=_levels, metavar="1,8,64", help="Other concurrencies to try.")
+@click.option(
+    "--repeats", type=click.IntRange(1, 100), default=1, metavar="N", help="For an interval."
+)
+@click.option("--warm-up", is_flag=True, help="Warm the server up first.")
+@click.option(
+    "--key-env", metavar="NAME", help="Holds the API key.  [default: API_KEY, OPENAI_API_KEY]"
+)
+@click.option(
+    "--timeout", type=_AMOUNT, default=600, metavar="S", help="Of silence.  [default: 600]"
+)
+@click.option(
+    "--processes", type=click.IntRange(1, 256), metavar="N", help="By default, as needed."
+)
+@click.option(
+    "--out", type=Path, metavar="DIR", help="For records and report.  [default: results/RUN]"
+)
+@click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
+def load(**options: Any) -> None:
+    """Measure any OpenAI-compatible or TGI server. Exits with 1 if a request failed."""
+    if options["rate"] and (options["sweep"] or options["scenario"] == "server"):
+        raise click.UsageError("--rate sets the load, which --sweep and --scenario server vary.")
+    # Imported here, so that --help and the playbook commands start at once.
+    from inferfleet.cli.load.run import Options, run
+
+    raise SystemExit(run(Options(**options)))

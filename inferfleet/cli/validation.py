@@ -1,0 +1,106 @@
+"""All that can be known about a fleet without a host or the hub."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from inferfleet.artifacts.convertible import describe
+from inferfleet.artifacts.local import (
+    attachments,
+    local_model,
+    local_selection,
+    local_shape,
+    local_wheels,
+)
+from inferfleet.artifacts.staleness import fresh_lock
+from inferfleet.engines import ENGINES
+from inferfleet.errors import Failure, SettingError
+from inferfleet.fleet import FleetFile, Service, fleet_path, load_fleet
+from inferfleet.fleet.access import read_access
+from inferfleet.fleet.lock import load_lock, lock_notes
+from inferfleet.fleet.secrets import is_at_hand, read_secrets, read_tls
+from inferfleet.plan.release.preview import preview
+from inferfleet.plan.release.spec import Blueprint
+from inferfleet.plan.software.companions import delivered
+from inferfleet.plan.software.locks import unpinned
+from inferfleet.plan.software.models import Model
+from inferfleet.plan.software.wheels import check_distinct
+from inferfleet.plan.validate.checks import check_blueprint, check_fleet
+from inferfleet.plan.validate.fit import is_fitted
+from inferfleet.plan.workloads.batches import prompts_of
+from inferfleet.plan.workloads.benches import samples_of
+from inferfleet.plan.workloads.tuning import candidates
+
+
+def load_offline(
+    given: str | None, hashes: bool = True
+) -> tuple[FleetFile, dict[str, Blueprint], list[str]]:
+    """The file, each service's blueprint, and the warnings. Without `hashes` no id is real."""
+    file = load_fleet(fleet_path(given))
+    warnings = check_fleet(file)
+    blueprints, lock = {}, load_lock(file)
+    # Then wheels and models need not be here themselves.
+    is_bundled = lock is not None and file.bundle.is_dir()
+    for name, service in file.fleet.services.items():
+        kind = file.fleet.groups[service.group].accelerator.kind
+        with file.at("services", name):
+            model, here = _model_here(service, is_bundled, hashes), {}
+            if model and is_fitted(service, kind):
+                model = replace(model, shape=local_shape(service))
+            for text, companion in delivered(service).items():
+                with companion.blamed():
+                    if found := _model_here(companion.service, is_bundled, hashes):
+                        here[text] = found
+            blueprints[name] = preview(file, name, attachments(service, hashes=hashes), model, here)
+            warnings += file.warnings(name, check_blueprint(blueprints[name], is_preview=True))
+            if not is_bundled:
+                _check_wheels(service)
+            if service.batch:
+                prompts_of(service, service.batch)
+            samples_of(service)
+            attachments(service, for_bench=True, hashes=False)
+            candidates(service)
+            tls = service.gateway.tls if service.gateway else None
+            if tls and (not tls.key or is_at_hand(tls.key)):
+                read_tls(tls)
+        # Only a warning, so that a file can be checked where its secrets are not at hand.
+        with _as_warning(warnings), file.at("services", name):
+            read_secrets(service, ENGINES[service.engine].key_variable)
+            if tls:
+                read_tls(tls)
+    for name, group in file.fleet.groups.items():
+        with _as_warning(warnings), file.at("groups", name):
+            read_access(group)
+    if lock:
+        warnings += lock_notes(file)
+        warnings += [file.document.message(*doubt) for doubt in unpinned(lock, file.fleet)]
+        with _as_warning(warnings):
+            fresh_lock(file, hashes=hashes)
+    return file, blueprints, list(dict.fromkeys(warnings))
+
+
+@contextmanager
+def _as_warning(warnings: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except Failure as failure:
+        warnings += str(failure).splitlines()
+
+
+def _check_wheels(service: Service) -> None:
+    """Whether they suit the hosts, only a survey tells."""
+    check_distinct(list(local_wheels(service)))
+
+
+def _model_here(service: Service, is_bundled: bool, hashes: bool) -> Model | None:
+    source = service.model
+    if source.where != "controller" or (is_bundled and not source.is_here):
+        return None
+    model = local_model(service) if hashes else Model(source.name, local_selection(service))
+    if model.selection.convert:
+        try:
+            describe(Path(service.model.location))
+        except Failure as failure:
+            raise SettingError(str(failure), "model") from None
+    return model

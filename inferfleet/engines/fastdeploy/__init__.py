@@ -1,0 +1,280 @@
+"""PaddlePaddle's FastDeploy, on Gaudi and NVIDIA."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from inferfleet.engines import cuda, habana
+from inferfleet.engines.base import Engine, Launch, Needs, Offline, PathFlag, Placement, Wheels
+from inferfleet.engines.fastdeploy import gaudi
+from inferfleet.engines.fastdeploy.speculation import (
+    SPECULATION,
+    fakes_acceptance,
+    speculation_doubts,
+    speculation_flags,
+)
+from inferfleet.engines.flags import FlagHistory, FlagSet
+from inferfleet.engines.settings import (
+    CONFIG_FLAG,
+    SECRET_FLAG,
+    card_variables,
+    count,
+    internal_ports,
+    own_keys,
+    plain_env,
+    python_version_query,
+    quantization,
+    request_room,
+    revision_doubts,
+    served_name,
+    share,
+    sized_for,
+    tuned,
+)
+from inferfleet.errors import Doubt, SettingError
+from inferfleet.fleet import Service, Workload
+
+DEFAULT_VERSION = "2.4.0"
+# What the engine is sized for, where the fleet file does not say.
+USUAL_WORKLOAD = Workload(input_tokens=2048, output_tokens=1024, concurrency=128)
+
+FLAGS = FlagHistory(
+    "FastDeploy",
+    oldest="2.3",
+    newest="2.6",
+    reserved={
+        **own_keys(model="--model", port="--port", bind="--host", api_key="--api-key"),
+        **own_keys(served_name="--served-model-name", tensor_parallel="--tensor-parallel-size"),
+        **own_keys(task="--runner", replicas="--data-parallel-size"),
+        "--config": CONFIG_FLAG,
+        "--scheduler-password": SECRET_FLAG,
+        "--use-cudagraph": "gone since 2.3. Set use_cudagraph in graph-optimization-config.",
+    },
+    synonyms=(("--tensor-parallel-size", "-tp", "--tp"),),
+)
+_PORT_FLAGS = ("--metrics-port", "--engine-worker-queue-port", "--cache-queue-port")
+# The completions route drops these fields in silence.
+_CHAT_FIELDS = {"reasoning_max_tokens", "chat_template_kwargs"}
+_USUAL_BATCHED_TOKENS = 8192
+_CAPABILITIES = ("8.0", "8.6", "8.9", "9.0")
+
+
+def launch(service: Service, placement: Placement) -> Launch:
+    known = FLAGS.at(service, placement, DEFAULT_VERSION)
+    given, on_gaudi = known.read(service), placement.hardware.kind == "gaudi"
+    workload = sized_for(service.workload, USUAL_WORKLOAD)
+    ports = internal_ports(service, placement, _PORT_FLAGS, given)
+    if given.get("--controller-port") not in (None, "-1"):
+        ports |= internal_ports(service, placement, ("--controller-port",), given)
+    flags = _defaults(service, placement, workload)
+    variables = {"DO_NOT_TRACK": "1", "FD_LOG_DIR": f"{placement.work}/log"}
+    old = gaudi.has_old_scheduler(known, plain_env({}, service), on_gaudi)
+    if on_gaudi:
+        flags |= tuned(service, gaudi.FLAGS)
+        variables |= gaudi.variables(service, placement, workload, flags | given, old)
+    else:
+        variables |= card_variables(placement)
+    env = plain_env(variables, service)
+    if on_gaudi and service.defaults:
+        flags["--num-gpu-blocks-override"] = gaudi.kv_blocks(workload, flags | given, env, old)
+    if (most := _most_batched_tokens(flags | given)) < _USUAL_BATCHED_TOKENS:
+        flags["--max-num-batched-tokens"] = most
+    flags |= given | ports
+    flags |= speculation_flags(flags, known, placement)
+    _check(service, known, flags, on_gaudi)
+    _check_batched_tokens(known, flags, env, on_gaudi)
+    gaudi.check_blocks(known, flags, env, on_gaudi)
+    return Launch(
+        argv=("python", "-m", "fastdeploy.entrypoints.openai.api_server", *known.words(flags)),
+        env=env,
+        internal_ports=ports,
+        # Its key is ftok() of the port, which keeps eight bits.
+        claims=(f"System V message queue {ports['--engine-worker-queue-port'] % 256}",),
+        dialect=_dialect(service, on_gaudi),
+        caveats=("the acceptance rate is faked",) if fakes_acceptance(flags) else (),
+        needs=_needs(placement, flags),
+        doubts=(*known.doubts(flags), *_doubts(service, placement, flags, env)),
+    )
+
+
+def _defaults(service: Service, placement: Placement, workload: Workload) -> dict[str, Any]:
+    connections = 2 * service.workload.concurrency
+    sizes = {
+        "--max-model-len": request_room(workload, placement.context),
+        "--max-num-seqs": workload.concurrency,
+        # Its own limit is 512, beyond which a request gets 429 and no place in a queue.
+        "--max-concurrency": connections > 512 and max(2048, connections),
+    }
+    return {
+        "--model": placement.model,
+        "--served-model-name": served_name(service),
+        "--host": service.bind,
+        "--port": placement.port,
+        **dict.fromkeys(_PORT_FLAGS),
+        "--tensor-parallel-size": len(placement.cards),
+        "--runner": service.task == "embed" and "pooling",
+        "--quantization": quantization(service),
+        # Otherwise gunicorn kills the requests in flight at SIGTERM.
+        "--timeout-graceful-shutdown": 60,
+        **tuned(service, sizes),
+    }
+
+
+def _most_batched_tokens(flags: Mapping[str, Any]) -> int:
+    """It asserts this too, even of its own default."""
+    return (count(flags, "--max-model-len") or 2048) * (count(flags, "--max-num-seqs") or 8)
+
+
+def _check(service: Service, known: FlagSet, flags: Mapping[str, Any], on_gaudi: bool) -> None:
+    if on_gaudi and service.task == "embed":
+        raise SettingError("FastDeploy cannot embed on Gaudi. Use vllm.", "task")
+    # It starts its workers through a shell, and does not quote the path.
+    path = str(flags["--model"])
+    if path == service.model.location and (found := re.search(r"""[\s;&|<>()$`"'\\]""", path)):
+        message = f"FastDeploy cannot load from a path with {found[0]!r}. Name a link to it."
+        raise SettingError(message, "model")
+    if service.api_key and "--api-key" not in known:
+        raise SettingError(f"{known.title} has no keys. Remove it, or use 2.4.", "api_key")
+    most = 512 if known.version >= (2, 6) else 256
+    if (count(flags, "--max-num-seqs") or 0) > most:
+        given = "--max-num-seqs" in service.args
+        raise SettingError(
+            f"{known.title} runs at most {most} sequences. Set max-num-seqs in args to that.",
+            *(("args", "--max-num-seqs") if given else ("workload", "concurrency")),
+        )
+
+
+def _check_batched_tokens(
+    known: FlagSet, flags: Mapping[str, Any], env: Mapping[str, str], on_gaudi: bool
+) -> None:
+    """A step must hold a token of each sequence, and a block or a whole prompt."""
+    least = count(flags, "--max-num-seqs") or 8
+    speculation = flags[SPECULATION] or {}
+    if known.version >= (2, 6) and speculation.get("method") not in (None, "naive"):
+        least *= 1 + speculation.get("num_speculative_tokens", 1)
+    chunks_anyway = not on_gaudi and env.get("FD_DISABLE_CHUNKED_PREFILL") != "1"
+    if flags.get("--enable-chunked-prefill") or chunks_anyway:
+        least = max(least, count(flags, "--block-size") or 64)
+    elif gaudi.has_old_scheduler(known, env, on_gaudi):
+        least = max(least, count(flags, "--max-model-len") or 2048)
+    batched, most = count(flags, "--max-num-batched-tokens"), _most_batched_tokens(flags)
+    if batched and not least <= batched <= most:
+        message = f"write a number from {least} to {most}."
+        raise SettingError(message, "args", "--max-num-batched-tokens")
+
+
+def _dialect(service: Service, on_gaudi: bool) -> dict[str, Any]:
+    if service.task == "embed":
+        return {"api": "embeddings"}
+    return {
+        "chat": bool(_CHAT_FIELDS & set(service.request)),
+        # It has no ignore_eos, and takes a temperature of 0 for 1.
+        "min_tokens": True,
+        "greedy": {"top_p": 0},
+        # One token more than was warmed up would compile a new graph in mid-benchmark.
+        "prompts": "ids" if on_gaudi else "words",
+    }
+
+
+def _needs(placement: Placement, flags: Mapping[str, Any]) -> Needs:
+    on_gaudi = placement.hardware.kind == "gaudi"
+    blocks, block = count(flags, "--num-gpu-blocks-override"), count(flags, "--block-size") or 64
+    method = str(flags.get("--quantization") or "")
+    draft = str((flags.get(SPECULATION) or {}).get("model"))
+    inside = draft.removeprefix(f"{placement.model}/")
+    return Needs(
+        shards=len(placement.cards),
+        context=count(flags, "--max-model-len") or 2048,
+        spare_tokens=1,
+        kv_tokens=blocks and blocks * block,
+        memory_share=1 if blocks else share(flags, "--gpu-memory-utilization") or 0.9,
+        weight_bits=next((bits for bits in (2, 4, 8) if str(bits) in method), None),
+        model_folder=(inside, SPECULATION) if inside != draft else None,
+        driver_floor=None if on_gaudi else "535",
+        drivers=(gaudi.SOFTWARE,) if on_gaudi else (),
+    )
+
+
+def _doubts(
+    service: Service, placement: Placement, flags: Mapping[str, Any], env: Mapping[str, str]
+) -> Iterator[Doubt]:
+    yield from revision_doubts(service, flags)
+    yield from speculation_doubts(flags, placement)
+    capability = placement.hardware.capability
+    if capability and capability not in _CAPABILITIES:
+        made_for = ", ".join(_CAPABILITIES)
+        yield ("engine",), f"its wheels are for compute capability {made_for}, not {capability}."
+    length = service.workload.input_tokens + service.workload.output_tokens
+    if length > (count(env, "HPU_WARMUP_MODEL_LEN", under="env") or length):
+        advice = f"the workload's {length} tokens would compile graphs while serving. Raise it."
+        yield ("env", "HPU_WARMUP_MODEL_LEN"), advice
+    if "FD_LOG_DIR" in service.env:
+        yield (
+            ("env", "FD_LOG_DIR"),
+            "its logs are collected and searched only in their usual place.",
+        )
+    if service.api_key and service.open_internal_ports:
+        yield ("open_internal_ports",), "/config-info on the metrics port gives away the key."
+
+
+ENGINE = Engine(
+    launch=launch,
+    packages=lambda service: (),
+    model_format="any",
+    key_variable="FD_API_KEY",
+    health_route="/health",
+    fixed_length={},
+    accelerators=("gaudi", "nvidia"),
+    tasks=("generate", "embed"),
+    version_query=python_version_query(
+        "python", ["fastdeploy-intel-hpu", "fastdeploy-gpu"], site_of="paddle_custom_device"
+    ),
+    wheels=Wheels(
+        {
+            "fastdeploy-intel-hpu": ("paddlepaddle", "paddle-intel-hpu"),
+            "fastdeploy-gpu": ("paddlepaddle-gpu",),
+        },
+        imports=("paddle", "fastdeploy"),
+    ),
+    opens_ports=True,
+    open_routes="/update_model_weight, /clear_load_weight, /load, /ping and /health",
+    log_folder="log",
+    # Not backup_env.*.json, which holds the secrets.
+    logs=("workerlog.*", "launch_*.log", "*_error.log"),
+    failures={
+        r"total number of blocks cannot be less than zero|replace the machine with larger GPU": (
+            "the weights leave no room for a KV cache. Use more cards, or quantization."
+        ),
+        r"increase num_gpu_blocks_override": "too few KV blocks. Lower max-model-len in args.",
+        r"is already in use\.": "one of its four ports is taken.",
+        r"Invalid attention backend": "FD_ATTENTION_BACKEND is not for this hardware.",
+        r"are not supported for now": "this FastDeploy does not know the model's architecture.",
+        r"Unknown model format": "the model's config.json names no dtype.",
+        r"No module named 'paddlenlp_ops'": "this FastDeploy also needs the paddlenlp_ops wheel.",
+        r"No module named 'pip'": "PaddleFormers imports pip. Add pip to the runtime's packages.",
+        r"No module named 'orjson'": "FastDeploy imports orjson. Add it to the runtime's packages.",
+        r"'paddle' has no attribute 'enable_compat'": (
+            "this FastDeploy needs Paddle 3.3, or torch beside an older one."
+        ),
+        r"cannot import name 'swiglu' from 'paddle": (
+            "this PaddleFormers needs Paddle 3.3. With an older one, use paddleformers==0.4.0."
+        ),
+        r"hybrid_configs is not a attribute": (
+            "this Paddle does not work with protobuf 7. Add protobuf<7 to the runtime's packages."
+        ),
+        r"Launch cache transfer manager failed": "the prefix cache's helper died. Turn it off.",
+        **cuda.FAILURES,
+        **habana.FAILURES,
+        r"Failed to launch worker processes": "a worker died while loading; workerlog.* says why.",
+    },
+    speculation_counters=(
+        "fastdeploy:spec_decode_num_accepted_tokens_total",
+        "fastdeploy:spec_decode_num_draft_tokens_total",
+    ),
+    offline=Offline("python", "with_fastdeploy.py", ("generate",)),
+    path_flags=(
+        PathFlag(("--chat-template", "--tokenizer", "--tool-parser-plugin")),
+        # A relative path there starts at the model's folder.
+        PathFlag((SPECULATION,), "model", sources=()),
+    ),
+)

@@ -1,0 +1,1 @@
+"""Reads the prompt files of batches and benchmarks."""

@@ -1,0 +1,1 @@
+"""The keys of the fleet file, as pydantic models."""

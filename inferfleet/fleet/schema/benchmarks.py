@@ -1,0 +1,126 @@
+"""A service's `bench` and `tune`."""
+
+import math
+from pathlib import PurePosixPath
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+
+from inferfleet.errors import SettingError
+from inferfleet.fleet.schema.values import (
+    AnyCase,
+    Count,
+    LocalPath,
+    Many,
+    Section,
+    Text,
+    Variable,
+    as_switch,
+    one_or_many,
+    spelled_flags,
+)
+
+MAX_CANDIDATES = 256
+
+Concurrency = Annotated[int, Field(ge=1, le=4096)]
+Seconds = Annotated[float, Field(gt=0, le=7 * 86_400)]
+
+_OF_OUR_CLIENT = ("repeats", "sweep", "prompts", "api", "seconds")
+_OF_A_COMMAND = ("files", "collect", "timeout")
+
+
+def _levels(value: Any) -> Any:
+    if (switch := as_switch(value)) is not None:
+        return None if switch else []
+    return one_or_many(value)
+
+
+def _below_its_folder(pattern: str) -> str:
+    path = PurePosixPath(pattern)
+    if path.is_absolute() or ".." in path.parts:
+        raise ValueError("only files in the command's own folder are collected. Write them there.")
+    if not path.parts or any("**" in part and part != "**" for part in path.parts):
+        raise ValueError('write a name or a glob, such as "*.json", "logs/**/*.txt" or "*".')
+    return pattern
+
+
+class Bench(Section):
+    repeats: Annotated[int, Field(ge=1, le=100)] = 5
+    """Measurements behind the confidence interval, up to 100."""
+    sweep: Annotated[
+        Annotated[list[Concurrency], Field(max_length=32)] | None, BeforeValidator(_levels)
+    ] = None
+    """Other concurrencies to try, each with as many requests for a place as the workload has. By
+    default 1, and an eighth, a quarter and half of the workload's. `false` tries none."""
+    prompts: LocalPath | None = None
+    """A [file of your own](benchmarks.md#prompts), in place of synthetic prompts."""
+    api: Annotated[Literal["completions", "chat"], AnyCase] = "completions"
+    """Or `chat`. Embeddings and TGI's route follow from the service."""
+    seconds: Seconds | None = None
+    """How long scenario `server` tries each rate."""
+    command: list[str] = []
+    """A benchmark of your own, in place of all the above. It runs for each replica, all at once, as
+    the engine's user, with its runtime on the path and its plain `env`; on the host, not in an
+    image. `{url}`, `{port}` and `{model_id}` are filled in. The key is in `API_KEY` and
+    `OPENAI_API_KEY`."""
+    files: Annotated[list[LocalPath], Many] = []
+    """Are copied into the command's working folder, which is otherwise empty."""
+    collect: Annotated[list[Annotated[Text, AfterValidator(_below_its_folder)]], Many] = []
+    """Names, folders and globs there to bring home, with secrets masked. Links that lead out are
+    passed over."""
+    timeout: Seconds = 86_400
+    """Seconds for the command."""
+
+    def levels(self, concurrency: int) -> list[int]:
+        usual = {1, *(max(1, concurrency // part) for part in (8, 4, 2))} - {concurrency}
+        return sorted(usual if self.sweep is None else set(self.sweep))
+
+    @model_validator(mode="after")
+    def _is_one_benchmark(self) -> Self:
+        for key in self.model_fields_set & set(_OF_OUR_CLIENT if self.command else _OF_A_COMMAND):
+            advice = "does not apply to" if self.command else "applies only to"
+            raise SettingError(f"this {advice} a command of your own. Remove it.", key)
+        return self
+
+
+def _flag_choices(args: dict[str, Any]) -> dict[str, list[Any]]:
+    return spelled_flags({key: one_or_many(values) for key, values in args.items()})
+
+
+class Tune(Section):
+    """Each setting has the values to try."""
+
+    args: Annotated[dict[str, Any], AfterValidator(_flag_choices)] = {}
+    """The values to try for each flag. `null` removes it. A flag that takes a list needs a list of
+    lists."""
+    env: dict[Variable, Annotated[list[str | None], Many]] = {}
+    """Likewise for each variable. Secrets are not tuned."""
+    tensor_parallel: Annotated[list[Count], Many] = []
+    """The values to try."""
+    replicas: Annotated[list[Annotated[int, Field(ge=1, le=64)]], Many] = []
+    """The values to try. With more replicas each gets less of the workload, so that the host's load
+    stays the same."""
+    take_hosts: bool = False
+    """Allows hosts that are serving."""
+
+    @property
+    def choices(self) -> dict[tuple[str, ...], list[Any]]:
+        """By each setting's place in a service."""
+        sizes = {("tensor_parallel",): self.tensor_parallel, ("replicas",): self.replicas}
+        return {
+            **{keys: values for keys, values in sizes.items() if values},
+            **{("args", flag): values for flag, values in self.args.items()},
+            **{("env", name): values for name, values in self.env.items()},
+        }
+
+    @model_validator(mode="after")
+    def _has_something_to_try(self) -> Self:
+        if not self.choices:
+            raise ValueError("give values to try, under args, env, tensor_parallel or replicas.")
+        for keys, values in self.choices.items():
+            if not values:
+                raise SettingError(f"{keys[-1]} has no values to try. Give it some.", keys[0])
+        if (count := math.prod(map(len, self.choices.values()))) > MAX_CANDIDATES:
+            message = f"that makes {count:,} candidates, and {MAX_CANDIDATES} is the most."
+            raise ValueError(f"{message} Tune some of the settings first.")
+        return self

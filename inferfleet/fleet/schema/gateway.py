@@ -1,0 +1,69 @@
+"""A service's `gateway`: the front door to all of its replicas."""
+
+import ipaddress
+from typing import Annotated, Any
+
+from pydantic import AfterValidator, BeforeValidator
+
+from inferfleet.fleet.schema.hosts import expand_hosts
+from inferfleet.fleet.schema.values import (
+    Address,
+    LocalPath,
+    Port,
+    Secret,
+    Section,
+    Text,
+    short_for,
+)
+
+
+def _one_host(pattern: str) -> str:
+    try:
+        host, *others = expand_hosts([pattern])
+    except ValueError as error:
+        raise ValueError(str(error)) from None
+    if others:
+        raise ValueError("a gateway runs on one host. Name it without a range.")
+    return host
+
+
+def _network(text: str) -> str:
+    try:
+        network = ipaddress.ip_network(text, strict=False)
+    except ValueError:
+        network = None
+    if network is None or network.num_addresses < 4:
+        raise ValueError(f'"{text}" is not a network such as 10.0.0.0/24.')
+    return str(network)
+
+
+def _key_file(value: Any) -> Any:
+    """Anything but a path may be the key itself, which `Secret` refuses without repeating it."""
+    return {"file": value} if isinstance(value, str) and "PRIVATE KEY" not in value else value
+
+
+class Tls(Section):
+    certificate: LocalPath
+    """A PEM file on the controller, with the chain. `tls: FILE` says this alone."""
+    key: Annotated[Secret, BeforeValidator(_key_file)] | None = None
+    """A path or a [secret](#secrets), with no password. By default it is in the certificate's
+    file."""
+
+
+class Gateway(Section):
+    host: Annotated[Text, AfterValidator(_one_host)]
+    """`gateway: HOST` says this alone. A host in no group is logged in to as the service's hosts
+    are."""
+    port: Port | None = None
+    """By default 80, or 443 with `tls`."""
+    bind: Address = "0.0.0.0"
+    """The address that it listens on."""
+    tls: Annotated[Tls, short_for("certificate")] | None = None
+    """Serves HTTPS."""
+    network: Annotated[str, AfterValidator(_network)] | None = None
+    """Such as `10.0.0.0/24`: each host is reached at its address there. By default, at the name
+    that SSH uses, as the gateway resolves it."""
+
+    @property
+    def front_port(self) -> int:
+        return self.port or (443 if self.tls else 80)

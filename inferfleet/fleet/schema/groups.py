@@ -1,0 +1,115 @@
+"""A group of hosts: how they are reached, and their cards."""
+
+import re
+from typing import Annotated, Self
+
+from pydantic import (
+    AfterValidator,
+    Field,
+    ValidationInfo,
+    model_validator,
+)
+
+from inferfleet.errors import SettingError
+from inferfleet.fleet.schema.hosts import MAX_FLEET_HOSTS, expand_hosts
+from inferfleet.fleet.schema.sources import FileSetting, Url
+from inferfleet.fleet.schema.values import (
+    Choice,
+    Count,
+    LocalPath,
+    Many,
+    Port,
+    Secret,
+    Section,
+    Text,
+    matching,
+    short_for,
+)
+
+DriverVersion = Annotated[
+    str, matching(r"v?\d[\w.+~-]{0,63}", "Write a version, such as 1.22.0-740 or 580.95.05.")
+]
+
+
+class Ssh(Section):
+    user: Text | None = None
+    """The login: root, or a user with sudo. By default, as in [ssh_config](ssh.md)."""
+    port: Port | None = None
+    """By default, as in ssh_config."""
+    key: LocalPath | None = None
+    """A private key's file. By default, as in ssh_config, or from the agent."""
+    known_hosts: LocalPath | None = None
+    """The file of host keys. By default, ssh's own."""
+    sudo_password: Secret | None = None
+    """A [secret](#secrets), for hosts where [sudo asks](hosts.md#sudo) for one."""
+
+
+def _proxy_url(text: str) -> str:
+    if "@" in text:
+        raise ValueError("keep the password out of this file. Write login: {env: NAME} beside url.")
+    if not (match := re.fullmatch(r"(?i)(https?://)?([\w.-]+|\[[0-9a-f:]+\])(:\d{1,5})?/?", text)):
+        raise ValueError(f'"{text}" is not an HTTP proxy, such as http://proxy:3128.')
+    return f"{(match[1] or 'http://').lower()}{match[2]}{match[3] or ''}"
+
+
+class Proxy(Section):
+    url: Annotated[str, AfterValidator(_proxy_url)]
+    """Such as `http://proxy:3128`. `proxy: URL` says this alone."""
+    login: Secret | None = None
+    """A [secret](#secrets) that holds `USER:PASSWORD`."""
+    bypass: Annotated[list[Text], Many] = []
+    """Names, domains and addresses to reach directly."""
+
+
+class Repository(Section):
+    url: Url
+    """`repository: URL` says this alone."""
+    key: FileSetting | None = None
+    """The signing key, as a path or a URL. By default, where the vendor keeps it."""
+
+
+class Accelerator(Section):
+    kind: Choice = "cpu"
+    """`gaudi`, `nvidia`, or `cpu`, which takes no `count` or `driver`. `accelerator: KIND` says
+    this alone."""
+    model: Choice | None = None
+    """Such as `gaudi2` or `h100`. It gives `validate` the size of a card. By default, read off the
+    host."""
+    count: Count | None = None
+    """The [cards](gpus.md) to use. A host with fewer is refused. By default, all."""
+    driver: DriverVersion | None = None
+    """The [driver](drivers.md) to install and hold. Without it, the host's own is checked and left
+    alone."""
+    repository: Annotated[Repository, short_for("url")] | None = None
+    """A [mirror](drivers.md#mirrors) of the vendor's packages. It needs `driver`."""
+    reboot: bool = False
+    """Whether a host may be rebooted, if its driver cannot change otherwise."""
+
+    @model_validator(mode="after")
+    def _manages_a_driver(self) -> Self:
+        if self.repository and not self.driver:
+            raise SettingError("no driver is to be installed from it. Add driver.", "repository")
+        return self
+
+
+def _hosts(patterns: list[str], info: ValidationInfo) -> list[str]:
+    """Counted as the groups are read, so that a file of huge ranges is refused at once."""
+    tally = {} if info.context is None else info.context
+    before = tally.get("hosts", 0)
+    hosts = expand_hosts(patterns) if before <= MAX_FLEET_HOSTS else []
+    tally["hosts"] = before + len(hosts)
+    if tally["hosts"] > MAX_FLEET_HOSTS:
+        raise ValueError(f"a fleet may hold {MAX_FLEET_HOSTS:,} hosts at most. Split the file.")
+    return hosts
+
+
+class Group(Section):
+    hosts: Annotated[list[Text], Field(min_length=1), Many, AfterValidator(_hosts)]
+    """Names, addresses, ssh_config aliases, ranges such as `"node[01-04]"`, or `"@local"`. A host
+    belongs to one group."""
+    ssh: Ssh = Ssh()
+    """How to log in."""
+    accelerator: Annotated[Accelerator, short_for("kind")] = Accelerator()
+    """The hosts' cards."""
+    proxy: Annotated[Proxy, short_for("url")] | None = None
+    """The [HTTP proxy](hosts.md#a-proxy-for-downloads) through which the hosts download."""

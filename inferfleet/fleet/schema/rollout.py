@@ -1,0 +1,63 @@
+"""A service's `rollout`: how a change reaches its hosts."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    model_validator,
+)
+
+from inferfleet.errors import SettingError
+from inferfleet.fleet.schema.values import (
+    NULL_MEANS_OFF,
+    Many,
+    Section,
+    Text,
+    as_switch,
+    matching,
+)
+
+Share = Annotated[str, BeforeValidator(str), matching(r"\d{1,4}%?", "Write a count, or 25%.")]
+
+
+def _fraction(value: Any) -> Any:
+    if as_switch(value) is not None:
+        raise ValueError("write a share, such as 0.10 or 10%, or null to turn the gate off.")
+    percent = isinstance(value, str) and re.fullmatch(r"(\d{1,2}(\.\d+)?) ?%", value)
+    return float(percent[1]) / 100 if percent else value
+
+
+class Rollout(Section):
+    ready_timeout: Annotated[float, Field(gt=0, le=86_400)] = 3600
+    """Seconds until the engine must generate. After that a request fails when it is silent for this
+    long, or for 600 s if that is less."""
+    canary: Share = "1"
+    """Hosts in the first [wave](rollouts.md#waves), as a count or a share."""
+    wave: Share = "25%"
+    """Hosts in each later wave."""
+    max_slowdown: Annotated[
+        Annotated[float, Field(ge=0, lt=1)] | None, BeforeValidator(_fraction)
+    ] = Field(0.10, json_schema_extra=NULL_MEANS_OFF)
+    """The share of the previous release's throughput that [may be lost](rollouts.md#slowdown).
+    `10%` is the same, and `null` turns the gate off."""
+    drain_timeout: Annotated[float, Field(ge=0, le=86_400)] = 300
+    """Seconds to wait for a host's requests before it is stopped."""
+    max_unreachable: Annotated[int, Field(ge=0)] = 0
+    """Hosts of the group that a rollout may go on without."""
+    allow_garbled: bool = False
+    """Turns off the gate on [garbled output](rollouts.md#garbled-output)."""
+    drops_routes: Annotated[list[Literal["chat", "completions", "embeddings"]], Many] = []
+    """[Routes](rollouts.md#routes) that the previous release answered, and this one need not."""
+    replaces: Text | None = None
+    """A shell command that [stops your own
+    server](rollouts.md#taking-over-from-your-own-server)."""
+    restores: Text | None = None
+    """One that starts it again, if the takeover fails."""
+
+    @model_validator(mode="after")
+    def _restores_what_it_replaces(self) -> Self:
+        if self.restores and not self.replaces:
+            raise SettingError("there is nothing to restore. Add replaces.", "restores")
+        return self

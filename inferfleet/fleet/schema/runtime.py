@@ -1,0 +1,79 @@
+"""A service's `runtime`: where its engine comes from."""
+
+import re
+from typing import Annotated, Any, Self
+
+from packaging.utils import canonicalize_name
+from pydantic import (
+    PlainValidator,
+    model_validator,
+)
+
+from inferfleet.errors import SettingError
+from inferfleet.fleet.schema.sources import FileSetting, ImageSetting, RequirementText, Url
+from inferfleet.fleet.schema.values import (
+    HostPath,
+    Many,
+    Section,
+    Text,
+    as_switch,
+    matching,
+    one_or_many,
+)
+
+PythonVersion = Annotated[
+    str, matching(r"3\.([89]|[1-9]\d)", "Write two numbers, such as 3.10, from 3.8 on.")
+]
+
+
+def _switch_or_names(value: Any) -> bool | list[str]:
+    if (switch := as_switch(value)) is not None:
+        return switch
+    names = one_or_many(value)
+    if not all(isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name) for name in names):
+        raise ValueError("write true, or the names of packages.")
+    return list(map(canonicalize_name, names))
+
+
+class Runtime(Section):
+    version: Text | None = None
+    """The engine's [release](engines.md#releases-and-their-flags); by default, read off the
+    runtime. For llama.cpp, the build to install."""
+    conda: Annotated[list[Text], Many] = []
+    """For `llamacpp` and `command`: conda-forge packages in place of the usual ones, such as
+    `["python 3.12.*", pip]`. Their link scripts are not run."""
+    path: HostPath | None = None
+    """An environment already on the hosts, with a `bin` folder. Nothing is installed."""
+    packages: Annotated[list[RequirementText], Many] = []
+    """Requirements, such as `vllm==0.30.0`. See [Wheels](runtimes.md#wheels)."""
+    wheels: Annotated[list[FileSetting], Many] = []
+    """Wheel files, folders and globs on the controller, and URLs."""
+    indexes: Annotated[list[Url], Many] = []
+    """Package indexes to try before the default one."""
+    no_deps: Annotated[bool | list[str], PlainValidator(_switch_or_names)] = False
+    """The packages and wheels whose dependencies are not wanted, or `true` for all."""
+    python: PythonVersion | None = None
+    """Such as `3.10`. By default, the host's."""
+    image: ImageSetting | None = None
+    """A container [image](runtimes.md#images)."""
+    root: bool = False
+    """Runs the image as root, for an engine that writes into its own packages."""
+
+    @property
+    def has_wheels(self) -> bool:
+        return bool(self.packages or self.wheels)
+
+    @model_validator(mode="after")
+    def _one_source(self) -> Self:
+        if self.conda and (self.path or self.version):
+            raise SettingError("cannot be combined with path or version. Keep one.", "conda")
+        for key in ("packages", "wheels", "image"):
+            if getattr(self, key) and (self.conda or self.path):
+                other = "conda" if self.conda else "path"
+                raise SettingError(f"cannot be combined with {other}. Keep one.", key)
+        for key in ("indexes", "no_deps", "python"):
+            if getattr(self, key) and not self.has_wheels:
+                raise SettingError("applies to packages and wheels. Add one, or remove this.", key)
+        if self.root and not self.image:
+            raise SettingError("applies to an image. Add one, or remove this.", "root")
+        return self

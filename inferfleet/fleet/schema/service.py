@@ -1,0 +1,216 @@
+"""A service: one model on one engine, on each host of a group."""
+
+import ipaddress
+import os
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    field_validator,
+    model_validator,
+)
+
+from inferfleet.errors import SettingError
+from inferfleet.fleet.schema.benchmarks import Bench, Tune
+from inferfleet.fleet.schema.endpoints import Endpoint
+from inferfleet.fleet.schema.gateway import Gateway
+from inferfleet.fleet.schema.rollout import Rollout
+from inferfleet.fleet.schema.runtime import Runtime
+from inferfleet.fleet.schema.values import (
+    Address,
+    Choice,
+    Count,
+    EnvValue,
+    Json,
+    LocalPath,
+    Many,
+    ModelSetting,
+    Port,
+    Secret,
+    Section,
+    Text,
+    Variable,
+    short_for,
+    spelled_flags,
+)
+from inferfleet.fleet.schema.workloads import Batch, Check, Workload
+from inferfleet.probe.service.endpoint import TASK_APIS, field_problem
+
+
+def _task(value: Any) -> str:
+    word = str(value).lower()
+    # vLLM's word for it.
+    return "rerank" if word == "score" else word
+
+
+class Service(Section):
+    group: Text
+    """The service runs on each of this group's hosts."""
+    engine: Choice
+    """`vllm`, `fastdeploy`, `tgi`, `llamacpp` or `command`. See [Engines](engines.md)."""
+    model: ModelSetting
+    """`owner/name[@revision]` on the hub, `/path/on/the/hosts` or `./path/on/the/controller`. See
+    [Models](models.md)."""
+    command: list[str] = []
+    """The program and its arguments, for engine `command`."""
+    endpoint: Endpoint = Endpoint()
+    """How that program's server is asked."""
+    runtime: Runtime = Runtime()
+    """Where the engine comes from."""
+    task: Annotated[Literal["generate", "embed", "rerank"], BeforeValidator(_task)] = "generate"
+    """Or `embed`, or `rerank`, which may also be written `score`."""
+    quantization: Choice | None = None
+    """The engine's own name for it; `bf16` means none. For llama.cpp: which GGUF to take, or what
+    to convert to."""
+    served_name: Text | None = None
+    """The model id that clients send. By default, the model's name; for engine `command`, the
+    first that its server lists."""
+    port: Port = 8000
+    """The first replica's. Each further one takes the next."""
+    bind: Address = "127.0.0.1"
+    """An IP address. Any but loopback draws a warning of what is left unguarded. With a `gateway`
+    it is 0.0.0.0."""
+    api_key: Secret | None = None
+    """A [secret](#secrets): ASCII, without spaces or commas."""
+    open_internal_ports: bool = False
+    """Leaves the engine's [internal ports](engines.md#internal-ports) open to the network and,
+    behind a `gateway`, its own."""
+    tensor_parallel: Count | None = None
+    """The cards that each layer is split over. By default, a replica's share of the host's. Only 1
+    on the CPU."""
+    replicas: Annotated[int, Field(ge=1, le=64)] = 1
+    """Engines on a host, up to 64, each on its own cards. On the CPU they share the cores, so limit
+    their threads."""
+    workload: Workload = Workload()
+    """The load that the service is sized for, warmed with and measured by."""
+    args: Annotated[dict[str, Any], AfterValidator(spelled_flags)] = {}
+    """The engine's own [flags](#flags-and-variables)."""
+    env: dict[Variable, EnvValue] = {}
+    """Its variables: text, or a [secret](#secrets)."""
+    files: Annotated[list[LocalPath], Many] = []
+    """Files and folders to place in the engine's working folder, read-only, each under its own last
+    name and in place of whatever has that name. Hidden files inside a folder are left out."""
+    request: dict[str, Json] = {}
+    """Extra fields for every request that inferfleet sends. `model` sends them all to that model
+    or adapter, and `stream_options: null` leaves that field out."""
+    checks: Annotated[list[Check], Many] = []
+    """A list of questions that a release must answer rightly."""
+    rollout: Rollout = Rollout()
+    """How a change [reaches the hosts](rollouts.md)."""
+    gateway: Annotated[Gateway, short_for("host")] | None = None
+    """A [front door](gateway.md) to all replicas."""
+    batch: Batch | None = None
+    """An [offline job](batch.md)."""
+    bench: Bench = Bench()
+    """How [`bench`](benchmarks.md#bench) measures it."""
+    tune: Tune | None = None
+    """The settings that [`tune`](tuning.md) tries."""
+    defaults: bool = True
+    """`false` leaves the engine's sizes and batching to `args`, `env` and the engine itself, as in
+    [a launch script](engines.md#from-a-launch-script)."""
+    allow_unknown_flags: bool = False
+    """Passes on [flags that inferfleet does not know](engines.md#releases-and-their-flags), such as
+    a plug-in's, with a warning."""
+    allow_unfit: bool = False
+    """Turns a refusal of [fit](gpus.md#fit) into a warning."""
+
+    # Where a relative path in `args` starts.
+    _folder: Path = PrivateAttr(Path())
+
+    def model_post_init(self, context: Any) -> None:
+        self._folder = Path(os.path.abspath((context or {}).get("folder", "")))
+
+    @property
+    def folder(self) -> Path:
+        return self._folder
+
+    @property
+    def ports(self) -> range:
+        return range(self.port, self.port + self.replicas)
+
+    @property
+    def dialect(self) -> dict[str, Any]:
+        """What the fleet file says of how its server is asked. Readiness finds out the rest."""
+        route = self.endpoint.api
+        said = {
+            "api": TASK_APIS.get(self.task),
+            # Any other engine is told its name, and lists it.
+            "model": self.served_name if self.engine == "command" else None,
+            "chat": route and route == "chat",
+        }
+        return {key: value for key, value in said.items() if value is not None}
+
+    @property
+    def load(self) -> dict[str, int]:
+        """What a warm-up or a benchmark sends to each replica."""
+        sizes = self.workload.model_dump(include={"input_tokens", "output_tokens", "concurrency"})
+        if self.task != "generate":
+            sizes["output_tokens"] = 0
+        return sizes | {"requests": self.workload.request_count}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _listen_for_the_gateway(cls, data: Any) -> Any:
+        is_behind = isinstance(data, dict) and data.get("gateway") and not data.get("bind")
+        return {**data, "bind": "0.0.0.0"} if is_behind else data
+
+    @field_validator("request")
+    @classmethod
+    def _leave_the_probe_its_fields(cls, request: dict[str, Any]) -> dict[str, Any]:
+        for key, value in request.items():
+            if problem := field_problem(key, value):
+                raise SettingError(problem, key)
+        return request
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.ports[-1] > 65535:
+            raise SettingError(f"{self.replicas} replicas would pass 65535. Lower it.", "port")
+        if self.gateway and not ipaddress.ip_address(self.bind).is_unspecified:
+            message = (
+                "behind a gateway, replicas listen on 0.0.0.0 or ::. Set gateway.bind instead."
+            )
+            raise SettingError(message, "bind")
+        if self.load["output_tokens"] < 2 and self.workload.limits.tpot_ms:
+            message = "it takes two output tokens to measure this. Use ttft_ms."
+            raise SettingError(message, "workload", "limits", "tpot_ms")
+        if self.task != "generate" and self.bench.api == "chat":
+            reply = "an embedding" if self.task == "embed" else "a score"
+            raise SettingError(f"{reply} is no chat. Remove it.", "bench", "api")
+        for keys, files in ((["files"], self.files), (["bench", "files"], self.bench.files)):
+            names = [path.name for path in files]
+            for index, name in enumerate(names):
+                if name in names[:index]:
+                    message = f'two files would be named "{name}". Rename one.'
+                    raise SettingError(message, *keys, index)
+        return self
+
+    @model_validator(mode="after")
+    def _can_be_asked_so(self) -> Self:
+        if self.engine != "command" and self.endpoint != Endpoint():
+            raise SettingError("only engine command takes this key. Remove it.", "endpoint")
+        if self.task != "generate" and self.endpoint.api:
+            message = f"task {self.task} has a route of its own. Remove it."
+            raise SettingError(message, "endpoint", "api")
+        for key in ("model", "stream_options") if self.batch else ():
+            if key in self.request:
+                message = "a batch asks no server, and cannot take this field. Remove one of them."
+                raise SettingError(message, "request", key)
+        return self
+
+    @model_validator(mode="after")
+    def _checks_suit_the_task(self) -> Self:
+        wanted = ("contains",) if self.task == "generate" else ("near", "far")
+        for index, check in enumerate(self.checks):
+            for key in ("contains", "near", "far"):
+                if getattr(check, key) and key not in wanted:
+                    message = f"task {self.task} is checked with {' and '.join(wanted)} instead."
+                    raise SettingError(message, "checks", index, key)
+            for key in wanted:
+                if not getattr(check, key):
+                    raise SettingError("this key is required. Add it.", "checks", index, key)
+        return self

@@ -1,0 +1,1 @@
+"""A gateway's routing and its HAProxy configuration."""

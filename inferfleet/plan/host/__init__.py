@@ -1,0 +1,1 @@
+"""A host's survey, and its driver, GPUs and owners."""

@@ -1,0 +1,1 @@
+"""Renders a release, and compares it with what a host runs."""

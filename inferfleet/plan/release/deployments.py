@@ -1,0 +1,114 @@
+"""One service on one host: what it should be, and what that takes from where it stands."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from inferfleet.engines import Launch
+from inferfleet.plan.host.survey import SeenService, Survey
+from inferfleet.plan.ids import content_id, sha256
+from inferfleet.plan.release.spec import Blueprint, Release
+from inferfleet.probe.layout import exports, items_of
+
+
+@dataclass(frozen=True)
+class Deployment:
+    blueprint: Blueprint
+    secrets: Mapping[str, str] = field(repr=False)
+    host: Survey
+    # The driver that the host has yet to get.
+    new_driver: str | None = None
+
+    @property
+    def seen(self) -> SeenService:
+        return self.host.service(self.blueprint.name)
+
+    @cached_property
+    def release(self) -> Release:
+        return self.blueprint.release(self.host.layout)
+
+    @cached_property
+    def launches(self) -> list[Launch]:
+        return self.blueprint.launches(self.host.layout)
+
+    @property
+    def secrets_file(self) -> str:
+        return exports(self.secrets)
+
+    @property
+    def lacking(self) -> list[tuple[str, str]]:
+        """The items that the release needs and the host does not have, each with its store."""
+        items = items_of(self.blueprint.manifest())
+        return [(store, item) for store, item in items if item not in self.host.stores[store]]
+
+    @property
+    def stored_items(self) -> dict[str, str]:
+        """The release's own item in each store: its runtime, and not the Python beneath that."""
+        return dict(items_of(self.blueprint.manifest() | {"companions": {}}))
+
+    def lacks(self, store: str) -> str | None:
+        item = self.stored_items.get(store)
+        return None if item in self.host.stores[store] else item
+
+    @property
+    def has_new_runtime(self) -> bool:
+        """Whether inferfleet installs one that the service has not run on."""
+        environment, old = self.blueprint.environment, self.seen.manifest.get("runtime", {})
+        is_same = (old.get("id"), old.get("image")) == (environment.id, environment.image)
+        return bool(environment.id or environment.image) and not (is_same and self.seen.running)
+
+    @property
+    def release_is_in_place(self) -> bool:
+        return self.seen.current == self.release.id and all(
+            self.seen.digests.get(name) == file.digest for name, file in self.release.files.items()
+        )
+
+    @property
+    def start_reason(self) -> str | None:
+        """Why the engine must be started, or started again; None when it can be left running."""
+        seen = self.seen
+        unit = self.release.files.get("unit.service")
+        if not seen.current:
+            return seen.damage[0] if seen.damage else "first install"
+        if self.new_driver:
+            return f"driver {self.new_driver}"
+        if seen.current != self.release.id:
+            return f"replaces {seen.current}"
+        wanted = self.blueprint.manifest()
+        if seen.manifest and any(seen.manifest.get(k) != wanted.get(k) for k in ("cards", "cache")):
+            return "its cards or their driver changed"
+        if seen.stale or not self.release_is_in_place or (unit and unit.digest != seen.unit_digest):
+            return "its files on the host were changed"
+        if seen.damage:
+            return seen.damage[0]
+        if seen.secrets_digest != sha256(self.secrets_file.encode()):
+            return "a secret changed"
+        if self.lacking:
+            return "its runtime or model was missing or damaged"
+        if not seen.running or not all(replica.enabled for replica in seen.replicas):
+            return "it is disabled" if seen.running else "it is not running"
+        return None
+
+    @property
+    def proof_key(self) -> str:
+        service = self.blueprint.service
+        # A command's model and route are in no file of its release, unlike any other engine's.
+        asked = service.dialect if service.engine == "command" else {}
+        return content_id(
+            {
+                "release": self.release.id,
+                "driver": self.blueprint.hardware.driver,
+                # Defaults are left out, so that a new optional key voids no proof.
+                "checks": [check.model_dump(exclude_defaults=True) for check in service.checks],
+                "workload": service.workload.model_dump(exclude_defaults=True),
+                "request": service.request,
+                **({"dialect": asked} if asked else {}),
+            }
+        )
+
+    def needs_proof(self, steps: Iterable[str]) -> bool:
+        """An engine that has just started is cold, whatever its release has passed before."""
+        proof = self.seen.proof
+        if self.start_reason or proof is None:
+            return True
+        return proof["key"] != self.proof_key or not set(steps) <= set(proof["steps"])

@@ -1,0 +1,68 @@
+"""Blueprints made without asking a host or the hub."""
+
+from collections.abc import Mapping
+from pathlib import PurePosixPath
+from typing import Any
+
+from inferfleet.accelerators import ACCELERATORS, Hardware
+from inferfleet.engines import ENGINES
+from inferfleet.engines.base import Toolchain
+from inferfleet.errors import check_choice
+from inferfleet.fleet import FleetFile, ModelSource
+from inferfleet.plan.host.placement import place
+from inferfleet.plan.release.spec import Blueprint, File
+from inferfleet.plan.software.companions import companions
+from inferfleet.plan.software.models import CONVERTED_FILE, Model, Selection
+from inferfleet.plan.software.runtimes import plan_environment
+from inferfleet.plan.software.shapes import published_shape
+from inferfleet.plan.templates import Templates
+
+_USUAL_MACHINE = {"arch": "x86_64", "glibc": "2.28"}
+
+
+def hardware_of(file: FleetFile, group: str, machine: Mapping[str, Any]) -> Hardware:
+    accelerator = file.fleet.groups[group].accelerator
+    with file.at("groups", group, "accelerator"):
+        check_choice(accelerator.kind, ACCELERATORS, "kind")
+        return ACCELERATORS[accelerator.kind].hardware(accelerator, machine)
+
+
+def preview(
+    file: FleetFile,
+    name: str,
+    attachments: Mapping[str, File],
+    model: Model | None,
+    here: Mapping[str, Model] | None = None,
+) -> Blueprint:
+    """`model` is None when only a host or the hub could say what it is.
+
+    `here` holds those of its companions that have been found on this machine.
+    """
+    service = file.fleet.services[name]
+    engine, source = ENGINES[service.engine], service.model
+    shape = published_shape(source.name)
+    if model is None and source.where == "host":
+        path = PurePosixPath(source.location)
+        model = Model(source.name, Selection((), path.name), folder=str(path.parent), shape=shape)
+    elif model is None:
+        entry = CONVERTED_FILE if engine.model_format == "gguf" else ""
+        model = Model(f"{source.name}-ID", Selection((), entry), shape=shape)
+    hardware = hardware_of(file, service.group, {})
+    environment = plan_environment(service, engine, _USUAL_MACHINE)
+    neighbours = {n: s for n, s in file.fleet.services.items() if s.group == service.group}
+    with file.at("services"):
+        cards = place(neighbours, hardware, held={})[name]
+    unseen = {text: _unseen(one.source) for text, one in companions(service).items()}
+    parts = (name, service, hardware, environment, model, attachments, cards)
+    return Blueprint(
+        *parts,
+        templates=Templates.of(file.path),
+        companions={**unseen, **(here or {})},
+        # Wheels are how a bare host gets its engine.
+        toolchain=Toolchain(nvcc=bool(service.runtime.image) or not service.runtime.has_wheels),
+    )
+
+
+def _unseen(source: ModelSource) -> Model:
+    folder = source.location if source.where == "host" else None
+    return Model(f"{source.name}-ID", Selection(()), folder=folder)

@@ -1,0 +1,1 @@
+"""The runtime and the model files that a service needs."""

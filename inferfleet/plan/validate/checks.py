@@ -1,0 +1,251 @@
+"""Refuses what cannot work: first from the fleet file alone, then from a host's survey."""
+
+import ipaddress
+import re
+from collections.abc import Collection, Iterable, Iterator
+
+from inferfleet.accelerators import ACCELERATORS, Hardware
+from inferfleet.engines import ENGINES
+from inferfleet.errors import Doubt, SettingError, check_choice, one_of
+from inferfleet.fleet import FleetFile, Service
+from inferfleet.plan.gateway.routing import NO_KEY, Front, Member, Routing, unit_of
+from inferfleet.plan.host.placement import uses_cards
+from inferfleet.plan.host.survey import SeenService, Survey
+from inferfleet.plan.release.preview import hardware_of, preview
+from inferfleet.plan.release.spec import Blueprint
+from inferfleet.plan.software.companions import companion_doubts, companions
+from inferfleet.plan.software.runtimes import wanted_packages
+from inferfleet.plan.templates import Templates
+from inferfleet.plan.validate.fit import Indivisible, check_fit
+from inferfleet.plan.validate.fp8 import KEYS, NotShipped, check_measurements
+from inferfleet.plan.validate.host_problems import host_packages
+from inferfleet.probe.layout import Layout
+from inferfleet.probe.service.endpoint import in_use
+
+_OPT_IN = "If the network is trusted or firewalled, set open_internal_ports: true."
+
+
+def check_fleet(file: FleetFile) -> list[str]:
+    """Raise Failure for a setting that no host could run, and return the warnings."""
+    services = file.fleet.services
+    hardware = {group: hardware_of(file, group, {}) for group in file.fleet.groups}
+    for name, service in services.items():
+        with file.at("services", name):
+            check_service(service, hardware[service.group])
+    templates = Templates.of(file.path)
+    warnings, blueprints = list(templates.check()), []
+    for name, service in services.items():
+        with file.at("services", name):
+            blueprints.append(preview(file, name, {}, None))
+            doubts = [
+                *_doubts(service),
+                *_shell_leftovers(service),
+                *companion_doubts(service),
+                *blueprints[-1].usual_launches[0].doubts,
+            ]
+        warnings += file.warnings(name, doubts)
+        if templates.folder:
+            _try_templates(blueprints[-1])
+    for group in file.fleet.groups:
+        with file.at("services"):
+            check_sharing(one for one in blueprints if one.service.group == group)
+    return warnings
+
+
+def _try_templates(blueprint: Blueprint) -> None:
+    """So that a fault in one of the user's shows before any host is touched."""
+    blueprint.release(Layout())
+    blueprint.trial(Layout())
+    if gateway := blueprint.service.gateway:
+        folder, front = Layout().gateway(blueprint.name), Front(bind=gateway.bind, port=80)
+        member = Member(address="127.0.0.1", ports=[8000], health_route="/health", key=NO_KEY)
+        routing = Routing(fleet="", front=front, keys=[NO_KEY], members={"host": member})
+        routing.config(folder, blueprint.templates)
+        unit_of(folder, blueprint.templates)
+
+
+def check_service(service: Service, hardware: Hardware) -> None:
+    check_choice(service.engine, ENGINES, "engine")
+    engine, kind = ENGINES[service.engine], hardware.kind
+    if not {kind, "cpu"} & set(engine.accelerators):
+        message = f"{service.engine} needs {one_of(engine.accelerators)} cards. Set the group's "
+        raise SettingError(f"{message}accelerator, which is {kind}.", "engine")
+    if (service.tensor_parallel or 1) > 1 and not uses_cards(service, kind):
+        what = kind if kind == "cpu" else service.engine
+        raise SettingError(f"{what} has no cards to span. Remove it.", "tensor_parallel")
+    for name in ACCELERATORS[kind].card_variables if uses_cards(service, kind) else ():
+        if name in service.env:
+            message = "each replica is given its cards. Remove this, and set tensor_parallel."
+            raise SettingError(message, "env", name)
+    if service.task not in engine.tasks:
+        able = [name for name, other in ENGINES.items() if service.task in other.tasks]
+        raise SettingError(f"{service.engine} cannot do this. Use {one_of(able)}.", "task")
+    if service.command and service.engine != "command":
+        raise SettingError("only engine command takes this key. Use args.", "command")
+    if service.env.get(engine.key_variable) is not None:
+        raise SettingError("set the service's api_key instead.", "env", engine.key_variable)
+    if service.batch and not (engine.offline and service.task in engine.offline.tasks):
+        able = [n for n, e in ENGINES.items() if e.offline and service.task in e.offline.tasks]
+        message = f"{service.engine} has no offline API for task {service.task}."
+        raise SettingError(f"{message} Use {one_of(able)}.", "batch")
+    if service.batch and service.batch.chat and service.task == "embed":
+        raise SettingError("an embedding is no chat. Remove it.", "batch", "chat")
+    paths = {("args", one.flag): one.source for one in companions(service).values()}
+    for keys, source in [(("model",), service.model), *paths.items()]:
+        if service.runtime.image and source.where == "host" and ":" in source.location:
+            message = "a path with a colon cannot be mounted in a container. Rename it."
+            raise SettingError(message, *keys)
+    wanted_packages(service, engine)
+    engine.card_groups(service)
+
+
+def _doubts(service: Service) -> Iterator[Doubt]:
+    open_routes = ENGINES[service.engine].open_routes
+    if service.gateway and not service.api_key:
+        yield ("gateway",), "anyone who can reach it can use the model. Set api_key."
+    is_guarded = service.gateway and not service.open_internal_ports
+    if not is_guarded and not ipaddress.ip_address(service.bind).is_loopback:
+        if not service.api_key:
+            yield ("bind",), "anyone who can reach the hosts can use the model. Set api_key."
+        if open_routes:
+            yield (
+                ("bind",),
+                f"a key does not guard {open_routes}. Put a firewall or proxy in front.",
+            )
+
+
+def _shell_leftovers(service: Service) -> Iterator[Doubt]:
+    """What a launch script had its shell expand."""
+    for key, settings in (("args", service.args), ("env", service.env)):
+        for name, text in settings.items():
+            home_or_itself = rf"^~/|^\$HOME/|\$\{{?{re.escape(name)}\b"
+            if isinstance(text, str) and re.search(home_or_itself, text):
+                yield (key, name), "no shell expands the ~ or $ in this. Write the value out."
+
+
+def check_sharing(blueprints: Iterable[Blueprint]) -> None:
+    """No two replicas on a host may want one port. The error's keys begin at a service's name."""
+    owners: dict[str, str] = {}
+    for blueprint in blueprints:
+        for replica, launch in enumerate(blueprint.usual_launches):
+            ports = {"its API": blueprint.service.ports[replica], **launch.internal_ports}
+            wants = [(f"port {port}", f" for {use}") for use, port in ports.items()]
+            for thing, use in [*wants, *((claim, "") for claim in launch.claims)]:
+                who = f'replica {replica} of "{blueprint.name}"{use}'
+                if (owner := owners.setdefault(thing, who)) != who:
+                    fixed = "DeepSpeed" in who and "DeepSpeed" in owner
+                    advice = "Run one to a host." if fixed else "Change a port."
+                    message = f"{thing} is wanted by {owner} and by {who}. {advice}"
+                    flag = use.removeprefix(" for ")
+                    keys = ("args", flag) if flag in blueprint.service.args else ("port",)
+                    raise SettingError(message, blueprint.name, *keys)
+
+
+def check_blueprint(blueprint: Blueprint, is_preview: bool = False) -> list[Doubt]:
+    """Hold a launch against its model, its files and the hardware, as far as these are known."""
+    service, launch = blueprint.service, blueprint.usual_launches[0]
+    if not (needs := launch.needs):
+        return []
+    try:
+        doubts = [*launch.doubts, *check_fit(service, needs, blueprint.hardware, blueprint.model)]
+    except Indivisible:
+        raise
+    except SettingError as error:
+        message = f"{error} To try it anyway, set allow_unfit: true."
+        raise SettingError(message, *error.keys) from None
+    if needs.quant_config:
+        cards = needs.shards if blueprint.hardware.cards or service.tensor_parallel else None
+        try:
+            unchecked = check_measurements(needs.quant_config, blueprint.attachments, cards)
+        except NotShipped as error:
+            # So that a launch can be read where its measurements are not at hand.
+            if not is_preview:
+                raise
+            unchecked = str(error)
+        doubts += [(KEYS, unchecked)] if unchecked else []
+    return doubts
+
+
+def check_host(name: str, service: Service, host: Survey) -> None:
+    """Raise SettingError rather than stop a working server that could not start again.
+
+    For users' playbooks. Ours gather every problem, in steps/preflight.py.
+    """
+    for error in port_problems(name, service, host):
+        raise error
+    check_runtime_path(service, host)
+
+
+def takes_over(service: Service, seen: SeenService) -> bool:
+    """Whether a server that the user started is to be stopped for it."""
+    was_running = seen.before and seen.before.running
+    return bool(service.rollout.replaces and seen.stopped and not was_running)
+
+
+def port_problems(
+    name: str, service: Service, host: Survey, leaving: Collection[str] = ()
+) -> Iterator[SettingError]:
+    """`leaving` are the services that the rollout stops for good."""
+    for port in service.ports:
+        problem = host.port_problems[port]
+        holders = [other for other, seen in host.services.items() if seen.holds(service.bind, port)]
+        is_freed = (
+            {name, *leaving} & {*holders} if holders else takes_over(service, host.service(name))
+        )
+        if problem and not (is_freed and problem == in_use(port)):
+            owner = f'service "{holders[0]}"' if holders else host.port_owners.get(port)
+            by = f" by {owner}" if owner and problem == in_use(port) else ""
+            advice = "" if holders else " To take over from a server, set rollout.replaces."
+            yield SettingError(f"{problem}{by}. Free it, or change port or bind.{advice}", "port")
+
+
+def check_runtime(service: Service, host: Survey) -> None:
+    check_runtime_path(service, host)
+    if service.runtime.image and host.supervisor != "systemd":
+        message = "an image takes root and systemd on the host. Log in with sudo, or use wheels."
+        raise SettingError(message, "runtime", "image")
+    if service.runtime.image and not (host.system.container_engine or host.system.manager):
+        raise SettingError(
+            "the host has neither Podman nor Docker. Install one.", "runtime", "image"
+        )
+
+
+def check_runtime_path(service: Service, host: Survey) -> None:
+    if service.runtime.path and host.paths[f"{service.runtime.path}/bin"] is None:
+        message = f"{service.runtime.path}/bin is not on the host. Name the folder above bin."
+        raise SettingError(message, "runtime", "path")
+
+
+def check_ports(
+    blueprint: Blueprint, host: Survey, leaving: Collection[str] = ()
+) -> Iterator[Doubt]:
+    """Its internal ports must be free once it has stopped, and the host able to close them."""
+    freed = [port for name in (blueprint.name, *leaving) for port in host.service(name).ports]
+    if takes_over(blueprint.service, host.service(blueprint.name)):
+        freed = host.listening
+    for launch in blueprint.usual_launches:
+        for use, port in launch.internal_ports.items():
+            if port in host.listening and port not in freed:
+                message = f"{in_use(port)}, and it needs that for {use}. Free it, or change port."
+                raise SettingError(message, "port")
+    is_required = blueprint.closed_ports == "required"
+    gets_nftables = "nftables" in host_packages({}, host, closes_ports=is_required)
+    firewall = "all ports" if gets_nftables else host.firewall
+    # Only Podman can keep a container in its unit's cgroup, and only under cgroup v2.
+    escapes = blueprint.container_engine != "podman" or not host.system.has_cgroup2
+    cause = "closing them takes root, systemd and a working nft (package nftables)"
+    if firewall and blueprint.environment.image and escapes:
+        firewall = "named ports"
+        cause = "only Podman on cgroup v2 lets nftables tell a container's sockets from others"
+    elif firewall:
+        cause = "the host's nftables cannot tell a service's sockets from others"
+    is_enough = firewall == "all ports" or (firewall and not blueprint.engine.opens_ports)
+    if not blueprint.closed_ports or is_enough:
+        return
+    if blueprint.service.gateway and not firewall:
+        message = f"the replicas' ports are for the gateway alone, and {cause}. "
+        raise SettingError(f"{message}{_OPT_IN}", "gateway")
+    if is_required and not firewall:
+        message = f"{blueprint.service.engine} opens internal ports to the network, and {cause}. "
+        raise SettingError(f"{message}{_OPT_IN}", "engine")
+    yield ("engine",), f"ports that it picks at random may be open: {cause}. {_OPT_IN}"

@@ -1,0 +1,1 @@
+"""Plans for `batch`, `bench` and `tune`."""

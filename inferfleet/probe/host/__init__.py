@@ -1,0 +1,1 @@
+"""Reads the host: its system, packages, ports and disks."""

@@ -1,0 +1,1 @@
+"""The tasks that a controller has a host run against a service."""

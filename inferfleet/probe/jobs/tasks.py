@@ -1,0 +1,206 @@
+"""The slow work that proves or measures a release, done on all of a service's replicas at once."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable, Iterable
+from dataclasses import asdict, replace
+from typing import Any, TypeVar
+
+from inferfleet.probe.errors import Failure, ReplicaFailure
+from inferfleet.probe.jobs.bench import bench, harness
+from inferfleet.probe.jobs.target import Subject
+from inferfleet.probe.llm.ready import wait_until_generating
+from inferfleet.probe.loadgen import warmup
+from inferfleet.probe.loadgen.runner import REQUESTS, allow_many_streams
+from inferfleet.probe.quality.flaws import fault_in
+from inferfleet.probe.quality.questions import (
+    answer,
+    garble_complaint,
+    pass_check,
+    put_check,
+    take_samples,
+)
+from inferfleet.probe.quality.routes import lets_anyone_in, route_errors
+from inferfleet.probe.service.endpoint import endpoints, replica_tls
+from inferfleet.probe.service.engine_logs import explain
+from inferfleet.probe.service.supervisors import is_alive, process_state
+
+WATCH_SECONDS = 0.5
+
+T = TypeVar("T")
+
+
+async def ready(
+    subject: Subject,
+    fixed_length: dict[str, Any],
+    extra: dict[str, Any],
+    quirks: dict[str, Any] | None = None,
+) -> dict[str, Any]:
+    timeout, report = subject.timeout, subject.report
+    if subject.service.manifest().get("tls") and not replica_tls():
+        raise Failure("it speaks TLS, and this host's Python was built without the ssl module.")
+    waits = [
+        wait_until_generating(endpoint, fixed_length, extra, timeout, report, quirks)
+        for endpoint in endpoints(subject.service)
+    ]
+    return asdict((await _by_replica(waits))[0])
+
+
+async def ask(
+    subject: Subject,
+    dialect: dict[str, Any],
+    prompt: str,
+    max_tokens: int,
+    chat: bool,
+    model: str | None = None,
+) -> list[str]:
+    named = {"extra": {**dialect["extra"], "model": model}} if model else {}
+    clients = subject.clients({**dialect, **named})
+    return await _by_replica(answer(one, prompt, max_tokens, chat) for one in clients)
+
+
+async def examine(subject: Subject, dialect: dict[str, Any], check: dict[str, Any]) -> list[Any]:
+    """Each replica's Verdict."""
+    return await _by_replica(put_check(one, check) for one in subject.clients(dialect))
+
+
+async def sample(subject: Subject, dialect: dict[str, Any], load: dict[str, int]) -> list[Any]:
+    """Each replica's replies to the prompts by which garbled output is found."""
+    return await _by_replica(take_samples(client, load) for client in subject.clients(dialect))
+
+
+async def try_routes(
+    subject: Subject, dialect: dict[str, Any], routes: list[str], required: list[str]
+) -> list[dict[str, str | None]]:
+    clients = subject.clients(dialect)
+    return await _by_replica(route_errors(client, routes, required) for client in clients)
+
+
+async def try_without_key(subject: Subject, dialect: dict[str, Any]) -> list[bool]:
+    """Whether each replica that has a key answers without it."""
+    keyed = (client for client in subject.clients(dialect) if client.endpoint.key)
+    return await _by_replica(map(lets_anyone_in, keyed))
+
+
+async def account_for(subject: Subject, replica: int, fault: str) -> str:
+    """A fault that the controller has found, with the replica's name and log."""
+    return _explained(subject, ReplicaFailure(fault, replica))
+
+
+async def verify(subject: Subject, proof: dict[str, Any]) -> dict[str, Any]:
+    """Take a release that has started again through what its own proof asked, but for measuring."""
+    quirks = dict(proof["dialect"])
+    dialect = await ready(subject, quirks.pop("fixed_length"), quirks.pop("extra"), quirks)
+    summary = await warm_up(subject, dialect, proof["workload"])
+    for replica, reading in enumerate(summary["by_replica"]):
+        if reading["errors"]:
+            raise ReplicaFailure(f"its warm-up failed: {next(iter(reading['errors']))}", replica)
+        is_comparable = proof.get("under_load", {}).get("workload") == proof["workload"]
+        if is_comparable and (fault := fault_in(reading, proof["under_load"])):
+            raise ReplicaFailure(fault, replica)
+    # After the load, which may leave an engine broken for good.
+    for check in proof.get("answers", []):
+        await _by_replica(pass_check(client, check) for client in subject.clients(dialect))
+    samples = await sample(subject, dialect, proof["workload"]) if "samples" in proof else []
+    for replica, replies in enumerate(samples):
+        if fault := garble_complaint(replies, dialect["api"]):
+            raise ReplicaFailure(fault, replica)
+    return dialect
+
+
+async def warm_up(
+    subject: Subject, dialect: dict[str, Any], load: dict[str, int]
+) -> dict[str, Any]:
+    rig = subject.rig(dialect, load)
+    return {**await warmup.warm_up(rig), "by_replica": rig.by_replica()}
+
+
+async def benchmark(
+    subject: Subject,
+    dialect: dict[str, Any],
+    load: dict[str, int],
+    proof: str | None,
+    words: int | None = None,
+    **settings: Any,
+) -> dict[str, Any]:
+    """The records are kept with `proof`, if one is named. `words` is the warm-up's finding."""
+    folder = subject.service.proof(proof) if proof else None
+    for earlier in folder.glob("*.jsonl") if folder else ():
+        earlier.unlink()
+    rig = subject.rig(dialect, load, folder, **settings)
+    rig.script = replace(rig.script, words=words or rig.script.words)
+    stage = await rig.measure(rig.load, "requests", REQUESTS)
+    return {**rig.summarize(stage), "limits": rig.limits, "by_replica": rig.by_replica()}
+
+
+TASKS: dict[str, Callable[..., Awaitable[Any]]] = {
+    task.__name__: task
+    for task in (
+        *(ready, ask, examine, sample, try_routes, try_without_key, account_for),
+        *(warm_up, benchmark, verify, bench, harness),
+    )
+}
+
+
+def run_task(subject: Subject, task: str, arguments: dict[str, Any]) -> Any:
+    """Run a task while watching the engine, and give up as soon as it exits or restarts."""
+    allow_many_streams()
+    try:
+        return asyncio.run(_watched(subject, TASKS[task](subject, **arguments)))
+    except Failure as failure:
+        raise Failure(_explained(subject, failure)) from None
+
+
+def _explained(subject: Subject, failure: Failure) -> str:
+    replica, text = 0, str(failure)
+    if isinstance(failure, ReplicaFailure):
+        replica = failure.replica
+        if len(subject.restarts) > 1 and not isinstance(failure, _EngineGone):
+            text = f"replica {replica}: {text}"
+    return explain(subject.service, replica, text, subject.failures)
+
+
+async def _by_replica(work: Iterable[Awaitable[T]]) -> list[T]:
+    """All at once. The first to fail says which replica it is."""
+
+    async def one(replica: int, result: Awaitable[T]) -> T:
+        try:
+            return await result
+        except Failure as failure:
+            raise ReplicaFailure(str(failure), replica) from None
+
+    return list(await asyncio.gather(*(one(*pair) for pair in enumerate(work))))
+
+
+class _EngineGone(ReplicaFailure):
+    """Its message names the replica already."""
+
+
+async def _watched(subject: Subject, work: Awaitable[Any]) -> Any:
+    task = asyncio.ensure_future(work)
+    pids: list[int] = []
+    while not task.done():
+        await asyncio.wait([task], timeout=WATCH_SECONDS)
+        # Asking the supervisor starts a program, so that is left while the same processes live.
+        if task.done() or not pids or not all(map(is_alive, pids)):
+            pids = await asyncio.to_thread(_check_engines, subject)
+    return task.result()
+
+
+def _check_engines(subject: Subject) -> list[int]:
+    """Return their pids."""
+    pids = []
+    for replica, restarts in enumerate(subject.restarts):
+        state = process_state(subject.service, replica)
+        if state.running and not is_alive(state.pid):
+            # Its requests have already failed, but the supervisor has yet to say how it ended.
+            time.sleep(WATCH_SECONDS)
+            state = process_state(subject.service, replica)
+        if not state.running or state.restarts > restarts:
+            who = f"replica {replica}" if len(subject.restarts) > 1 else "the engine"
+            how = f" ({state.last_exit})" if state.last_exit else ""
+            raise _EngineGone(f"{who} exited{how}.", replica)
+        pids.append(state.pid)
+    return pids

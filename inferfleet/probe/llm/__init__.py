@@ -1,0 +1,1 @@
+"""The HTTP client: one request to an engine, and its reply."""

@@ -1,0 +1,1 @@
+"""The load client: sends many requests, in stages."""

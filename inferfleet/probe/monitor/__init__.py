@@ -1,0 +1,1 @@
+"""Samples the host and its engines during a benchmark."""

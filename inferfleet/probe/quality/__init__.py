@@ -1,0 +1,1 @@
+"""Asks an engine questions, and judges its answers."""

@@ -1,0 +1,1 @@
+"""Reads a service: its processes, logs, checkpoints and gateway."""

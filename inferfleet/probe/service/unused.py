@@ -1,0 +1,82 @@
+"""What no current or previous release needs any more."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from inferfleet.probe.host.containers import our_images
+from inferfleet.probe.layout import (
+    CACHES,
+    MARKER,
+    OPEN,
+    Layout,
+    ServiceFolder,
+    finished_items,
+    items_of,
+    link_name,
+    read_json,
+)
+from inferfleet.probe.service.checkpoints import read_checkpoint
+
+
+def leftovers(
+    layout: Layout, names: Sequence[str], held_images: Sequence[str] | None = None
+) -> list[str]:
+    """Paths below the root folder, and images as images/ITEM. Releases come last.
+
+    Only what the services `names` have used or staged counts: an item that nothing uses may be
+    another fleet's, staged for its next run.
+    """
+    needed: set[str] = set()
+    dropped: set[str] = set()
+    old: list[Path] = []
+    for service in layout.services():
+        kept = {link_name(service.current), link_name(service.previous)}
+        kept |= {read_checkpoint(service, OPEN).get(key) for key in ("release", "previous")}
+        for release in finished_items(service.path / "releases"):
+            is_old = service.name in names and release not in kept
+            (dropped if is_old else needed).update(_uses(service, release))
+            old += [service.release(release)] if is_old else []
+        proofs = service.path.glob("proofs/*") if service.name in names else ()
+        old = [p for p in proofs if read_json(p / "proof.json").get("release") not in kept] + old
+    # A release whose description is damaged may need any item.
+    if any(one.current.is_symlink() and not one.manifest() for one in layout.services()):
+        return []
+    ours = {item for item in _stored(layout, names, dropped) if _name(item) not in needed}
+    held_images = our_images(layout) if held_images is None else held_images
+    images = (f"images/{item}" for item in held_images)
+    staged = dropped | set(map(_name, ours))
+    ours |= {image for image in images if _name(image) in staged - needed}
+    return [*sorted(ours), *(str(path.relative_to(layout.root)) for path in old)]
+
+
+def _uses(service: ServiceFolder, release: str) -> Iterator[str]:
+    is_current = release == link_name(service.current)
+    path = service.release(release) / "release.json"
+    manifest = service.manifest() if is_current else read_json(path)
+    yield from (f"{store}/{item}" for store, item in items_of(manifest))
+    yield f"{CACHES}/{manifest.get('cache')}"
+    # A fleet file may name another service's item by its path.
+    for path in (manifest.get("model", {}).get("folder"), manifest.get("runtime", {}).get("path")):
+        with suppress(ValueError):
+            yield "/".join(Path(path or "").relative_to(service.layout.root).parts[:2])
+
+
+def _stored(layout: Layout, names: Sequence[str], dropped: set[str]) -> Iterator[str]:
+    for store in ("runtimes", "models", "packages"):
+        for marker in (layout.root / store).glob(f"*/{MARKER}"):
+            item = f"{store}/{marker.parent.name}"
+            if _name(item) in dropped or read_json(marker).get("service") in names:
+                yield item
+    caches = (f"{CACHES}/{item}" for item in finished_items(layout.root / CACHES))
+    yield from (cache for cache in caches if cache in dropped)
+
+
+def _name(item: str) -> str:
+    """Packages stay as long as the runtime or image that was made of them."""
+    store, _, name = item.partition("/")
+    if store == "packages":
+        store = "images" if name.startswith("image-") else "runtimes"
+    return f"{store}/{name}"

@@ -1,0 +1,81 @@
+"""Figures from records, under the keys and definitions of `vllm bench serve`."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from inferfleet.probe.stats.buffering import BUFFERED
+from inferfleet.probe.stats.tally import Tally
+
+LATENCIES = ("ttft", "tpot", "itl", "e2el")
+UNSETTLED = "its latency was still falling when the warm-up ended"
+# MLPerf's, for Llama 2 70B as a server.
+USUAL_LIMITS = {"ttft_ms": 2000.0, "tpot_ms": 200.0}
+
+
+def figures(tally: Tally, limits: Mapping[str, float], embeds: bool = False) -> dict[str, Any]:
+    """What was not measured is absent, not zero."""
+    duration, output_tokens = tally.duration, tally.output_tokens
+    summary: dict[str, Any] = {
+        "num_prompts": tally.completed + tally.failed,
+        "completed": tally.completed,
+        "failed": tally.failed,
+        "duration": duration,
+        "total_output_tokens": output_tokens,
+        "request_throughput": tally.completed / duration,
+        "request_goodput": tally.within(limits) / duration,
+        "output_throughput": output_tokens / duration,
+    }
+    if len(tally.input_lengths) == tally.completed:
+        input_tokens = sum(tally.input_lengths)
+        summary["total_input_tokens"] = input_tokens
+        summary["total_token_throughput"] = (input_tokens + output_tokens) / duration
+    summary.update(latencies(tally))
+    if tally.distortion:
+        unknown = ["tpot", *["itl"] * (tally.distortion == BUFFERED)]
+        unknown += ["goodput"] * ("tpot_ms" in limits)
+        summary = {k: v for k, v in summary.items() if not any(name in k for name in unknown)}
+        summary["unmeasured"] = {"tpot_ms": tally.distortion}
+    elif summary.get("median_tpot_ms") == 0:
+        # Replies so short or so fast that each was read at once.
+        summary = {k: v for k, v in summary.items() if "tpot" not in k}
+    if embeds:
+        # An embedding has no output tokens, and so no first one.
+        summary = {k: v for k, v in summary.items() if "output" not in k and "ttft" not in k}
+    return {**summary, "error_counts": dict(tally.errors.most_common(10))}
+
+
+def latencies(tally: Tally) -> dict[str, float]:
+    found = {}
+    for name in LATENCIES:
+        if spread := tally.spread(name):
+            found[f"mean_{name}_ms"] = spread.mean_ms
+            found[f"median_{name}_ms"] = spread.percentile_ms(50)
+            found[f"std_{name}_ms"] = spread.deviation_ms
+            found[f"p99_{name}_ms"] = spread.percentile_ms(99)
+    return found
+
+
+def throughput(summary: Mapping[str, Any]) -> float:
+    """Tokens a second that came out or, for embeddings, that went in."""
+    return float(summary.get("output_throughput", summary.get("total_token_throughput", 0)))
+
+
+def p99(summary: Mapping[str, Any], limit: str) -> float | None:
+    """The figure that a limit applies to. An embedding's first token is its whole reply."""
+    keys = [f"p99_{limit}", *["p99_e2el_ms"] * (limit == "ttft_ms")]
+    return next((summary[key] for key in keys if key in summary), None)
+
+
+def unjudged(summary: Mapping[str, Any], limits: Mapping[str, float]) -> list[str]:
+    """The limits whose figure could not be measured."""
+    return [key for key in limits if key in summary.get("unmeasured", ())]
+
+
+def holds(summary: Mapping[str, Any], limits: Mapping[str, float]) -> bool | None:
+    """None if it breaks no limit, but one could not be judged."""
+    within = ((p99(summary, key) or 0) <= limit for key, limit in limits.items())
+    if summary["failed"] or not all(within):
+        return False
+    return None if unjudged(summary, limits) else True

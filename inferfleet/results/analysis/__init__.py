@@ -1,0 +1,1 @@
+"""Figures across hosts, and comparisons between runs."""

@@ -1,0 +1,1 @@
+"""What a run prints: its table, and the reports of `check` and `status`."""

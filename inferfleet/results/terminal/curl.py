@@ -1,0 +1,69 @@
+"""A command line that asks the service its first check, in the way that readiness found to work."""
+
+import ipaddress
+import json
+import re
+import shlex
+
+from inferfleet.fleet import LOCAL, Secret, Service, Ssh
+from inferfleet.probe.llm.client import Dialect
+from inferfleet.probe.service.endpoint import USUAL_BASE, authority, own_address, under
+from inferfleet.results.control_codes import escaped
+from inferfleet.results.service_result import Standing
+
+
+def curl_line(standing: Standing, service: Service, ssh: Ssh, address: str) -> str:
+    """`address` is what the host's name stands for, which differs for an alias in ssh_config.
+
+    With a gateway, it is the gateway's.
+    """
+    dialect = Dialect(**standing.proof["dialect"])
+    hello = "1, 15043, 29892" if dialect.prompts == "ids as text" else "Hello, my name is"
+    asked = next(iter(standing.proof.get("answers", [])), {"prompt": hello})
+    route, body = dialect.for_check(asked).request(asked["prompt"], 32, bool(asked.get("chat")))
+    route = under(standing.manifest.get("base_path", USUAL_BASE), route)
+    if dialect.api == "rerank":
+        body["documents"] = [asked.get("near", "I am Ada."), asked.get("far", "It is raining.")]
+
+    bind, port = standing.manifest["bind"], standing.manifest["ports"][0]
+    host, is_secure = standing.host, bool(standing.manifest.get("tls"))
+    if gateway := service.gateway:
+        host, bind, port = gateway.host, gateway.bind, gateway.front_port
+        is_secure = bool(gateway.tls)
+    listening, remote = ipaddress.ip_address(bind), host != LOCAL
+    target = address if remote and listening.is_unspecified else own_address(bind)
+    # A replica's certificate is not for the address by which it is asked here.
+    options = "-sSk" if is_secure and not gateway else "-sS"
+    words = ["curl", options, f"http{'s' * is_secure}://{authority(target, port)}{route}"]
+    data = escaped(json.dumps(body, ensure_ascii=False))
+    words += ["-H", "Content-Type: application/json", "-d", data]
+    line = shlex.join([*words, "-H", "@-"] if service.api_key else words)
+    if remote and listening.is_loopback:
+        line = f"{_ssh(host, ssh)} {_quote_readably(line)}"
+    if service.api_key:
+        # Through a pipe from a shell builtin, so that the key shows in no process list.
+        line = f"printf 'Authorization: Bearer %s' {_secret(service.api_key)} | {line}"
+    return line
+
+
+def _ssh(host: str, ssh: Ssh) -> str:
+    words = ["ssh"]
+    if ssh.key:
+        words += ["-i", str(ssh.key)]
+    if ssh.port:
+        words += ["-p", str(ssh.port)]
+    if ssh.known_hosts:
+        path = f'"{ssh.known_hosts}"' if " " in str(ssh.known_hosts) else ssh.known_hosts
+        words += ["-o", f"UserKnownHostsFile={path}"]
+    return shlex.join([*words, f"{ssh.user}@{host}" if ssh.user else host])
+
+
+def _quote_readably(command: str) -> str:
+    """Double quotes spare the reader '"'"', but an interactive shell expands ! inside them."""
+    if "!" in command:
+        return shlex.quote(command)
+    return '"' + re.sub(r'([\\"$`])', r"\\\1", command) + '"'
+
+
+def _secret(secret: Secret) -> str:
+    return f'"${secret.env}"' if secret.env else f'"$(cat {shlex.quote(str(secret.file))})"'

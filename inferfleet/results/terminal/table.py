@@ -1,0 +1,134 @@
+"""The table that ends a run, and the lines beneath it. All values are shown as plain text."""
+
+import io
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from typing import Any, TextIO
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from inferfleet.probe.stats.summary import throughput
+from inferfleet.results.control_codes import printable as printable
+from inferfleet.results.service_result import Standing
+from inferfleet.results.terminal.grouping import (
+    FEW_HOSTS,
+    alike,
+    name_hosts,
+    spread,
+    with_name,
+    without_name,
+)
+
+# A file or a pipe has no edge to fold at.
+UNFOLDED = 1000
+
+_MEASURABLE = ("serving", "done")
+_COLOURS = {
+    **dict.fromkeys(_MEASURABLE, "green"),
+    **dict.fromkeys(("stopped", "removed", "batch running", "batch ended"), "cyan"),
+    **dict.fromkeys(("trial running", "trial ended"), "cyan"),
+    **dict.fromkeys(("not installed", "paused"), "yellow"),
+}
+
+
+def plain_console(file: TextIO) -> Console:
+    # Where the locale is not UTF-8, a sign that it lacks must not end the run.
+    if isinstance(file, io.TextIOWrapper) and file.errors in ("strict", "surrogateescape"):
+        file.reconfigure(errors="replace")
+    width = None if file.isatty() else UNFOLDED
+    return Console(file=file, width=width, highlight=False, markup=False, emoji=False)
+
+
+def print_standings(console: Console, standings: Sequence[Standing], grouped: bool = False) -> None:
+    def look(row: Standing) -> Hashable:
+        return (row.service, row.release, row.state, row.results) if grouped else id(row)
+
+    table = _table(alike(standings, look))
+    unbounded = console.options.update_width(10 * console.width)
+    if console.measure(table, options=unbounded).maximum <= console.width:
+        console.print(table)
+        return
+    # A path that is folded within a column cannot be copied.
+    del table.columns[-1]
+    console.print(table)
+    for folder in dict.fromkeys(filter(None, (standing.results for standing in standings))):
+        console.print(Text(f"Results: {folder}"), soft_wrap=True)
+
+
+def new_table(*columns: Column) -> Table:
+    return Table(
+        *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
+    )
+
+
+def state_cell(state: str) -> Text:
+    return Text(state, style=_COLOURS.get(state, "red"))
+
+
+def _table(groups: Sequence[Sequence[Standing]]) -> Table:
+    table = new_table(
+        *(Column(name, overflow="fold") for name in ("host", "service", "release", "state")),
+        Column("tokens/s", justify="right", no_wrap=True),
+        Column("first token", justify="right"),
+        Column("results"),
+    )
+    for group in groups:
+        standing = group[0]
+        shown = [row.figures for row in group if row.is_measured and row.state in _MEASURABLE]
+        waits = [figures["median_ttft_ms"] for figures in shown if "median_ttft_ms" in figures]
+        table.add_row(
+            Text(name_hosts([row.host for row in group], crowded=True)),
+            Text(standing.service),
+            Text(standing.release or "-"),
+            state_cell(standing.state),
+            spread(list(map(tokens_per_second, shown)), "{:,.1f}".format),
+            spread(waits, "{:,.0f}".format) + " ms" * bool(waits),
+            Text(str(standing.results or "-")),
+        )
+    return table
+
+
+def tokens_per_second(figures: Mapping[str, Any]) -> float:
+    """Those that came out or, for embeddings, those that went in."""
+    return throughput(figures)
+
+
+def proof_lines(standing: Standing, run: str) -> Iterator[str]:
+    """What the model said, and how it was measured."""
+    proof = standing.proof
+    when = "" if proof["run"] == run else f", as proved in run {proof['run']}"
+    yield f"{standing.service} on {standing.host}{when}:"
+    for asked in proof.get("answers", []):
+        yield f"  asked     {one_line(asked['prompt'])}"
+        yield f"  answered  {one_line(asked['answers'][0])}"
+    if figures := standing.figures:
+        load = proof["workload"]
+        out = f" and {load['output_tokens']} out" if load["output_tokens"] else ""
+        yield (
+            f"  measured  {figures['completed']} requests of {load['input_tokens']} tokens in"
+            f"{out}, {load['concurrency']} at a time"
+        )
+        if (rate := figures.get("spec_decode_acceptance_rate")) is not None:
+            yield f"  accepted  {rate:.1f}% of the draft's tokens"
+        yield from (f"  but       {warning}" for warning in figures["warnings"])
+
+
+def failure_lines(failures: Mapping[str, str]) -> Iterator[str]:
+    """One message for each cause, with the hosts that share it."""
+    hosts_by_cause: dict[str, list[str]] = {}
+    for host, cause in failures.items():
+        shared = without_name(cause, host) if len(failures) > FEW_HOSTS else cause
+        hosts_by_cause.setdefault(shared, []).append(host)
+    for cause, hosts in hosts_by_cause.items():
+        yield printable(f"{name_hosts(hosts)}: {with_name(cause, hosts)}")
+
+
+def plain(text: str) -> str:
+    return printable(text).strip()
+
+
+def one_line(text: str, most: int = 200) -> str:
+    line = " ".join(plain(text).split())
+    return line if len(line) <= most else line[:most] + "..."

@@ -1,0 +1,1 @@
+"""What every step is given: the run, the host's plan and its agent."""

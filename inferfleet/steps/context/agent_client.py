@@ -1,0 +1,183 @@
+"""Starts the agent on a host with one command, and calls it for the rest of the run."""
+
+import getpass
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from functools import partial
+from typing import Any, TypeVar
+
+import gevent
+from gevent.lock import RLock
+from pyinfra import logger
+from pyinfra.api import Host
+
+from inferfleet.agent.rpc.handlers import FIRST_MODULES, MODULES
+from inferfleet.errors import Failure
+from inferfleet.fleet import LOCAL
+from inferfleet.fleet.access import Access
+from inferfleet.steps.console import Report
+from inferfleet.steps.deadline import SURVEYING, deadline
+from inferfleet.steps.rpc.connection import Link, LinkLost, Payload, time_limit
+from inferfleet.steps.rpc.zipapp import PYTHON_OPTIONS, first_zipapp, zipapp
+from inferfleet.steps.ssh import reconnect, transport_of
+from inferfleet.steps.ssh.sudo import as_root, opening
+
+T = TypeVar("T")
+
+RECONNECT_PAUSES = (0, 2, 5)
+# In a rollout, where giving up on a host would undo the whole fleet's work.
+PATIENT_PAUSES = (0, 1, 2, 2, 5, 5, 5, 10, 10, 20, 30, 30)
+# The tries end this long after a host was last heard, as each may take its time to fail.
+GIVE_UP_SECONDS = 120
+LAST_TRY_SECONDS = 10
+# After that it is left alone for so long, or every step that follows would wait for it in turn.
+REST_SECONDS = 30
+# Well within the lock's lease.
+PING_SECONDS = 2
+
+_START = (
+    "command -v python3 >/dev/null || { echo 'Install python3, 3.9 or newer, on it.'; exit 1; }; "
+    'exec python3 "$@"'
+)
+
+
+class Agent:
+    def __init__(self, host: Host, run: str, access: Access | None = None) -> None:
+        self.host = host
+        self.run = run
+        self.access = access or Access()
+        # Runs once the lock is taken. If it fails, so does each call of `lock`.
+        self.on_lock: Callable[[], None] | None = None
+        self._link: Link | None = None
+        self._wants_lock = False
+        self._was_lost = False
+        # When the host was last known to be there, and until when it is left alone.
+        self._heard = self._rests_until = 0.0
+        self._pauses: tuple[int, ...] = RECONNECT_PAUSES
+        self._has_all_code = False
+        # Several greenlets may call at once, and one of them makes the link or takes the lock.
+        self._linking, self._locking = RLock(), RLock()
+
+    def call(
+        self,
+        verb: str,
+        payload: Payload | None = None,
+        report: Report | None = None,
+        **arguments: Any,
+    ) -> Any:
+        """Every verb is safe to repeat, so a lost link is made again and the call sent anew."""
+        if self.host.state.print_input:
+            # Never the arguments, which may hold secrets.
+            logger.info(f"{self.host.print_prefix}>>> inferfleet agent: {verb}")
+        talk = partial(Link.call, verb=verb, arguments=arguments, payload=payload, report=report)
+        with deadline.limit(SURVEYING if verb == "survey" else 1):
+            return self.converse(talk, needs_all_code=MODULES[verb] not in FIRST_MODULES)
+
+    def converse(self, talk: Callable[[Link], T], needs_all_code: bool = True) -> T:
+        """If the link is lost, `talk` starts again on a new one."""
+        with self._linking:
+            self._heard = time.monotonic()
+            pauses = self._patience()
+            link = self._linked(pauses, needs_all_code)
+        while True:
+            try:
+                return talk(link)
+            except LinkLost as lost:
+                with self._linking:
+                    if self._link is not link:
+                        # Another call has noticed first, and has made a new one or given up.
+                        pauses = self._patience()
+                    if self._link in (link, None):
+                        self._recover(lost, pauses)
+                    link = self._linked(pauses, needs_all_code)
+
+    def lock(self) -> None:
+        """Keep other deploys off the host until this run ends."""
+        with self._locking:
+            if not self._wants_lock:
+                self.call("lock", **self._claim())
+                self._wants_lock = True
+                gevent.spawn(self._keep_pinging)
+            if self.on_lock:
+                self.on_lock()
+                self.on_lock = None
+
+    def persevere(self) -> None:
+        self._pauses = PATIENT_PAUSES
+
+    def close(self) -> None:
+        if self._link:
+            self._heard = max(self._heard, self._link.heard)
+            self._link.close()
+        self._link, self._rests_until = None, 0
+
+    def _keep_pinging(self) -> None:
+        while True:
+            gevent.sleep(PING_SECONDS)
+            if self._link:
+                self._link.ping()
+
+    def _claim(self) -> dict[str, Any]:
+        return {"run": self.run, "operator": operator()}
+
+    def _patience(self) -> Iterator[int]:
+        """A host that was given up on gets one more try with each call, after its rest."""
+        if time.monotonic() < self._rests_until:
+            raise LinkLost("the connection was lost, and the host does not let us in again.")
+        return iter(self._pauses if self._link else [0] * self._was_lost)
+
+    def _linked(self, pauses: Iterator[int], needs_all_code: bool) -> Link:
+        while True:
+            try:
+                self._link = self._link or self._start()
+                if needs_all_code and not self._has_all_code:
+                    self._link.call("put_code", {}, Payload(len(zipapp()), [zipapp()]))
+                    self._has_all_code = True
+                return self._link
+            except LinkLost as lost:
+                self._recover(lost, pauses)
+
+    def _recover(self, lost: LinkLost, pauses: Iterator[int]) -> None:
+        was_linked = bool(self._link)
+        self.close()
+        away = time.monotonic() - self._heard
+        pause, left = next(pauses, None), GIVE_UP_SECONDS - away
+        if pause is None or left <= 0:
+            self._was_lost = self._wants_lock
+            self._rests_until = time.monotonic() + REST_SECONDS if away > LAST_TRY_SECONDS else 0
+            raise lost
+        if was_linked:
+            logger.warning(f"{self.host.print_prefix}{lost} Connecting again.")
+        gevent.sleep(min(pause, left))
+        if self.host.name != LOCAL:
+            with suppress(TimeoutError), time_limit(max(left - pause, LAST_TRY_SECONDS)):
+                reconnect(self.host)
+
+    def _start(self) -> Link:
+        if self.host.name == LOCAL:
+            link, first = Link.to_process([sys.executable, *PYTHON_OPTIONS]), ""
+        else:
+            command = as_root(["sh", "-c", _START, "inferfleet", *PYTHON_OPTIONS])
+            link = Link.over_ssh(transport_of(self.host), command)
+            first = opening(self.host, self.access)
+        code = zipapp() if self._has_all_code else first_zipapp()
+        try:
+            link.send(b"%s%d\n%s" % (first.encode(), len(code), code))
+            if self.access.proxy:
+                link.call("use_proxy", {"variables": self.access.proxy})
+            if self._wants_lock:
+                link.call("lock", {**self._claim(), "resumes": True})
+        except Failure:
+            link.close()
+            raise
+        return link
+
+
+def operator() -> str:
+    user = "someone"
+    with suppress(KeyError, OSError):
+        user = getpass.getuser()
+    return f"{user}@{socket.gethostname()}"

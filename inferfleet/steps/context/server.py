@@ -1,0 +1,90 @@
+"""One service on one host, as the rollout and the proving steps see it."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from inferfleet.errors import Failure
+from inferfleet.fleet import Service
+from inferfleet.plan.host.survey import Checkpoint
+from inferfleet.plan.release.deployments import Deployment
+from inferfleet.probe.quality.flaws import Reading
+from inferfleet.results.service_result import Standing
+from inferfleet.steps.context.jobs import run_job
+from inferfleet.steps.context.run import HostPlan
+
+
+@dataclass(eq=False)
+class Server:
+    plan: HostPlan
+    deployment: Deployment = field(repr=False)
+    # What the proving steps have found. It is stored on the host once all of them have passed.
+    proof: dict[str, Any] = field(default_factory=dict, repr=False)
+    # Each replica's restart count at the survey or the switch. One more, and the proof fails.
+    restarts: list[int] = field(init=False, repr=False)
+    # Its host's driver has changed since its release was planned, and perhaps written.
+    is_replanned: bool = False
+    # How it was before the rollout, and whether that was another release or another driver.
+    before: Checkpoint | None = field(default=None, repr=False)
+    is_changed: bool = False
+    # What each replica has said under the loads so far.
+    readings: list[Reading] = field(default_factory=list, repr=False)
+
+    def __post_init__(self) -> None:
+        self.restarts = self.deployment.seen.restarts
+
+    def become(self, other: "Server") -> None:
+        self.deployment, self.restarts, self.is_replanned = other.deployment, other.restarts, True
+
+    @property
+    def name(self) -> str:
+        return self.deployment.blueprint.name
+
+    @property
+    def service_name(self) -> str:
+        """Its service's name in the fleet file, which for a batch or a trial is not its own."""
+        return self.name if self.name in self.plan.services else self.name.rpartition(".")[0]
+
+    @property
+    def service(self) -> Service:
+        return self.deployment.blueprint.service
+
+    @property
+    def standing(self) -> Standing:
+        return self.plan.standing(self.name)
+
+    @property
+    def load(self) -> dict[str, int]:
+        return self.service.load
+
+    def ask(
+        self, prompt: str, max_tokens: int = 64, chat: bool = False, model: str | None = None
+    ) -> list[str]:
+        """Each replica's greedy answer, asked on the host. `model` may name an adapter."""
+        request = {"prompt": prompt, "max_tokens": max_tokens, "chat": chat, "model": model}
+        return list(self.probe("ask", "asking", dialect=self.proof["dialect"], **request))
+
+    def embed(self, text: str) -> list[list[float]]:
+        """Each replica's embedding, for a service with that task."""
+        return [json.loads(vector) for vector in self.ask(text)]
+
+    def probe(self, task: str, doing: str, **arguments: Any) -> Any:
+        """Run one of probe/jobs/tasks.py detached on the host, and wait for its result."""
+        job = {
+            "task": task,
+            "arguments": arguments,
+            "restarts": self.restarts,
+            "timeout": self.service.rollout.ready_timeout,
+            "failures": self.deployment.blueprint.engine.failures,
+        }
+        return run_job(self.plan, self.name, doing, **job)
+
+    def failure_of(self, replica: int, fault: str) -> Failure:
+        """One that names the replica, and shows its log."""
+        return Failure(self.probe("account_for", "reading the log", replica=replica, fault=fault))
+
+    def warn(self, text: str) -> None:
+        self.plan.run.warn([f"{self.plan.host.print_prefix}{self.name}: {text}"])
+
+    def log(self, text: str) -> None:
+        self.plan.host.log(f"{self.name}: {text}")

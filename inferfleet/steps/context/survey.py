@@ -1,0 +1,157 @@
+"""The first step of every playbook: one look at every host."""
+
+import json
+import sys
+from collections.abc import Iterable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import gevent
+from pyinfra import host, logger, state
+from pyinfra.api import Host, State
+from pyinfra.api.state import BaseStateCallback
+
+from inferfleet import steps
+from inferfleet.errors import Failure
+from inferfleet.fleet import LOCAL
+from inferfleet.plan.host.questions import questions
+from inferfleet.plan.host.survey import Survey
+from inferfleet.probe.layout import SYSTEM_ROOT
+from inferfleet.results.service_result import Standing
+from inferfleet.results.storage.folder import find_results
+from inferfleet.steps.context.agent_client import Agent
+from inferfleet.steps.context.run import HostPlan, Refusal, Run
+
+
+def survey() -> HostPlan:
+    """Return the current host's plan. The first host to get here surveys them all."""
+    if run := Run.current:
+        names = sys._getframe(1).f_code.co_names
+        run.once(("imports", names), partial(run.tasks.spawn, _import_steps, names))
+    run = survey_fleet()
+    if host.name not in run.plans:
+        raise Refusal("")
+    return run.plans[host.name]
+
+
+def _import_steps(names: Iterable[str]) -> None:
+    """Those that the playbook names, while the hosts are at work and nothing else is to be done."""
+    for name in set(names) & set(steps.__all__):
+        gevent.idle()
+        getattr(steps, name)
+
+
+def survey_fleet() -> Run:
+    run = Run.current
+    if run is None:
+        raise Refusal("This playbook needs a fleet file: run it with inferfleet's inventory.py.")
+    for option in ("serial", "no_wait"):
+        if run.options[option]:
+            flag = "--" + option.replace("_", "-")
+            raise Refusal(f"Leave out {flag}: hosts must all be staged before any is switched.")
+    run.once("survey", lambda: _survey_all(run))
+    return run
+
+
+def tell_surveys(path: Path, kinds: Sequence[str]) -> None:
+    """Write each host's survey to a file, and after it one as if the host were of each kind."""
+    run = survey_fleet()
+
+    def ask(plan: HostPlan) -> tuple[str, list[Any]]:
+        more = [plan.agent.call("survey", **questions({}, kind)) for kind in kinds]
+        return plan.host.name, [plan.seen.model_dump(mode="json"), *more]
+
+    run.once("tell", lambda: path.write_text(json.dumps(dict(run.each(ask, run.plans.values())))))
+
+
+def survey_again(plan: HostPlan) -> Survey:
+    """For a step that has changed the host in ways that it cannot foretell."""
+    return Survey.model_validate(plan.agent.call("survey", **_questions(plan.run, plan.host.name)))
+
+
+def survey_services(plan: HostPlan) -> Survey:
+    """The survey, with its services and gateways as they are now."""
+    now = plan.agent.call("survey_services")
+    return Survey.model_validate({**dict(plan.seen), **now})
+
+
+def survey_outsider(run: Run, name: str) -> HostPlan | None:
+    """A host that pyinfra has left out of the run. None if it does not answer."""
+
+    def visit() -> HostPlan | None:
+        target = state.inventory.get_host(name)
+        target.connect(reason="for its gateway")
+        agent = _agent(run, target)
+        try:
+            seen = Survey.model_validate(agent.call("survey", **_questions(run, name)))
+        except Failure:
+            return None
+        run.outsiders.append(HostPlan(run, target, agent, seen))
+        return run.outsiders[-1]
+
+    return run.once(("outsider", name), visit)
+
+
+def _agent(run: Run, target: Host) -> Agent:
+    return Agent(target, run.id, run.access.get(target.name))
+
+
+def _questions(run: Run, name: str) -> dict[str, Any]:
+    fleet = run.file.fleet
+    kind = fleet.hosts[name].accelerator.kind
+    return questions(fleet.services_on(name), kind, fleet.gateways_on(name).values())
+
+
+class _Timekeeper(BaseStateCallback):
+    """Each operation is a phase of the run, a playbook's own too."""
+
+    @staticmethod
+    def operation_start(state: State, op_hash: str) -> None:
+        assert Run.current
+        Run.current.clock.begin(min(state.get_op_meta(op_hash).names).lower())
+
+
+def _survey_all(run: Run) -> None:
+    run.clock.begin("survey")
+    state.add_callback_handler(_Timekeeper())
+    for name in run.hosts:
+        for service in run.file.fleet.services_on(name):
+            run.standings[name, service] = Standing(name, service)
+    connected = [target for target in state.inventory if target in state.active_hosts]
+    plans = run.each(lambda target: _survey(run, target), connected)
+    run.plans = {plan.host.name: plan for plan in plans if plan}
+    run.clock.begin("plan and confirm" if run.will_prompt else "plan")
+
+
+def _survey(run: Run, target: Host) -> HostPlan | None:
+    services = run.file.fleet.services_on(target.name)
+    agent, began = _agent(run, target), run.clock.now
+    try:
+        seen = Survey.model_validate(agent.call("survey", **_questions(run, target.name)))
+        if hidden := [name for name in seen.system_services if name in services]:
+            raise Failure(
+                f"{hidden[0]} runs under systemd from {SYSTEM_ROOT}, which takes root to manage. "
+                "Log in as root, or as a user with passwordless sudo, or set ssh.sudo_password."
+            )
+    except Failure as failure:
+        run.failures[target.name] = f"cannot survey it: {failure}"
+        return None
+    plan = HostPlan(run, target, agent, seen)
+    plan.note_time("survey", began)
+    for name in [*services, *seen.services]:
+        _note_standing(plan, name)
+    if seen.supervisor != "systemd" and target.name != LOCAL and not seen.installed:
+        logger.warning(
+            f"{target.print_prefix}No systemd, or no root or passwordless sudo: services here run "
+            f"under supervisord from {seen.root}, and do not come back after a reboot. "
+            "If sudo asks for a password, set ssh.sudo_password."
+        )
+    return plan
+
+
+def _note_standing(plan: HostPlan, name: str) -> None:
+    seen, standing = plan.seen.service(name), plan.standing(name)
+    standing.state, standing.release, standing.previous = seen.state, seen.current, seen.previous
+    standing.manifest, standing.proof = seen.manifest, seen.proof or {}
+    standing.results = find_results(standing)

@@ -1,0 +1,59 @@
+"""The switch: takes the whole fleet to its new releases, in waves, and proves them."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from pyinfra.api.operation import OperationMeta
+
+from inferfleet.plan.release.drift import differences
+from inferfleet.results.terminal.grouping import name_hosts
+from inferfleet.results.terminal.table import plain
+from inferfleet.steps.context.run import HostPlan, Refusal, Run
+from inferfleet.steps.deploy.coordinator import conduct
+from inferfleet.steps.deploy.host_update import Turn
+from inferfleet.steps.deploy.start import ProvingStep, Retirement, Task
+from inferfleet.steps.driver.upgrade import swap_driver
+from inferfleet.steps.resolve.servers import servers
+from inferfleet.steps.service.control import slot_of
+from inferfleet.steps.service.lifecycle import adopt
+
+
+def roll_out(plan: HostPlan, prove: Sequence[ProvingStep] = ()) -> OperationMeta:
+    """Start what has changed, wait until it generates, and pass it through `prove` in order.
+
+    If any host fails, all that were switched are put back.
+    """
+    run = plan.run
+    run.pursue("serve")
+    if not all(getattr(step, "__name__", "").isidentifier() for step in prove):
+        raise Refusal(
+            "A proof records its steps by name: write each with def, not lambda or partial."
+        )
+    adopt(plan)
+    added = conduct(plan, "Roll out", "serve", partial(_turn, prove))
+    run.once("differences", partial(_show_differences, run))
+    return added
+
+
+def _turn(prove: Sequence[ProvingStep], plan: HostPlan) -> Turn:
+    tasks = [task for server in servers(plan) if (task := Task(server, prove)).is_due]
+    # First, as the others may need their cards and ports.
+    leaving = [Retirement(slot_of(plan, name)) for name in plan.dropped]
+    swaps = any(task.server.deployment.new_driver for task in tasks)
+    return Turn(plan, [*leaving, *tasks], partial(_swap_if_due, plan) if swaps else None)
+
+
+def _swap_if_due(plan: HostPlan) -> None:
+    """An idle host has had its driver while it was staged."""
+    if any(server.deployment.new_driver for server in servers(plan)):
+        swap_driver(plan)
+
+
+def _show_differences(run: Run) -> None:
+    hosts: dict[tuple[str, str], list[str]] = {}
+    for plan in run.plans.values() if run.dry or run.will_prompt else ():
+        for server in servers(plan):
+            if lines := "".join(f"\n  {line}" for line in differences(server.deployment)):
+                hosts.setdefault((server.name, lines), []).append(plan.host.name)
+    for (name, lines), some in hosts.items():
+        run.say(plain(f"{name} on {name_hosts(some)} changes:{lines}"))

@@ -1,0 +1,274 @@
+"""What `serve` does to one service on one host: switch it, wait for it, and prove it."""
+
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from typing import Any
+
+from inferfleet.errors import Failure
+from inferfleet.plan.host.survey import Checkpoint
+from inferfleet.plan.release.confinement import obstacle, strays
+from inferfleet.plan.validate.checks import takes_over
+from inferfleet.probe.layout import items_of
+from inferfleet.steps.context.gate_failure import GateFailure, gate
+from inferfleet.steps.context.server import Server
+from inferfleet.steps.deploy.host_update import Move
+from inferfleet.steps.driver.upgrade import running_driver
+from inferfleet.steps.install.staging import supervisord_item, write_release
+from inferfleet.steps.quality.baselines import (
+    find_routes,
+    is_comparable,
+    measure_baseline,
+    stored_baseline,
+    stored_under_load,
+)
+from inferfleet.steps.quality.gates import check_after_load
+from inferfleet.steps.service.api_keys import key_warning
+from inferfleet.steps.service.control import Slot, slot_of
+
+PROOF_FORMAT = 1
+
+# Passes by returning, and fails by raising Failure.
+ProvingStep = Callable[[Server], None]
+
+
+@dataclass(frozen=True)
+class Task(Move):
+    """A server that is not yet as it should be, and the steps that must prove it."""
+
+    server: Server
+    prove: Sequence[ProvingStep]
+
+    @property
+    def slot(self) -> Slot:
+        return slot_of(self.server.plan, self.server.name)
+
+    @property
+    def step_names(self) -> list[str]:
+        return [step.__name__ for step in self.prove]
+
+    @property
+    def start_reason(self) -> str | None:
+        deployment = self.server.deployment
+        return deployment.start_reason or strays(deployment.host, self.server.name)
+
+    @property
+    def needs_proof(self) -> bool:
+        return bool(self.start_reason) or self.server.deployment.needs_proof(self.step_names)
+
+    @property
+    def is_due(self) -> bool:
+        seen = self.server.deployment.seen
+        return self.needs_proof or seen.exposed or not seen.answers
+
+    @property
+    def takes_over(self) -> bool:
+        return takes_over(self.server.service, self.server.deployment.seen)
+
+    @property
+    def interrupts(self) -> bool:
+        if self.takes_over:
+            return not self.slot.seen.before
+        return self.needs_proof and super().interrupts
+
+    @property
+    def description(self) -> str:
+        name, deployment = self.server.name, self.server.deployment
+        if reason := self.start_reason:
+            if self.takes_over:
+                reason = f"takes over, by: {self.server.service.rollout.replaces}"
+            return f"start and prove release {deployment.release.id} of {name} ({reason})"
+        if deployment.seen.exposed:
+            return f"close the internal ports of {name} again"
+        if self.needs_proof:
+            return f"prove release {deployment.release.id} of {name}, without a restart"
+        return f"wait for {name}, which runs but does not answer"
+
+    def withdraw(self) -> None:
+        server, slot = self.server, self.slot
+        if problem := obstacle(server.deployment):
+            raise GateFailure("cards", str(problem))
+        if self.start_reason:
+            server.plan.agent.call("require_staged", **start_order(server))
+        if self.needs_proof:
+            slot.drain()
+        server.before = before = slot.checkpoint
+        server.is_changed = bool(before) and self._differs_from_before()
+        if before and server.is_changed and self.needs_proof:
+            self._complete_proof_of(before)
+
+    def _complete_proof_of(self, before: Checkpoint) -> None:
+        """While the old release runs, find out what the gates need and its proof does not say."""
+        slot, service, seen = self.slot, self.server.service, self.server.deployment.seen
+        still_runs = slot.restarts is not None and seen.answers and seen.current == before.release
+        if not (before.proof and still_runs and seen.started == before.state.get("started")):
+            return
+        steps = set(self.step_names)
+        if "check_answers" in steps:
+            find_routes(slot, before)
+        needs_speed = (
+            "benchmark" in steps
+            and service.rollout.max_slowdown is not None
+            and not stored_baseline(service, before.proof)
+            and is_comparable(service, before)
+        )
+        needs_replies = (
+            "check_answers" in steps
+            and bool(steps & {"warm_up", "benchmark"})
+            and bool(before.proof.get("samples"))
+            and service.task == "generate"
+            and before.manifest["model"]["id"] == self.server.deployment.blueprint.model.id
+            and not stored_under_load(service, before.proof)
+        )
+        if needs_speed or needs_replies:
+            measure_baseline(slot, before, for_speed=needs_speed)
+
+    def stop(self) -> None:
+        server, slot = self.server, self.slot
+        if not self.start_reason:
+            return
+        with server.plan.timed("switch"):
+            # Or a reboot would start it on half a driver.
+            slot.halt(for_good=bool(server.deployment.new_driver))
+            if self.takes_over:
+                command, ports = server.service.rollout.replaces, list(server.service.ports)
+                slot.complaint = slot.call("replace", command=command, ports=ports)
+
+    def bring_back(self) -> None:
+        server, slot = self.server, self.slot
+        deployment, standing = server.deployment, server.standing
+        if self.start_reason:
+            with server.plan.timed("switch"):
+                self._switch()
+        elif deployment.seen.exposed:
+            slot.call("close_ports")
+        elif not deployment.seen.proof and not deployment.seen.answers:
+            # An interrupted run started it, and it has yet to come up.
+            standing.state = "starting"
+        server.restarts = slot.restarts or server.restarts
+        if self.needs_proof:
+            self._begin_proof()
+        await_ready(server)
+        slot.note_outage("until_ready")
+        if self.needs_proof:
+            # While it counts as starting, so that one that is open to all is stopped.
+            _check_key(server)
+            standing.state = "unproven"
+            for name, step in zip(self.step_names, self.prove, strict=True):
+                with server.plan.timed(name.replace("_", " ")), gate(name):
+                    _pass_through(step, server)
+            check_after_load(server)
+            with server.plan.timed("store the proof"):
+                slot.call("set_proof", release=deployment.release.id, proof=server.proof)
+                slot.note("passed")
+        standing.state = "serving"
+        slot.admit()
+
+    def _differs_from_before(self) -> bool:
+        before, deployment = self.slot.checkpoint, self.server.deployment
+        now = (deployment.release.id, running_driver(self.server.plan))
+        return bool(deployment.new_driver or (before and now != (before.release, before.driver)))
+
+    def _switch(self) -> None:
+        server, slot = self.server, self.slot
+        deployment, manifest = server.deployment, server.deployment.blueprint.manifest()
+        if server.is_replanned and not deployment.release_is_in_place:
+            write_release(server)
+        slot.await_room(manifest)
+        with gate("start"):
+            server.standing.previous = server.plan.agent.call("switch", **start_order(server))
+        slot.started(deployment.release.id, manifest)
+        slot.note("started", self.start_reason)
+
+    def _begin_proof(self) -> None:
+        """Until the new proof is stored the host has none, so a run cut short is finished later."""
+        server, deployment = self.server, self.server.deployment
+        self.slot.call("set_proof", release=deployment.release.id, proof=None)
+        server.proof.update(
+            format=PROOF_FORMAT,
+            key=deployment.proof_key,
+            release=deployment.release.id,
+            driver=deployment.blueprint.hardware.driver,
+            run=server.plan.run.id,
+            began=datetime.now(UTC).isoformat(timespec="seconds"),
+            steps=self.step_names,
+            workload=server.load,
+            caveats=deployment.launches[0].caveats,
+            ready_timeout=server.service.rollout.ready_timeout,
+        )
+        server.standing.proof, server.standing.results = server.proof, None
+
+
+@dataclass(frozen=True)
+class Retirement(Move):
+    """A service that has left the fleet file. It is stopped, and stays installed."""
+
+    place: Slot
+
+    @property
+    def slot(self) -> Slot:
+        return self.place
+
+    @property
+    def description(self) -> str:
+        return f"stop {self.slot.name}, which has left the fleet file"
+
+    def stop(self) -> None:
+        self.slot.halt(for_good=True)
+
+    def bring_back(self) -> None:
+        self.slot.note("stopped", "it has left the fleet file")
+
+
+def _check_key(server: Server) -> None:
+    if server.service.api_key:
+        with gate("api_key"):
+            are_open = server.probe("try_without_key", "asking", dialect=server.proof["dialect"])
+        if warning := key_warning(server.deployment.blueprint.manifest(), are_open):
+            server.warn(warning)
+
+
+def _pass_through(step: ProvingStep, server: Server) -> None:
+    try:
+        step(server)
+    except Failure:
+        raise
+    except Exception:
+        # A playbook's own step may raise anything, and that must fail only its host.
+        raise Failure(f"a proving step broke:\n{traceback.format_exc().rstrip()}") from None
+
+
+def await_ready(server: Server) -> None:
+    deployment = server.deployment
+    request = {
+        "fixed_length": deployment.blueprint.engine.fixed_length,
+        "extra": server.service.request,
+        "quirks": deployment.launches[0].dialect,
+    }
+    with server.plan.timed("wait until ready"), gate("start"):
+        server.proof["dialect"] = server.probe("ready", "starting", **request)
+        if deployment.blueprint.cards and (
+            complaint := server.plan.agent.call("stray_complaint", name=server.name)
+        ):
+            raise Failure(complaint)
+    server.log("ready")
+
+
+def start_order(server: Server) -> dict[str, Any]:
+    """What the agent needs to know to start a staged release."""
+    deployment, tool = server.deployment, supervisord_item(server.plan)
+    needs = items_of(deployment.blueprint.manifest()) + ([("tools", tool)] if tool else [])
+    pin = deployment.blueprint.environment.pin
+    return {
+        "name": server.name,
+        "release": deployment.release.id,
+        "secrets": deployment.secrets_file,
+        "needs": [f"{kind}/{item}" for kind, item in needs],
+        "is_staged": not deployment.release_is_in_place,
+        "origin": {
+            "fleet": server.plan.run.origin,
+            "supervisord": tool,
+            "pin": pin and pin.model_dump(exclude_defaults=True),
+        },
+    }

@@ -1,0 +1,1 @@
+"""Drives a service's load balancer during a rollout."""

@@ -1,0 +1,224 @@
+"""A service's gateway, as a rollout works it: set up, drained host by host, and settled."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import gevent
+from gevent.lock import RLock
+
+from inferfleet.errors import Failure
+from inferfleet.plan.gateway.routing import NO_KEY, Front, Member, Routing, server_prefix, unit_of
+from inferfleet.plan.host.survey import SeenGateway, SeenService
+from inferfleet.probe.layout import GatewayFolder, digest_of
+from inferfleet.steps.console import progress
+from inferfleet.steps.context.run import HostPlan
+from inferfleet.steps.rpc.connection import LinkLost
+
+POLL_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class Route:
+    # A host's address as the gateway reaches it, and the gateway's as that host sees it.
+    address: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """What the fleet file asks of a gateway. Only `serve` goes by it."""
+
+    front: Front
+    key: str | None = field(repr=False)
+    pem: str | None = field(repr=False)
+
+    @property
+    def digest(self) -> str:
+        return digest_of(self.key) if self.key else NO_KEY
+
+
+@dataclass(eq=False)
+class Door:
+    # The plan of the gateway's own host.
+    plan: HostPlan
+    name: str
+    routes: dict[str, Route]
+    wanted: Wanted | None
+    routing: Routing = field(init=False)
+    # The addresses that this run has told each host to admit.
+    _admitted: dict[str, list[str]] = field(default_factory=dict)
+    _turn: RLock = field(default_factory=RLock)
+
+    def __post_init__(self) -> None:
+        self.routing = self._opening()
+
+    @property
+    def seen(self) -> SeenGateway:
+        return self.plan.seen.gateways.get(self.name) or SeenGateway()
+
+    @property
+    def faults(self) -> list[str]:
+        """How the gateway differs from what it would be after a rollout that changes no host."""
+        seen, routing, folder = self.seen, self._settled(self._opening(), True), self._folder
+        if not seen.record:
+            return ["it is not set up"]
+        open_now = {name for name, status in seen.servers.items() if not status.startswith("MAINT")}
+        is_loaded = seen.layout == seen.record.layout_id(folder, self.plan.run.templates)
+        checks = {
+            "it is not running": seen.running and seen.enabled,
+            "its port or certificate differs": seen.record.front == routing.front,
+            "it accepts other keys": seen.record.keys == routing.keys,
+            "it has other replicas": seen.record.members == routing.members,
+            "its files were changed": self._is_whole(seen.record),
+            "HAProxy was changed while running": not seen.running
+            or (is_loaded and open_now == {*seen.record.open_servers}),
+            "the hosts admit another address": all(map(self._admits_it_alone, self._hosts)),
+        }
+        return [fault for fault, holds in checks.items() if not holds]
+
+    def open(self) -> None:
+        """Get it running, with every host that is fit to serve, and let a new key in."""
+        # A gateway that is being replaced must still get through, until this one has proved itself.
+        for plan in self._hosts:
+            self._let_through(plan, plan.seen.service(self.name).gateway_addresses)
+        known, routing = self.seen.record.members if self.seen.record else {}, self._opening()
+        for host, member in routing.members.items():
+            if member.admitted and member != known.get(host):
+                self._require_reach(member)
+        self._change(lambda _: routing)
+
+    def drain(self, host: str, timeout: float) -> int:
+        """Keep new requests from a host, wait for the others, and return how many are left."""
+        if not self.routing.members.get(host):
+            return 0
+        if self.routing.members[host].admitted:
+            self._change(lambda routing: routing.draining(host))
+        deadline, server = time.monotonic() + timeout, server_prefix(host)
+        with progress(f"[{host}] {self.name}: draining") as report:
+            while (left := self._call("streams", server=server)) and time.monotonic() < deadline:
+                report(f"{left} requests left")
+                gevent.sleep(POLL_SECONDS)
+        return int(left)
+
+    def admit(self, host: str, seen: SeenService) -> None:
+        """Send requests to what the host runs now, if that is made to stand behind a gateway."""
+        member = self._member(host, seen)
+        if member:
+            self._require_reach(member)
+        self._change(lambda routing: routing.with_member(host, member))
+
+    def settle(self, has_succeeded: bool) -> None:
+        self._change(lambda routing: self._settled(routing, has_succeeded))
+        for plan in self._hosts if has_succeeded and self.wanted else ():
+            self._let_through(plan, [])
+
+    @property
+    def _folder(self) -> GatewayFolder:
+        return self.plan.seen.layout.gateway(self.name)
+
+    @property
+    def _hosts(self) -> list[HostPlan]:
+        return [self.plan.run.plans[host] for host in self.routes]
+
+    def _opening(self) -> Routing:
+        run, routing, wanted = self.plan.run, self.seen.record, self.wanted
+        if wanted:
+            routing = routing or Routing(fleet=run.origin, front=wanted.front, keys=[])
+            # Without its own certificate it could not start.
+            is_usable = self.seen.running and routing.front.tls in (None, *self.seen.certificates)
+            routing = routing.having(
+                fleet=run.origin,
+                front=routing.front if is_usable else wanted.front,
+                keys=list(dict.fromkeys([*routing.keys, wanted.digest])),
+            )
+        assert routing, "only serve has a door for a gateway that is not set up"
+        for plan in self._hosts:
+            host, seen = plan.host.name, plan.seen.service(self.name)
+            if seen.proof and seen.answers:
+                member = self._member(host, seen)
+                routing = routing.with_member(
+                    host, member if member and self._knows(member) else None
+                )
+            elif seen.before:
+                routing = routing.draining(host)
+        return routing
+
+    def _settled(self, routing: Routing, has_succeeded: bool) -> Routing:
+        """A new port or certificate, and the end of an old key, wait for the rollout to succeed."""
+        run = self.plan.run
+        if not self.wanted:
+            return routing
+        if has_succeeded:
+            group = run.file.fleet.groups[run.file.fleet.services[self.name].group].hosts
+            members = {host: one for host, one in routing.members.items() if host in group}
+            routing = routing.having(front=self.wanted.front, members=members)
+        absent = [host for host in run.hosts if host not in run.plans]
+        return routing.without_old_keys(absent, self.wanted.digest)
+
+    def _member(self, host: str, seen: SeenService) -> Member | None:
+        manifest = seen.manifest
+        if not manifest.get("gateway"):
+            return None
+        return Member(
+            address=self.routes[host].address,
+            ports=manifest["ports"],
+            health_route=manifest["health_route"],
+            key=seen.secrets.get(manifest["key_variable"], NO_KEY),
+            tls=manifest.get("tls", False),
+        )
+
+    def _knows(self, member: Member) -> bool:
+        return member.key in (NO_KEY, *self.seen.keys, self.wanted and self.wanted.digest)
+
+    def _is_whole(self, routing: Routing) -> bool:
+        seen, files = self.seen, self._files(routing)
+        has_files = (seen.config, seen.unit) == (files["config"], files["unit"])
+        has_keys = all(one.key in (NO_KEY, *seen.keys) for one in routing.members.values())
+        return has_files and has_keys and routing.front.tls in (None, *seen.certificates)
+
+    def _admits_it_alone(self, plan: HostPlan) -> bool:
+        return plan.seen.service(self.name).gateway_addresses == [
+            self.routes[plan.host.name].source
+        ]
+
+    def _let_through(self, plan: HostPlan, others: list[str]) -> None:
+        """Have the host admit this gateway and `others`, and nobody else."""
+        host = plan.host.name
+        addresses = list(dict.fromkeys([*others, self.routes[host].source]))
+        if addresses != self._admitted.get(host, plan.seen.service(self.name).gateway_addresses):
+            plan.agent.lock()
+            plan.agent.call("admit_gateway", name=self.name, addresses=addresses)
+            self._admitted[host] = addresses
+
+    def _require_reach(self, member: Member) -> None:
+        self._call("require_reach", member=member.model_dump(), key=self.wanted and self.wanted.key)
+
+    def _change(self, edit: Callable[[Routing], Routing]) -> None:
+        with self._turn:
+            routing, wanted = edit(self.routing), self.wanted
+            self._call(
+                "set_gateway",
+                record=routing.model_dump(),
+                **self._files(routing),
+                open_servers=routing.open_servers,
+                key=wanted and wanted.key,
+                pem=wanted.pem if wanted and routing.front == wanted.front else None,
+            )
+            self.routing = routing
+
+    def _files(self, routing: Routing) -> dict[str, str]:
+        folder, templates = self._folder, self.plan.run.templates
+        return {
+            "config": routing.config(folder, templates),
+            "unit": unit_of(folder, templates),
+            "layout_id": routing.layout_id(folder, templates),
+        }
+
+    def _call(self, verb: str, **arguments: Any) -> Any:
+        try:
+            return self.plan.agent.call(verb, name=self.name, **arguments)
+        except LinkLost as lost:
+            # Or it would pass for the loss of the host whose turn it is.
+            raise Failure(f"its gateway on {self.plan.host.name} is out of reach: {lost}") from None

@@ -1,0 +1,1 @@
+"""Hooks into pyinfra: its inventory, its connections and its exit."""

@@ -1,0 +1,156 @@
+"""Watches over a pyinfra run, so that it ends with one summary and an honest exit status.
+
+Left alone, pyinfra exits with 0 after Ctrl-C, and after an answer other than Enter at its prompt.
+"""
+
+import gc
+import signal
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import FrameType
+
+import gevent
+from pyinfra import config, state
+from pyinfra.api.exceptions import PyinfraError
+from pyinfra.api.state import StateStage
+
+from inferfleet.errors import Failure
+from inferfleet.steps.console import Log, clear_bars, take_over_log
+from inferfleet.steps.context.run import Refusal, Run
+from inferfleet.steps.hooks.pyinfra_patches import take_shortcuts
+from inferfleet.steps.hooks.recording import record_run
+from inferfleet.steps.hooks.ssh_patch import share_bastions
+from inferfleet.steps.hooks.summary import (
+    show_history,
+    show_problems,
+    show_report,
+    show_standings,
+    show_status,
+    show_summary_as_json,
+)
+
+UNCHANGED = "No host was changed."
+_AFTER_INTERRUPTION: dict[str | None, str] = {
+    "benchmark": "The benchmark goes on to its end on the hosts: fetch it with collect.",
+    "tune": "Within a minute each host ends its trial by itself, and starts what was paused.",
+}
+
+
+@contextmanager
+def guard(run: Run) -> Iterator[None]:
+    """Encloses all that pyinfra does after loading the inventory, its exit included."""
+    log = take_over_log(run.hosts if run.is_crowded else ())
+    _handle_signals(run)
+    take_shortcuts()
+    share_bastions()
+    # Without -y pyinfra would ask whether to go on after each failure, even under --dry.
+    state.should_raise_failed_hosts = None
+    if not (run.options["yes"] or run.options["json_output"]):
+        config.FAIL_PERCENT = run.options["fail_percent"]
+    ending: BaseException | None = None
+    # What has been imported stays, so there is no garbage to look for in it.
+    gc.freeze()
+    try:
+        yield
+    except BaseException as error:
+        ending = error
+    finally:
+        run.tasks.kill(timeout=5)
+        clear_bars()
+        log.flush()
+        for plan in (*run.plans.values(), *run.outsiders):
+            plan.agent.close()
+    status = _conclude(run, log, ending)
+    # Or Python would go through every object once more, only to exit.
+    gc.freeze()
+    raise SystemExit(status)
+
+
+def _handle_signals(run: Run) -> None:
+    main = gevent.getcurrent()
+
+    def leave() -> None:
+        # pyinfra disconnects through its pool, and would wait for a free slot.
+        if state.initialised:
+            state.pool.kill(block=False)
+        if gevent.getcurrent() is main:
+            raise SystemExit
+        main.throw(SystemExit)
+
+    def interrupt(number: int, frame: FrameType | None) -> None:
+        if run.interrupted_by:
+            return
+        run.interrupted_by = number
+        if gevent.getcurrent() is main:
+            leave()
+        # Raised here, it could land in one of paramiko's threads and go no further.
+        gevent.get_hub().loop.run_callback_threadsafe(leave)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, interrupt)
+
+
+def _conclude(run: Run, log: Log, ending: BaseException | None) -> int:
+    executed = state.current_stage >= StateStage.Execute
+    _note_other_failures(run, log)
+    # pyinfra wraps what it catches.
+    cause = getattr(ending, "exception", ending)
+    verdict, unexpected = _verdict(run, cause, executed)
+    try:
+        record_run(run, failed=bool(verdict or run.failures or run.verdicts or unexpected))
+    except Failure as failure:
+        verdict = verdict or str(failure)
+    if run.report and run.goal in (None, "check") and not (unexpected or run.interrupted_by):
+        return show_report(run, None if verdict == UNCHANGED else verdict)
+    is_whole = not (unexpected or run.interrupted_by) and verdict in (None, UNCHANGED)
+    if is_whole and (run.status or (run.goal is None and run.asks_for("status"))):
+        return show_status(run)
+    exit_status = 1 if verdict or run.failures or run.verdicts or unexpected else 0
+    exit_status = 128 + run.interrupted_by if run.interrupted_by else exit_status
+    if run.asks_for("summary") == "json":
+        show_summary_as_json(run, verdict, exit_status)
+    elif run.goal == "report history" and is_whole:
+        show_history(run)
+    elif run.goal == "show logs":
+        verdict = None if run.interrupted_by else verdict
+    elif executed or (run.dry and not verdict and not run.serves):
+        show_standings(run)
+    show_problems(run, verdict)
+    if unexpected and ending:
+        raise ending
+    return exit_status
+
+
+def _verdict(run: Run, cause: object, executed: bool) -> tuple[str | None, bool]:
+    """What to say last, and whether pyinfra should go on to report `cause` in its own way."""
+    if run.interrupted_by:
+        undo = ", or rollback to undo it" * run.serves
+        advice = _AFTER_INTERRUPTION.get(run.goal, f"Run it again to finish what was begun{undo}.")
+        return f"Interrupted. {advice if executed else UNCHANGED}", False
+    if isinstance(cause, Refusal | Failure) and not executed:
+        return f"{cause}\n{UNCHANGED}".strip(), False
+    if type(cause) is PyinfraError and state.initialised and state.failed_hosts:
+        # "No hosts remaining!", which adds nothing to the failures themselves.
+        return None if executed else UNCHANGED, False
+    exited_well = isinstance(cause, SystemExit) and cause.code in (0, None)
+    at_prompt = run.will_prompt and state.current_stage == StateStage.Prepare
+    if at_prompt and (isinstance(cause, EOFError) or exited_well or _exited_for_hosts(run, cause)):
+        return f"Not confirmed: only Enter goes ahead. {UNCHANGED}", False
+    return None, not (cause is None or exited_well or _exited_for_hosts(run, cause))
+
+
+def _exited_for_hosts(run: Run, cause: object) -> bool:
+    return isinstance(cause, SystemExit) and cause.code == 1 and bool(run.failures)
+
+
+def _note_other_failures(run: Run, log: Log) -> None:
+    """Hosts that pyinfra failed by itself: at connection, or in one of its own operations."""
+    for host in state.failed_hosts if state.initialised else ():
+        if host in state.activated_hosts:
+            run.failures.setdefault(host.name, "an operation failed; its output is above.")
+        else:
+            prefix = f"[{host.name}]"
+            said = [line[len(prefix) :].strip() for line in log.errors if line.startswith(prefix)]
+            run.failures.setdefault(
+                host.name, f"cannot connect: {said[0] if said else 'no reason'}"
+            )

@@ -1,0 +1,206 @@
+"""The end of a run: the table, and what went wrong."""
+
+import json
+import os
+import shlex
+import shutil
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from rich.console import Console
+
+from inferfleet.errors import Failure, Problem
+from inferfleet.fleet.parsing.text import save_text
+from inferfleet.plan.host.ownership import marked
+from inferfleet.results.control_codes import printable
+from inferfleet.results.service_result import Standing
+from inferfleet.results.storage.folder import REPORT
+from inferfleet.results.terminal.curl import curl_line
+from inferfleet.results.terminal.grouping import alike, name_hosts
+from inferfleet.results.terminal.problems import print_problems, problems_as_json
+from inferfleet.results.terminal.status import (
+    UNWELL,
+    GatewayStatus,
+    ReplicaStatus,
+    Status,
+    print_history,
+    print_status,
+)
+from inferfleet.results.terminal.table import (
+    failure_lines,
+    plain,
+    plain_console,
+    print_standings,
+    proof_lines,
+)
+from inferfleet.steps.console import console
+from inferfleet.steps.context.run import Run
+from inferfleet.steps.ssh import address_of
+
+
+def _output(run: Run) -> Console:
+    # With --json, standard output is pyinfra's.
+    return plain_console(sys.stderr if run.options["json_output"] else sys.stdout)
+
+
+def show_report(run: Run, verdict: str | None) -> int:
+    """End a run of `check`, and return its exit status."""
+    if verdict:
+        show_problems(run, verdict)
+        return 1
+    problems = {host: list(run.problems.get(host, [])) for host in run.hosts}
+    for host, failure in run.failures.items():
+        problem = Problem.of("access", failure)
+        problems[host].append(replace(problem, fix=problem.fix or "Try ssh with the same login."))
+    if run.report == "json":
+        print(problems_as_json(problems), file=_output(run).file)
+    else:
+        print_problems(_output(run), problems)
+    return int(any(problem.is_error for found in problems.values() for problem in found))
+
+
+def show_status(run: Run) -> int:
+    """End a run of `status`, and return its exit status."""
+    fleet, found = run.file.fleet, run.status or Status()
+    replicas, gateways = list(found.replicas), list(found.gateways)
+    for host in (host for host in run.hosts if host in run.failures):
+        replicas += [ReplicaStatus(host, n, None, "unreachable") for n in fleet.services_on(host)]
+        gateways += [GatewayStatus(host, name) for name in fleet.gateways_on(host)]
+    status = Status(sorted(replicas, key=lambda row: run.hosts.index(row.host)), gateways)
+    if run.asks_for("status") == "json":
+        print(status.as_json(), file=_output(run).file)
+    else:
+        print_status(_output(run), status, run.is_crowded)
+    exit_status = UNWELL if run.failures else status.exit_status
+    run.failures = status.faults | run.failures
+    trouble = _write_targets(run, Path(run.data["targets"])) if "targets" in run.data else None
+    show_problems(run, trouble)
+    return UNWELL if trouble else exit_status
+
+
+def _write_targets(run: Run, path: Path) -> str | None:
+    """Returns what has kept it from that."""
+    # Imported here so that other runs do not pay for it.
+    from inferfleet.plan.release.prometheus import scrape_targets
+
+    try:
+        targets, warnings = scrape_targets(run.file, {host: address_of(host) for host in run.hosts})
+        save_text(path.expanduser(), json.dumps(targets, indent=2) + "\n")
+    except Failure as failure:
+        return str(failure)
+    for warning in warnings:
+        console.print(f"warning: {warning}", soft_wrap=True)
+    return None
+
+
+def show_history(run: Run) -> None:
+    entries = sorted(run.history, key=lambda entry: str(entry.get("time")))
+    if run.asks_for("history") == "json":
+        print(json.dumps(entries, indent=2), file=_output(run).file)
+    else:
+        print_history(_output(run), entries)
+
+
+def show_summary_as_json(run: Run, verdict: str | None, exit_status: int) -> None:
+    """All that the closing table and the lines beneath it would say."""
+    rows = [
+        {key: getattr(row, key) for key in ("host", "service", "release", "previous", "state")}
+        | {"figures": row.figures or None, "results": row.results and str(row.results)}
+        | {"other_fleet": _other_fleet(run, row)}
+        for row in _in_order(run)
+    ]
+    summary = {
+        "succeeded": not exit_status,
+        "dry": run.dry,
+        "services": rows,
+        "drivers": run.drivers,
+        "tuning": [tuning.as_json() for tuning in run.tunings],
+        "report": run.results and str(run.results.folder / REPORT),
+        "failures": run.failures,
+        "messages": [*filter(None, [verdict]), *run.verdicts, *run.notes],
+    }
+    print(json.dumps(summary, indent=2), file=_output(run).file)
+
+
+def _in_order(run: Run) -> list[Standing]:
+    return sorted(run.standings.values(), key=lambda row: run.hosts.index(row.host))
+
+
+def _other_fleet(run: Run, row: Standing) -> str | None:
+    plan = run.plans.get(row.host)
+    return plan.owned.other_owner(row.service) if plan else None
+
+
+def _marked(run: Run, row: Standing) -> str:
+    return plain(marked(row.service, _other_fleet(run, row)))
+
+
+def show_standings(run: Run) -> None:
+    standings, out = _in_order(run), _output(run)
+    if run.goal == "install drivers":
+        for hosts in alike(run.hosts, run.drivers.get if run.is_crowded else str):
+            out.print(plain(f"{name_hosts(hosts)}: driver {run.drivers.get(hosts[0]) or 'none'}"))
+    elif standings and run.goal != "tune":
+        out.print()
+        rows = [replace(row, service=_marked(run, row)) for row in standings]
+        print_standings(out, rows, run.is_crowded)
+    if run.goal in ("tune", "benchmark"):
+        _show_measurements(run, out)
+    if run.results:
+        out.print(f"Report: {run.results.folder / REPORT}", soft_wrap=True)
+    if run.verdicts:
+        return
+    for line in _advice(run, standings) if run.serves else run.notes:
+        out.print(printable(line), soft_wrap=True)
+
+
+def _show_measurements(run: Run, out: Console) -> None:
+    # Imported here so that other runs do not pay for them.
+    from inferfleet.results.analysis.tuning import print_tuning
+    from inferfleet.results.analysis.verdicts import print_verdicts
+
+    for tuning in run.tunings:
+        print_tuning(out, tuning)
+    if run.goal == "benchmark" and run.results:
+        print_verdicts(out, run.results)
+
+
+def _advice(run: Run, standings: list[Standing]) -> Iterator[str]:
+    fleet = run.file.fleet
+    serving = [row for row in standings if row.state == "serving" and row.host not in run.failures]
+    examples = [
+        (service, example)
+        for name, service in fleet.services.items()
+        if (example := next((row for row in serving if row.service == name), None))
+    ]
+    for service, example in examples:
+        ssh = fleet.groups[service.group].ssh
+        yield ""
+        yield from proof_lines(example, run.id)
+        address = address_of(service.gateway.host if service.gateway else example.host)
+        yield f"\nTry it:\n  {curl_line(example, service, ssh, address)}"
+    if examples:
+        limits = [f"--{key}={value}" for key in ("limit", "exclude") for value in run.options[key]]
+        yield f"\nStop it:\n  {shlex.join([_our_command(), 'stop', str(run.file.path), *limits])}"
+
+
+def _our_command() -> str:
+    """As it must be typed here, where the virtual environment may not be active."""
+    beside_python = Path(sys.executable).with_name("inferfleet")
+    if shutil.which("inferfleet") or not beside_python.exists():
+        return "inferfleet"
+    nearby = beside_python.is_relative_to(Path.cwd())
+    return os.path.relpath(beside_python) if nearby else str(beside_python)
+
+
+def show_problems(run: Run, verdict: str | None) -> None:
+    hosts = [*run.hosts, *(plan.host.name for plan in run.outsiders)]
+    in_order = {host: run.failures[host] for host in hosts if host in run.failures}
+    left_with = {host: " ".join(run.outcomes.get(host, [])) for host in run.hosts}
+    outcomes = failure_lines({host: text for host, text in left_with.items() if text})
+    lines = [*failure_lines(in_order), *filter(None, [verdict])]
+    lines += ["", *run.verdicts, *outcomes] if run.verdicts or run.outcomes else []
+    if lines:
+        console.print(printable("\n" + "\n".join(lines)), style="red", soft_wrap=True)

@@ -1,0 +1,1 @@
+"""Delivers runtimes, models and releases to the hosts."""

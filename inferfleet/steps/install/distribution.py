@@ -1,0 +1,146 @@
+"""Gets a parcel to each host by the cheapest way: its own download, another host, the controller.
+
+The controller sends one copy. Each host that has the parcel then serves one other at a time, so
+the number of copies doubles with each round. A source that is kept busy takes on a second host.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from gevent.event import Event
+
+from inferfleet.errors import Failure
+from inferfleet.fleet import LOCAL
+from inferfleet.plan.software.wheels import is_built
+from inferfleet.steps.console import progress
+from inferfleet.steps.context.run import HostPlan
+from inferfleet.steps.install.transfer import Parcel, upload
+from inferfleet.steps.rpc.connection import LinkLost
+from inferfleet.steps.ssh import address_of
+
+# After so many hosts have failed to serve it, a host turns to the controller.
+MAX_REFUSALS = 2
+# After so long without a free source, a host shares one.
+PATIENCE_SECONDS = 10
+# A second copy from the controller would only halve the speed of the first, unless that crawls.
+CRAWL_BYTES_PER_SECOND = 10**6
+
+
+def deliver(plan: HostPlan, service: str, parcel: Parcel) -> None:
+    """`service` is the one that needs it, by which pruning knows whose it is."""
+    # The URL of a wheel that the controller has built gives only its source.
+    entries = [one | {"url": None} if is_built(one.get("url")) else one for one in parcel.entries]
+    missing = plan.agent.call("begin", **parcel.where, service=service, entries=entries)
+    if missing is None:
+        return
+    relay = plan.run.once(("relay", parcel), partial(_Relay.among, plan, parcel))
+    if any(entry.get("url") for entry in entries if entry["name"] in missing):
+        _try(plan, parcel, "the internet", "download", headers=parcel.headers)
+    relay.complete(plan)
+
+
+@dataclass(eq=False)
+class _Relay:
+    parcel: Parcel
+    # The hosts that have it, and to how many each is sending it now.
+    holders: list[HostPlan]
+    sending: Counter[HostPlan] = field(default_factory=Counter)
+    # The hosts that the controller is sending it to, each with its count of bytes at the start.
+    uploads: dict[HostPlan, int] = field(default_factory=dict)
+    changed: Event = field(default_factory=Event)
+
+    @classmethod
+    def among(cls, plan: HostPlan, parcel: Parcel) -> "_Relay":
+        others = (one for one in plan.run.plans.values() if one.host.name != LOCAL)
+        return cls(parcel, [one for one in others if parcel.item in one.seen.stores[parcel.store]])
+
+    def complete(self, plan: HostPlan) -> None:
+        refused: set[HostPlan] = set()
+        while plan.agent.call("finish", **self.parcel.where):
+            holder = self._wait_for_source(plan, refused)
+            if holder is None:
+                return self._upload(plan)
+            refused.add(holder)
+            self._pull(plan, holder)
+        return self._enrol(plan)
+
+    def _enrol(self, plan: HostPlan) -> None:
+        # Other hosts may have no way back to the controller.
+        if plan.host.name != LOCAL:
+            self.holders.append(plan)
+        self._wake()
+
+    def _wait_for_source(self, plan: HostPlan, refused: set[HostPlan]) -> HostPlan | None:
+        """A host that is free to send, or None for the controller."""
+        is_impatient = crawls = False
+        while plan.host.name != LOCAL and len(refused) < MAX_REFUSALS:
+            able = [one for one in self.holders if one not in refused and not one.may_reboot]
+            if free := [holder for holder in able if self.sending[holder] <= is_impatient]:
+                return free[-1]
+            if not able and len(self.uploads) <= crawls:
+                break
+            sent = self._uploaded()
+            is_impatient = not self.changed.wait(PATIENCE_SECONDS)
+            # Before its first byte, the controller may still be downloading the parcel.
+            speed = (self._uploaded() - sent) / PATIENCE_SECONDS
+            crawls = is_impatient and sent > 0 and speed < CRAWL_BYTES_PER_SECOND
+        return None
+
+    def _uploaded(self) -> int:
+        return sum(plan.received["controller"] - start for plan, start in self.uploads.items())
+
+    def _pull(self, plan: HostPlan, holder: HostPlan) -> None:
+        run, name = plan.run, holder.host.name
+        self.sending[holder] += 1
+        try:
+            credential = run.once("credential", _new_credential)
+            if port := run.once(("share", name), partial(_share, holder, credential)):
+                source = {"address": address_of(name), "port": port, "credential": credential}
+                _try(plan, self.parcel, name, "pull", **source)
+        finally:
+            self.sending[holder] -= 1
+            self._wake()
+
+    def _upload(self, plan: HostPlan) -> None:
+        self.uploads[plan] = plan.received["controller"]
+        try:
+            upload(plan, self.parcel)
+            plan.agent.call("finish", **self.parcel.where)
+            self._enrol(plan)
+        finally:
+            del self.uploads[plan]
+            self._wake()
+
+    def _wake(self) -> None:
+        waiting, self.changed = self.changed, Event()
+        waiting.set()
+
+
+def _new_credential() -> str:
+    # Imported here so that a run with nothing to pass on does not pay for X.509.
+    from inferfleet.steps.install.peer_tls import new_credential
+
+    return new_credential()
+
+
+def _share(holder: HostPlan, credential: str) -> int | None:
+    try:
+        return int(holder.agent.call("share", credential=credential))
+    except Failure as failure:
+        holder.host.log(f"cannot pass files on: {failure}")
+        return None
+
+
+def _try(plan: HostPlan, parcel: Parcel, source: str, verb: str, **arguments: Any) -> None:
+    """A source that fails is no fault, as long as there is another."""
+    try:
+        with progress(f"[{plan.host.name}] {parcel.item}") as report:
+            size = plan.agent.call(verb, report=report, **parcel.where, **arguments)
+    except LinkLost:
+        raise
+    except Failure as failure:
+        plan.host.log(f"did not get {parcel.item} from {source}: {failure}")
+    else:
+        plan.received["internet" if verb == "download" else "hosts"] += size

@@ -1,0 +1,32 @@
+"""Frees the room of old releases, once the new ones have passed."""
+
+from pyinfra.api.operation import OperationMeta
+
+from inferfleet.errors import Failure
+from inferfleet.steps.context.operations import add_operation, announce
+from inferfleet.steps.context.run import HostPlan
+from inferfleet.steps.resolve.servers import servers
+from inferfleet.steps.rpc.connection import LinkLost
+
+
+def prune(plan: HostPlan) -> OperationMeta:
+    """Keep each service's current and previous release, with all that these need."""
+    will_switch = any(server.deployment.start_reason for server in servers(plan))
+    has_old = any(server.deployment.seen.current for server in servers(plan))
+    is_due = bool(plan.seen.leftovers) or (will_switch and has_old)
+    announce(plan, ["delete what neither the new release nor the one before needs"] * is_due)
+    return add_operation(plan, "Prune", lambda: [lambda: _prune(plan)] * is_due)
+
+
+def _prune(plan: HostPlan) -> None:
+    plan.agent.lock()
+    try:
+        with plan.timed("prune"):
+            deleted = plan.agent.call("prune", names=list(plan.services))
+    except LinkLost:
+        raise
+    except Failure as failure:
+        plan.run.warn([f"{plan.host.print_prefix}Could not delete old releases: {failure}"])
+        return
+    if named := [item for item in deleted if "/proofs/" not in item]:
+        plan.host.log(f"deleted {', '.join(named)}")

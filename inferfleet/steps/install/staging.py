@@ -1,0 +1,219 @@
+"""Puts runtimes, models and releases on the hosts, while the old release goes on serving."""
+
+from functools import partial
+
+from pyinfra.api.operation import OperationMeta
+
+from inferfleet.errors import Failure, SettingError
+from inferfleet.plan.release.confinement import confinement_problems, strays
+from inferfleet.plan.software.locks import target_of
+from inferfleet.plan.software.runtimes import check_trial
+from inferfleet.plan.validate.host_problems import host_packages
+from inferfleet.plan.validate.toolchain import toolchain_packages
+from inferfleet.probe.layout import items_of
+from inferfleet.steps.console import progress
+from inferfleet.steps.context.operations import Change, apply
+from inferfleet.steps.context.run import HostPlan
+from inferfleet.steps.context.server import Server
+from inferfleet.steps.install import artifacts, os_packages
+from inferfleet.steps.install.distribution import deliver
+from inferfleet.steps.install.integrity import find_damage
+from inferfleet.steps.install.transfer import send_release
+from inferfleet.steps.resolve.servers import is_serving, servers
+from inferfleet.steps.resolve.sources import in_bundle
+from inferfleet.steps.rpc.connection import LinkLost
+
+
+def install_runtimes(plan: HostPlan) -> OperationMeta:
+    """Install each engine's image and environment where they are lacking."""
+    return apply(plan, "Install runtimes", runtime_changes(plan))
+
+
+def fetch_models(plan: HostPlan) -> OperationMeta:
+    """Get each model to the hosts that lack it, converted if need be."""
+    return apply(plan, "Fetch models", model_changes(plan))
+
+
+def write_releases(plan: HostPlan) -> OperationMeta:
+    """Write each new release beside the one that runs, and see that its runtime imports."""
+    return apply(plan, "Write releases", release_changes(plan))
+
+
+def runtime_changes(plan: HostPlan) -> list[Change]:
+    closes_ports = any(s.deployment.blueprint.closed_ports == "required" for s in servers(plan))
+    names = host_packages(plan.services, plan.seen, closes_ports) if servers(plan) else []
+    if (
+        plan.gateways
+        and "haproxy" not in plan.seen.system.programs
+        and plan.run.goal not in ("run a batch", "tune")
+    ):
+        names.append("haproxy")
+    for server in servers(plan):
+        wanted = toolchain_packages(server.deployment.blueprint, plan.seen)
+        names += [name for name in wanted if name not in names]
+    changes = [Change(f"install {name}", partial(_add_package, plan, name)) for name in names]
+    changes += [
+        Change(
+            f"{_verb(plan, store, item, 'install')} {noun} {item}", partial(install, server, item)
+        )
+        for store, noun, install in (
+            ("images", "image", _get_image),
+            ("runtimes", "runtime", _build),
+        )
+        for item, server in _lacking(plan, store).items()
+    ]
+    tool = supervisord_item(plan)
+    if tool and tool not in plan.seen.stores["tools"] and servers(plan):
+        what = f"{_verb(plan, 'tools', tool, 'install')} {tool}"
+        changes.append(Change(what, partial(_install_supervisord, plan)))
+    _warn_of_loose_cards(plan)
+    return changes + _beside_units(plan)
+
+
+def model_changes(plan: HostPlan) -> list[Change]:
+    return [
+        Change(
+            f"{_verb(plan, 'models', item, 'fetch')} model {item}",
+            partial(_fetch_model, server, item),
+        )
+        for item, server in _lacking(plan, "models").items()
+    ]
+
+
+def release_changes(plan: HostPlan) -> list[Change]:
+    changes = []
+    for server in servers(plan):
+        if not server.deployment.release_is_in_place:
+            what = f"write release {server.deployment.release.id} of {server.name}"
+            changes.append(Change(what, partial(write_release, server)))
+        # One that is built for another driver is tried once that is in.
+        awaits_driver = server.deployment.new_driver and is_serving(plan)
+        if server.deployment.has_new_runtime and not awaits_driver:
+            changes.append(
+                Change(f"use the runtime of {server.name}", partial(try_runtime, server))
+            )
+    return changes
+
+
+def supervisord_item(plan: HostPlan) -> str | None:
+    return artifacts.SUPERVISOR if plan.seen.supervisor == "supervisord" else None
+
+
+def write_release(server: Server) -> None:
+    send_release(server.plan, server.name, server.deployment.release)
+
+
+def try_runtime(server: Server) -> None:
+    plan, blueprint = server.plan, server.deployment.blueprint
+    release, script = server.deployment.release.id, blueprint.trial(plan.seen.layout)
+    try:
+        with progress(f"[{plan.host.name}] {server.name}: importing"):
+            output = plan.agent.call(
+                "try_runtime", name=server.name, release=release, script=script
+            )
+    except LinkLost:
+        raise
+    except Failure:
+        runtimes = (item for item in items_of(blueprint.manifest()) if item[0] == "runtimes")
+        if damage := find_damage(plan, runtimes):
+            raise Failure(damage) from None
+        raise
+    try:
+        check_trial(server.service, blueprint.engine, blueprint.environment, output)
+    except SettingError as error:
+        raise Failure(str(error)) from None
+
+
+def _warn_of_loose_cards(plan: HostPlan) -> None:
+    """Here, because a batch and a trial are staged too, and have checks of their own."""
+    found = (one for server in servers(plan) for one in confinement_problems(server.deployment))
+    plan.run.warn(f"{plan.host.print_prefix}{one}" for one in found if not one.is_error)
+
+
+def _beside_units(plan: HostPlan) -> list[Change]:
+    """These restart nothing. A start writes its own drop-in."""
+    system, call, changes = plan.seen.system, plan.agent.call, []
+    if system.is_open_to_needrestart and (servers(plan) or plan.gateways):
+        what = "keep needrestart from restarting engines and gateways"
+        changes.append(Change(what, partial(call, "ward_off_needrestart")))
+    for server in servers(plan):
+        stays = not (server.deployment.start_reason or strays(plan.seen, server.name))
+        if stays and server.name in system.outdated_drop_ins:
+            what = f"prepare the cards of {server.name} at each start, without a restart now"
+            changes.append(Change(what, partial(call, "put_card_files", name=server.name)))
+    return changes
+
+
+def _lacking(plan: HostPlan, wanted: str) -> dict[str, Server]:
+    items = ((server, *item) for server in servers(plan) for item in server.deployment.lacking)
+    return {item: server for server, store, item in items if store == wanted}
+
+
+def _verb(plan: HostPlan, store: str, item: str, if_absent: str) -> str:
+    return "repair" if plan.seen.has(store, item) else if_absent
+
+
+def _add_package(plan: HostPlan, name: str) -> None:
+    os_packages.refresh(plan)
+    os_packages.install(plan, {name: None})
+
+
+def _install_supervisord(plan: HostPlan) -> None:
+    deliver(plan, "", plan.run.once("supervisord", artifacts.supervisord_parcel))
+
+
+def _fetch_model(server: Server, item: str) -> None:
+    run, blueprint = server.plan.run, server.deployment.blueprint
+    companion = blueprint.companion_called(item)
+    model = blueprint.companions[companion] if companion else blueprint.model
+    make = partial(artifacts.model_parcel, run, server.service_name, model, companion)
+    parcel = run.once(("fetch", item), make)
+    deliver(server.plan, server.name, parcel)
+
+
+def _build(server: Server, item: str) -> None:
+    plan, service = server.plan, server.service
+    run, environment = plan.run, server.deployment.blueprint.environment
+    pin = environment.pin
+    if item == environment.base or not (pin and pin.python):
+        wanted = environment.packages or ["python"]
+        deliver(plan, server.name, artifacts.conda_parcel(plan, service, item, wanted, pin))
+        return
+    target = target_of(plan.seen.machine)
+    deliver(plan, "", run.once(("uv", target.arch), partial(artifacts.uv_parcel, target)))
+    wheels = partial(artifacts.wheels_parcel, run.file, service, item, pin)
+    deliver(plan, server.name, run.once(("wheels", item), wheels))
+    rounds = [[wheel.name for wheel in pin.dependencies], *([wheel.name] for wheel in pin.wheels)]
+    with progress(f"[{plan.host.name}] {item}") as report:
+        plan.agent.call(
+            "build_runtime",
+            report=report,
+            item=item,
+            service=server.name,
+            uv=artifacts.UV,
+            python=pin.python,
+            rounds=rounds,
+            base=environment.base,
+            image=environment.image,
+        )
+
+
+def _get_image(server: Server, item: str) -> None:
+    plan, image = server.plan, server.service.runtime.image
+    pin = server.deployment.blueprint.environment.pin
+    if not (image and pin and pin.image):
+        plan.agent.call("pull_image", item=item, source=str(image), site=None)
+        return
+    source = f"{image.registry}/{image.name}@{pin.image.digest}"
+    site = None if in_bundle(plan.run.file, pin.image.config) else image.site
+    size = sum(layer.size for layer in pin.image.layers)
+    with progress(f"[{plan.host.name}] {item}"):
+        refusal = plan.agent.call("pull_image", item=item, source=source, site=site, size=size)
+    if refusal is None:
+        return
+    plan.host.log(f"did not pull {image}: {refusal}")
+    parcel = partial(artifacts.image_parcel, plan.run.file, item, pin.image)
+    deliver(plan, server.name, plan.run.once(("image", item), parcel))
+    layers = [layer.name for layer in pin.image.layers]
+    with progress(f"[{plan.host.name}] {item}: loading"):
+        plan.agent.call("load_image", item=item, config=pin.image.config.name, layers=layers)

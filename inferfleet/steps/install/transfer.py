@@ -1,0 +1,150 @@
+"""Streams files from the controller to a host: no temporary copy, no SFTP, and little memory."""
+
+import io
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from inferfleet.artifacts.local import digest_of
+from inferfleet.errors import Failure
+from inferfleet.plan.ids import sha256
+from inferfleet.plan.release.spec import File, Release
+from inferfleet.steps.console import Report, progress
+from inferfleet.steps.context.run import HostPlan
+from inferfleet.steps.rpc.connection import Link, LinkLost, Payload
+
+BLOCK = 1 << 18
+# A host's refusal is heard only at the end of a request, so none is longer than it must be.
+REQUEST_BYTES = 1 << 28
+
+Content = bytes | Path
+# As agent/host/files.py describes it, or {"name", "link"}.
+Entry = dict[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Parcel:
+    """An item of a host's store: what it holds, and where the controller gets that."""
+
+    store: str
+    item: str
+    entries: Sequence[Entry]
+    # Gives the named files. It may have to download them, so it is asked only for what is sent.
+    locate: Callable[[Sequence[str]], Mapping[str, Content]]
+    # For a host that downloads for itself: the headers that each site wants.
+    headers: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)
+
+    @property
+    def where(self) -> dict[str, Any]:
+        return {"store": self.store, "item": self.item}
+
+
+def describe(name: str, content: Content, executable: bool = False) -> Entry:
+    digest = digest_of(content) if isinstance(content, Path) else sha256(content)
+    return {"name": name, "size": _size(content), "sha256": digest, "executable": executable}
+
+
+def upload(plan: HostPlan, parcel: Parcel) -> None:
+    """Send what the host's draft lacks. A link that drops is made again, and the rest sent."""
+    sizes = {entry["name"]: entry.get("size", 0) for entry in parcel.entries}
+    contents = parcel.locate(list(plan.agent.call("finish", **parcel.where)))
+
+    def send_the_rest(link: Link) -> None:
+        missing = link.call("finish", parcel.where)
+        tally = _Tally(plan, report, sum(sizes[name] - start for name, start in missing.items()))
+        for files in _batches(missing, sizes):
+            pieces = [(contents[name], start, sizes[name]) for name, start in files.items()]
+            try:
+                link.call("put", parcel.where | {"files": files}, _payload(pieces, tally))
+            except LinkLost:
+                raise
+            except Failure as failure:
+                raise Failure(f"{failure}{_blame(str(failure), files, contents)}") from None
+
+    with progress(f"[{plan.host.name}] {parcel.item}") as report:
+        try:
+            plan.agent.converse(send_the_rest)
+        except LinkLost as lost:
+            raise LinkLost(f"{lost} The host keeps what it has: run again to resume.") from None
+
+
+def send_release(plan: HostPlan, name: str, release: Release) -> None:
+    send_files(plan, "put_release", release.id, release.files, name=name, release=release.id)
+
+
+def send_files(
+    plan: HostPlan, verb: str, title: str, files: Mapping[str, File], **arguments: Any
+) -> None:
+    entries = [
+        {"name": path, "size": _size(f.content), "sha256": f.digest, "executable": f.executable}
+        for path, f in files.items()
+    ]
+    pieces = [(file.content, 0, _size(file.content)) for file in files.values()]
+    with progress(f"[{plan.host.name}] {title}") as report:
+        payload = _payload(pieces, _Tally(plan, report, sum(size for _, _, size in pieces)))
+        plan.agent.call(verb, payload, entries=entries, **arguments)
+
+
+def _size(content: Content) -> int:
+    return content.stat().st_size if isinstance(content, Path) else len(content)
+
+
+def _batches(missing: Mapping[str, int], sizes: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    batch: dict[str, int] = {}
+    size = 0
+    for name, start in missing.items():
+        batch[name] = start
+        size += sizes[name] - start
+        if size >= REQUEST_BYTES:
+            yield batch
+            batch, size = {}, 0
+    if batch:
+        yield batch
+
+
+def _blame(failure: str, files: Mapping[str, int], contents: Mapping[str, Content]) -> str:
+    name = next((name for name in files if failure.startswith(f"{name} fails its hash")), None)
+    if name is None:
+        return ""
+    if files[name]:
+        return " The part that the host had was damaged, and is deleted. Run again."
+    return f" It came from {contents[name]!s}. Replace or delete that, and run again."
+
+
+@dataclass
+class _Tally:
+    plan: HostPlan
+    report: Report
+    total: int
+    done: int = 0
+
+    def add(self, size: int) -> None:
+        self.done += size
+        self.plan.received["controller"] += size
+        self.report("sending (MB)", self.done // 10**6, self.total // 10**6)
+
+
+def _payload(pieces: Sequence[tuple[Content, int, int]], tally: _Tally) -> Payload:
+    """Each piece is a content, where to start in it, and its whole size."""
+    for content, _, size in pieces:
+        if _size(content) != size:
+            message = f"{content!s} has {_size(content):,} bytes, not {size:,}."
+            raise Failure(f"{message} Replace or delete it, and run again.")
+    return Payload(sum(size - start for _, start, size in pieces), _Blocks(pieces, tally))
+
+
+@dataclass(frozen=True)
+class _Blocks:
+    pieces: Sequence[tuple[Content, int, int]]
+    tally: _Tally
+
+    def __iter__(self) -> Iterator[bytes]:
+        for content, start, size in self.pieces:
+            with content.open("rb") if isinstance(content, Path) else io.BytesIO(content) as file:
+                file.seek(start)
+                for position in range(start, size, BLOCK):
+                    # A file that has shrunk is padded, and so fails its hash on the host.
+                    length = min(BLOCK, size - position)
+                    yield file.read(length).ljust(length, b"\0")
+                    self.tally.add(length)

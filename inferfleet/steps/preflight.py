@@ -1,0 +1,140 @@
+"""Finds every problem on every host, before anything is changed."""
+
+from collections.abc import Callable, Iterator
+
+from inferfleet.errors import Failure, Problem
+from inferfleet.fleet.versions import agree
+from inferfleet.plan.release.confinement import confinement_problems
+from inferfleet.plan.validate.checks import port_problems
+from inferfleet.plan.validate.host_problems import driver_problems, file_problems, install_problems
+from inferfleet.steps.context.run import HostPlan, Run
+from inferfleet.steps.context.server import Server
+from inferfleet.steps.context.survey import survey_fleet
+from inferfleet.steps.gateway.discovery import gateway_problems
+from inferfleet.steps.resolve.lockfile import lock_of
+from inferfleet.steps.resolve.models import model_pin
+from inferfleet.steps.resolve.servers import (
+    driver_of,
+    is_serving,
+    is_taken_over,
+    planned,
+    refuse,
+    serving,
+)
+
+
+def check(plan: HostPlan) -> None:
+    """Refuse the whole run if any host could not start what the fleet file asks of it."""
+    run = plan.run
+    run.once("check", lambda: refuse(run, _examine(run, _all_problems)))
+    serving(run)
+
+
+def report_problems() -> None:
+    """Survey every host that answers, and end the run with all that `check` would find."""
+    run = survey_fleet()
+    run.pursue("check")
+    run.report = run.report or "table"
+    run.once("report", lambda: run.problems.update(_examine(run, _all_problems)))
+
+
+def check_drivers(plan: HostPlan) -> None:
+    run = plan.run
+    run.once("check drivers", lambda: refuse(run, _examine(run, _driver_alone)))
+
+
+def _examine(run: Run, look: Callable[[HostPlan], Iterator[Problem]]) -> dict[str, list[Problem]]:
+    def examine(plan: HostPlan) -> list[Problem]:
+        try:
+            lock_of(run)
+        except Failure as failure:
+            return [Problem.of("lock", str(failure))]
+        return list(dict.fromkeys(look(plan)))
+
+    return dict(zip(run.plans, run.each(examine, run.plans.values()), strict=True))
+
+
+def _driver_alone(plan: HostPlan) -> Iterator[Problem]:
+    driver = driver_of(plan)
+    if not (driver and driver.wanted):
+        return
+    yield from install_problems(driver, plan.services)
+    yield from _key_problems(plan)
+    try:
+        with plan.run.file.at("groups", plan.group, "accelerator"):
+            driver.hardware()
+    except Failure as failure:
+        yield Problem.of("cards", str(failure))
+    if driver.needs_install and is_serving(plan):
+        cause = f"it is serving, and driver {driver.wanted} would stop that."
+        yield Problem("busy", cause, "Run serve, which changes it in the rollout, or stop first.")
+
+
+def _all_problems(plan: HostPlan) -> Iterator[Problem]:
+    # All else would be worked out as if the other fleet's service were this one's.
+    if found := list(plan.owned.clashes("serve")):
+        yield from found
+        return
+    if driver := driver_of(plan):
+        found += install_problems(driver, [*plan.services, *plan.dropped], is_taken_over(plan))
+        found += driver_problems(driver, is_taken_over(plan))
+        found += [*_key_problems(plan), *_driver_against_lock(plan)]
+    yield from found
+    for name, service in plan.services.items():
+        for error in port_problems(name, service, plan.seen, plan.dropped):
+            keys = ("services", name, *error.keys)
+            yield Problem.of("port", plan.run.file.document.message(keys, str(error)))
+    gateways = plan.run.once("gateway problems", lambda: list(gateway_problems(plan.run)))
+    yield from (problem for where, problem in gateways if where == plan.host.name)
+    host = planned(plan.run)[plan.host.name]
+    # Where the cause is known, the vendor tool's complaint adds nothing.
+    knows_why = any(one.is_error and one.check in ("driver", "secure boot") for one in found)
+    yield from (one for one in host.problems if not (knows_why and one.check == "cards"))
+    yield from (p for server in host.servers for p in confinement_problems(server.deployment))
+    yield from file_problems(plan.seen, [server.deployment for server in host.servers])
+    yield from _disk_problems(plan, host.servers)
+    for server in (server for server in host.servers if server.deployment.start_reason):
+        plan.owned.warn_of_replacing(server.name, "replaces")
+
+
+def _key_problems(plan: HostPlan) -> Iterator[Problem]:
+    mirror = plan.run.file.fleet.groups[plan.group].accelerator.repository
+    if mirror and mirror.key and mirror.key.folder and not mirror.key.path.is_file():
+        keys = ("groups", plan.group, "accelerator", "repository", "key")
+        cause = plan.run.file.document.message(keys, f"{mirror.key.path} is not a file.")
+        yield Problem("driver", cause, "Paths start at the fleet file.")
+
+
+def _driver_against_lock(plan: HostPlan) -> Iterator[Problem]:
+    lock, driver = lock_of(plan.run), driver_of(plan)
+    pin = lock and lock.drivers.get(plan.group)
+    if pin and not pin.asked and driver and driver.loaded and not agree(pin.version, driver.loaded):
+        cause = f"the host has driver {driver.loaded}, and the lock file has {pin.version}."
+        yield Problem("lock", cause, "Set accelerator.driver, or lock again.", is_error=False)
+
+
+def _disk_problems(plan: HostPlan, here: list[Server]) -> Iterator[Problem]:
+    """By the sizes that are known by now. Each transfer and installation looks again."""
+    items = {}
+    for server in here:
+        runtime = server.deployment.blueprint.environment.pin
+        for store, item in server.deployment.lacking:
+            if store == "models":
+                companion = server.deployment.blueprint.companion_called(item)
+                pin = model_pin(plan.run, server.service_name, companion)
+                items[store, item] = pin.files if pin and not pin.convert else []
+            elif runtime and store == "runtimes":
+                is_conda = (
+                    item == server.deployment.blueprint.environment.base or not runtime.python
+                )
+                items[store if is_conda else "packages", item] = (
+                    runtime.conda if is_conda else runtime.all_wheels
+                )
+    wanted = [
+        {"store": store, "item": item, "entries": [blob.model_dump() for blob in blobs]}
+        for (store, item), blobs in items.items()
+    ]
+    for disk in plan.agent.call("shortfalls", items=wanted) if wanted else ():
+        needed, free = (f"{disk[key] / 1e6:,.0f} MB" for key in ("needed", "free"))
+        cause = f"{disk['folder']} has {free} free, and needs {needed}."
+        yield Problem("disk", cause, "Make room there, or mount a larger disk on it.")

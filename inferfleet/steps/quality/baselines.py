@@ -1,0 +1,111 @@
+"""What a host's earlier release did under load, which the next one is held to."""
+
+import statistics
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from inferfleet.errors import Failure
+from inferfleet.fleet import Service
+from inferfleet.plan.host.survey import Checkpoint
+from inferfleet.plan.ids import content_id
+from inferfleet.plan.rollout.speed import Baseline, Summary, clean, reply_tokens
+from inferfleet.probe.llm.client import Dialect
+from inferfleet.probe.quality.flaws import Reading, pooled
+from inferfleet.probe.stats.summary import throughput
+from inferfleet.steps.quality.routes import answered, routes_to_try
+from inferfleet.steps.rpc.connection import LinkLost
+from inferfleet.steps.service.control import Slot
+
+
+def as_baseline(service: Service, attempts: Sequence[Summary]) -> dict[str, Any] | None:
+    """For a proof to keep. Nothing that was measured under other traffic counts."""
+    if not (rates := list(filter(None, map(throughput, clean(attempts))))):
+        return None
+    lengths = list(filter(None, map(reply_tokens, clean(attempts))))
+    return {
+        "workload": _workload_id(service),
+        "throughput": statistics.median(rates),
+        "reply_tokens": statistics.median(lengths) if lengths else None,
+    }
+
+
+def stored_baseline(service: Service, proof: Mapping[str, Any] | None) -> Baseline | None:
+    stored = proof and proof.get("baseline")
+    if not (proof and stored and stored["workload"] == _workload_id(service)):
+        return None
+    # A baseline that has no length of its own was as a rule the proof's benchmark.
+    is_same_load = "benchmark" in proof and proof["workload"] == service.load
+    length = reply_tokens(proof["benchmark"]) if is_same_load else service.load["output_tokens"]
+    return Baseline(proof["release"], stored["throughput"], stored.get("reply_tokens", length))
+
+
+def as_under_load(service: Service, readings: Sequence[Reading]) -> dict[str, Any]:
+    """For a proof to keep: the counts, and nothing of what was said."""
+    asked = {"workload": service.load, "request": service.request}
+    return {**pooled(readings), "examples": {}, **asked}
+
+
+def stored_under_load(service: Service, proof: Mapping[str, Any]) -> Reading | None:
+    stored = proof.get("under_load", {})
+    is_alike = (stored.get("workload"), stored.get("request")) == (service.load, service.request)
+    return pooled([stored]) if is_alike else None
+
+
+def is_comparable(service: Service, before: Checkpoint) -> bool:
+    """Whether the earlier release could be given the same workload at all."""
+    task = Dialect(**before.proof["dialect"]).task if before.proof else "generate"
+    has_as_many = len(before.manifest.get("ports", [])) == service.replicas
+    return has_as_many and task == service.task
+
+
+def measure_baseline(slot: Slot, before: Checkpoint, for_speed: bool = True) -> None:
+    """Measure the checkpoint's release, which runs, on the fleet file's workload.
+
+    Unless it is `for_speed`, the replies to a warm-up are enough.
+    """
+    service, proof = slot.plan.services[slot.name], before.proof
+    if not proof:
+        return
+    dialect = {**proof["dialect"], "extra": service.request}
+    request: dict[str, Any] = {"dialect": dialect, "load": service.load}
+    try:
+        with slot.plan.timed("baseline"):
+            loads = [slot.probe("warm_up", "warming up the old release", before, **request)]
+            if for_speed:
+                request |= {"words": loads[0]["prompt_words"], "proof": None}
+                doing = "measuring the old release"
+                loads.append(slot.probe("benchmark", doing, before, **request))
+    except LinkLost:
+        raise
+    except Failure as failure:
+        slot.log(f"cannot measure release {before.release}: {failure}")
+        return
+    if loads[-1]["failed"]:
+        return
+    readings = [reading for summary in loads for reading in summary["by_replica"]]
+    proof["under_load"] = as_under_load(service, readings)
+    if baseline := as_baseline(service, loads[1:]):
+        proof["baseline"] = baseline
+        slot.log(f"release {before.release} does {baseline['throughput']:,.1f} tokens/s now")
+    slot.call("store_proof", proof=proof)
+
+
+def find_routes(slot: Slot, before: Checkpoint) -> None:
+    """Ask the checkpoint's release, which runs, unless its proof says which routes it answers."""
+    if not (proof := before.proof) or "routes" in proof:
+        return
+    routes = routes_to_try(before.manifest["engine"], proof["dialect"])
+    request = {"dialect": proof["dialect"], "routes": routes, "required": []}
+    try:
+        errors = slot.probe("try_routes", "asking the old release", before, **request)
+    except LinkLost:
+        raise
+    except Failure as failure:
+        slot.log(f"cannot ask release {before.release}: {failure}")
+        return
+    proof["routes"] = answered(errors)
+    slot.call("store_proof", proof=proof)
+
+
+def _workload_id(service: Service) -> str:
+    return content_id([service.load, service.request, service.replicas])

@@ -1,0 +1,1 @@
+"""Resolves the fleet file to exact files and releases."""

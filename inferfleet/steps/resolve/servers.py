@@ -1,0 +1,234 @@
+"""Works out every host's servers at once, so that any fault is found before any change."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TypeVar
+
+from inferfleet.accelerators import ACCELERATORS, Hardware
+from inferfleet.artifacts.local import attachments
+from inferfleet.engines import ENGINES
+from inferfleet.errors import Failure, Problem
+from inferfleet.fleet import Accelerator
+from inferfleet.fleet.secrets import read_secrets
+from inferfleet.plan.host.drivers import Driver
+from inferfleet.plan.host.placement import Placing, place, uses_cards
+from inferfleet.plan.release.deployments import Deployment
+from inferfleet.plan.release.preview import hardware_of
+from inferfleet.plan.release.spec import Blueprint
+from inferfleet.plan.software.runtimes import plan_environment
+from inferfleet.plan.validate.checks import (
+    check_blueprint,
+    check_ports,
+    check_runtime,
+    check_sharing,
+    takes_over,
+)
+from inferfleet.plan.validate.toolchain import check_toolchain, toolchain_for
+from inferfleet.results.terminal.grouping import name_hosts
+from inferfleet.steps.context.run import HostPlan, Refusal, Run
+from inferfleet.steps.context.server import Server
+from inferfleet.steps.resolve.lockfile import accelerator_of, runtime_pin
+from inferfleet.steps.resolve.models import find_companions, find_model
+
+T = TypeVar("T")
+
+_ALL_MUST_ANSWER = "Every host must answer. Leave one out with --exclude HOST."
+_TOO_MANY_ABSENT = "More hosts are unreachable than rollout.max_unreachable allows."
+
+
+@dataclass
+class Planned:
+    """The servers that could be planned for a host, and what stood in the way of the others."""
+
+    servers: list[Server] = field(default_factory=list)
+    problems: list[Problem] = field(default_factory=list)
+
+
+def servers(plan: HostPlan) -> list[Server]:
+    """Those that the steps prepare for: the serving ones, unless `stage_instead` came first."""
+    run = plan.run
+    return run.once("servers", lambda: serving(run))[plan.host.name]
+
+
+def serving(run: Run) -> dict[str, list[Server]]:
+    return run.once("serving", lambda: _plan_fleet(run))
+
+
+def stage_instead(run: Run, step: str, find: Callable[[], dict[str, list[Server]]]) -> None:
+    """Have the staging steps prepare for the servers of a batch or of a trial."""
+    wanted = run.once(("servers", step), find)
+    if run.once("servers", lambda: wanted) is not wanted:
+        raise Refusal(f"Call {step} before the steps that stage, or they stage the wrong release.")
+
+
+def planned(run: Run) -> dict[str, Planned]:
+    return run.once("planned", lambda: {host: _plan_host(p) for host, p in run.plans.items()})
+
+
+def _plan_fleet(run: Run) -> dict[str, list[Server]]:
+    if not any(plan.services or plan.gateways or plan.dropped for plan in run.plans.values()):
+        raise Refusal("The fleet file gives these hosts no service.")
+    require_hosts(run)
+    refuse(run, {host: found.problems for host, found in planned(run).items()})
+    return {host: found.servers for host, found in planned(run).items()}
+
+
+def refuse(run: Run, problems: Mapping[str, Sequence[Problem]]) -> None:
+    """Show the warnings, and end the run if there is an error."""
+    for host, found in problems.items():
+        prefix = run.plans[host].host.print_prefix
+        # Those about a setting are the same on every host, and are shown once.
+        run.warn(
+            str(p) if p.check == "service" else f"{prefix}{p}" for p in found if not p.is_error
+        )
+        if errors := [str(problem) for problem in found if problem.is_error]:
+            run.plans[host].fail("\n".join(errors))
+    require_hosts(run)
+    if run.failures:
+        raise Refusal("")
+
+
+def require_hosts(run: Run) -> None:
+    """Refuse the run if more of a group are unreachable than any of its services allows."""
+    fleet, absent = run.file.fleet, [host for host in run.hosts if host not in run.plans]
+    for host in absent:
+        allowed = [service.rollout.max_unreachable for service in fleet.services_on(host).values()]
+        if sum(other in fleet.hosts[host].hosts for other in absent) > min(allowed, default=0):
+            raise Refusal(_ALL_MUST_ANSWER if not any(allowed) else _TOO_MANY_ABSENT)
+    if absent:
+        run.warn([f"Going on without {name_hosts(absent)}, as rollout.max_unreachable allows."])
+
+
+def _plan_host(plan: HostPlan) -> Planned:
+    run, found = plan.run, Planned()
+    try:
+        hardware = hardware_on(plan)
+    except Failure as failure:
+        found.problems.append(Problem.of("cards", str(failure)))
+        # So that the services' own problems come out in the same pass.
+        hardware = hardware_of(run.file, plan.group, {})
+    for name in plan.services:
+        try:
+            with run.file.at("services", name):
+                blueprint = _blueprint(plan, name, hardware)
+                with run.file.at("services"):
+                    check_sharing([*(one.deployment.blueprint for one in found.servers), blueprint])
+                server, warnings = _server(plan, name, blueprint)
+        except Failure as failure:
+            found.problems.append(Problem.of("service", str(failure)))
+        else:
+            found.servers.append(server)
+            found.problems += plan.owned.lookalike(name, server.deployment.release.id)
+            found.problems += [Problem.of("service", text, is_error=False) for text in warnings]
+    return found
+
+
+def replan(plan: HostPlan) -> None:
+    """Now that the host has its driver, go by the cards that it shows and not by a forecast."""
+    run = plan.run
+    for server in servers(plan) if run.serves else ():
+        with run.file.at("services", server.name):
+            hardware = hardware_on(plan)
+            with run.file.at("services"):
+                cards = _place(plan, hardware)[server.name]
+            blueprint = replace(server.deployment.blueprint, hardware=hardware, cards=cards)
+            server.become(server_of(plan, server.name, blueprint))
+
+
+def for_services(
+    run: Run, step: Callable[[HostPlan, str], T], names: Collection[str]
+) -> dict[str, list[T]]:
+    """Take `step` for each of the named services on each host, and refuse if any of them fails."""
+    if len(run.plans) < len(run.hosts):
+        raise Refusal(_ALL_MUST_ANSWER)
+    results: dict[str, list[T]] = {host: [] for host in run.plans}
+    for host, plan in run.plans.items():
+        for name in (name for name in plan.services if name in names):
+            try:
+                with run.file.at("services", name):
+                    results[host].append(step(plan, name))
+            except Failure as failure:
+                plan.fail(failure)
+    if run.failures:
+        raise Refusal("")
+    return results
+
+
+def driver_of(plan: HostPlan, accelerator: Accelerator | None = None) -> Driver | None:
+    accelerator = accelerator or accelerator_of(plan)
+    if not (vendor := ACCELERATORS[accelerator.kind].vendor):
+        return None
+    on_cards = (s for s in plan.services.values() if uses_cards(s, accelerator.kind))
+    return Driver(vendor, accelerator, plan.seen, any(s.runtime.image for s in on_cards))
+
+
+def is_serving(plan: HostPlan) -> bool:
+    """Or was, until a rollout that has yet to end stopped it."""
+    own = map(plan.seen.service, plan.services)
+    has_own = any(not seen.stopped or (seen.before and seen.before.running) for seen in own)
+    return has_own or bool(plan.dropped) or is_taken_over(plan)
+
+
+def is_taken_over(plan: HostPlan) -> bool:
+    return any(takes_over(one, plan.seen.service(name)) for name, one in plan.services.items())
+
+
+def _place(plan: HostPlan, hardware: Hardware) -> Placing:
+    """On the cards that are free once the rollout has stopped what is to go."""
+    held = plan.seen.held_cards
+    freed = {card for name in plan.dropped for cards in held.pop(name, ()) for card in cards}
+    busy = () if is_taken_over(plan) else tuple(set(hardware.busy) - freed)
+    return place(plan.services, replace(hardware, busy=busy), held)
+
+
+def hardware_on(plan: HostPlan) -> Hardware:
+    if not (driver := driver_of(plan)):
+        return hardware_of(plan.run.file, plan.group, plan.seen.machine)
+    with plan.run.file.at("groups", plan.group, "accelerator"):
+        return driver.hardware()
+
+
+def blueprint_of(plan: HostPlan, name: str, on_empty_host: bool = False) -> Blueprint:
+    """With `on_empty_host`, it gets the cards that it would get if nothing were running."""
+    return _blueprint(plan, name, hardware_on(plan), on_empty_host)
+
+
+def _blueprint(
+    plan: HostPlan, name: str, hardware: Hardware, on_empty_host: bool = False
+) -> Blueprint:
+    run, service, seen = plan.run, plan.services[name], plan.seen
+    check_runtime(service, seen)
+    with run.file.at("services"):
+        if on_empty_host:
+            placing = place(plan.services, replace(hardware, busy=()), held={})
+        else:
+            placing = _place(plan, hardware)
+    engine, pin = ENGINES[service.engine], runtime_pin(plan, name)
+    machine = seen.machine | {"images": seen.images}
+    environment = plan_environment(service, engine, machine, seen.queries.get(name), pin)
+    files = run.once(("files", name), lambda: attachments(service))
+    model, container = find_model(plan, name), seen.system.chosen_engine
+    parts = (name, service, hardware, environment, model, files, placing[name], container)
+    toolchain = toolchain_for(environment, seen.toolchains.get(name))
+    own = Blueprint(*parts, run.templates, find_companions(plan, name), toolchain)
+    # Equal hosts share one, and so what is worked out from it.
+    known: list[Blueprint] = run.once(("blueprints", name), list)
+    if own not in known:
+        known.append(own)
+    return known[known.index(own)]
+
+
+def server_of(plan: HostPlan, name: str, blueprint: Blueprint) -> Server:
+    server, warnings = _server(plan, name, blueprint)
+    plan.run.warn(warnings)
+    return server
+
+
+def _server(plan: HostPlan, name: str, blueprint: Blueprint) -> tuple[Server, list[str]]:
+    run, variable, driver = plan.run, blueprint.engine.key_variable, driver_of(plan)
+    secrets = run.once(("secrets", name), lambda: read_secrets(blueprint.service, variable))
+    doubts = [*check_blueprint(blueprint), *check_ports(blueprint, plan.seen, plan.dropped)]
+    doubts += check_toolchain(blueprint, plan.seen)
+    new_driver = driver.wanted if driver and driver.needs_install else None
+    deployment = Deployment(blueprint, secrets, plan.seen, new_driver)
+    return Server(plan, deployment), run.file.warnings(name, doubts)

@@ -1,0 +1,1 @@
+"""The controller's end of the connection to an agent or a worker."""

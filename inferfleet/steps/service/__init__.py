@@ -1,0 +1,1 @@
+"""Acts on one service: drain, stop, remove, status, logs."""

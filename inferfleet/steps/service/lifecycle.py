@@ -1,0 +1,88 @@
+"""The steps of stop and remove, and the one that requires a fleet to be serving."""
+
+from functools import partial
+
+from pyinfra import logger
+from pyinfra.api.operation import OperationMeta
+
+from inferfleet.plan.host.ownership import describe
+from inferfleet.steps.context.operations import Change, apply
+from inferfleet.steps.context.run import HostPlan
+
+
+def require_serving(plan: HostPlan) -> None:
+    """Make the run fail unless each of the host's services answers, with a proved release."""
+    plan.run.pursue("report status")
+    states = {name: plan.standing(name).state for name in plan.services}
+    states |= {name: "another fleet's" for name in states if plan.owned.other_owner(name)}
+    if wrong := [f"{name} is {state}" for name, state in states.items() if state != "serving"]:
+        plan.fail(", ".join(wrong) + ".")
+
+
+def adopt(plan: HostPlan) -> None:
+    """Have the host record what the fleet has adopted. Any other change does that too."""
+    run = plan.run
+    # A gateway's host that --limit has left out gets no operation, so the first host sees to it.
+    outsiders = run.outsiders if plan is next(iter(run.plans.values())) else []
+    changes = []
+    for place in (plan, *outsiders):
+        services, gateways = place.owned.adoptions
+        if names := [*services, *(f"the gateway of {name}" for name in gateways)]:
+            text = f"adopt {', '.join(names)} into {describe(run.origin)}"
+            changes.append(Change(text, place.agent.lock))
+    if changes:
+        apply(plan, "Adopt", changes)
+
+
+def stop(plan: HostPlan) -> OperationMeta:
+    """Stop this fleet's services, and keep them from starting at boot."""
+    plan.run.pursue("stop")
+    changes = [_stopping(plan, name) for name in _our_services(plan, "stops")]
+    up = [name for name in plan.owned.gateways if plan.seen.gateways[name].enabled]
+    return apply(plan, "Stop services", _ending_gateways(plan, "stop", up) + changes)
+
+
+def remove(plan: HostPlan) -> OperationMeta:
+    """Remove this fleet's services and, unless another fleet's remain, all that they share."""
+    plan.run.pursue("remove")
+    ours, gateways = _our_services(plan, "removes"), plan.owned.gateways
+    changes = _ending_gateways(plan, "remove", gateways) + [
+        Change(f"remove {name}", partial(_end, plan, "remove", name, "removed")) for name in ours
+    ]
+    is_all = (len(ours), len(gateways)) == (len(plan.seen.services), len(plan.seen.gateways))
+    if plan.seen.installed and is_all:
+        uninstall = partial(plan.agent.call, "uninstall")
+        changes.append(Change(f"delete {plan.seen.root}, with its runtimes and models", uninstall))
+    return apply(plan, "Remove services", changes)
+
+
+def _stopping(plan: HostPlan, name: str) -> Change:
+    """Whatever the survey says: a damaged file can hide a running engine from it."""
+    seen = plan.seen.service(name)
+    # A batch's job may be at work, or have a service paused, while its engine is not up.
+    if seen.stopped and not seen.is_batch:
+        return Change(f"see that {name} is stopped", partial(plan.agent.call, "stop", name=name))
+    return Change(f"stop {name}", partial(_end, plan, "stop", name, "stopped"))
+
+
+def _our_services(plan: HostPlan, verb: str) -> list[str]:
+    """Those that the fleet file names, and those that it named when they were deployed."""
+    ours = plan.owned.services
+    for name, seen in plan.seen.services.items():
+        if name in ours:
+            plan.owned.warn_of_replacing(name, verb)
+        else:
+            owner = describe(seen.fleet).removeprefix("the fleet file ")
+            logger.warning(f"{plan.host.print_prefix}Leaving {name}, which is from {owner}")
+    return ours
+
+
+def _ending_gateways(plan: HostPlan, verb: str, names: list[str]) -> list[Change]:
+    end = partial(plan.agent.call, f"{verb}_gateway")
+    return [Change(f"{verb} the gateway of {name}", partial(end, name=name)) for name in names]
+
+
+def _end(plan: HostPlan, verb: str, name: str, state: str) -> None:
+    plan.agent.call(verb, name=name)
+    plan.standing(name).state = state
+    plan.agent.call("note", name=name, event=state, release=plan.standing(name).release)

@@ -1,0 +1,188 @@
+"""The steps of status and history. They take no lock and change nothing."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from inferfleet.errors import Failure, SettingError
+from inferfleet.fleet.secrets import read_secrets
+from inferfleet.plan.host.survey import SeenGateway, SeenReplica, SeenService
+from inferfleet.plan.release.deployments import Deployment
+from inferfleet.plan.release.drift import Drift, file_drift, host_drift
+from inferfleet.probe.stats.summary import throughput
+from inferfleet.results.terminal.status import GatewayStatus, ReplicaStatus, Status
+from inferfleet.steps.context.run import HostPlan, Run
+from inferfleet.steps.context.survey import survey_fleet
+from inferfleet.steps.deadline import Overdue, deadline
+from inferfleet.steps.driver.upgrade import loaded_driver
+from inferfleet.steps.gateway.discovery import door_of, dropped_gateways
+from inferfleet.steps.resolve.servers import blueprint_of, driver_of
+
+
+def report_status() -> None:
+    """Ask every replica for a real answer, look for drift, and end the run with a table of both."""
+    if run := Run.current:
+        deadline.begin(run.data.get("timeout"), len(run.hosts))
+    run = survey_fleet()
+    run.pursue("report status")
+    run.once("status", lambda: _gather(run))
+
+
+def report_history() -> None:
+    """End the run with what each host remembers of who has deployed what."""
+    run = survey_fleet()
+    run.pursue("report history")
+    run.once("history", lambda: run.each(_fetch_history, run.plans.values()))
+
+
+def _fetch_history(plan: HostPlan) -> None:
+    try:
+        entries = plan.agent.call("read_history")
+    except Failure as failure:
+        plan.fail(failure)
+    else:
+        plan.run.history += [{"host": plan.host.name, **entry} for entry in entries]
+
+
+def _gather(run: Run) -> None:
+    found = run.each(_examine, run.plans.values())
+    replicas = [row for rows, _ in found for row in rows]
+    run.status = Status(replicas, [row for _, rows in found for row in rows])
+
+
+def _examine(plan: HostPlan) -> tuple[list[ReplicaStatus], list[GatewayStatus]]:
+    try:
+        entries = plan.agent.call("read_history") if plan.seen.services else []
+        names = dict.fromkeys([*plan.services, *plan.seen.services])
+        # All at once, or each service that hangs would use up the others' time.
+        work: list[Callable[[], Iterator[Any]]] = [
+            partial(_gateways, plan),
+            *(partial(_replicas, plan, n, entries) for n in names),
+        ]
+        gateways, *services = plan.run.each(lambda rows: list(rows()), work)
+        return [row for rows in services for row in rows], gateways
+    except Failure as failure:
+        plan.fail(failure)
+        return [], []
+
+
+def _replicas(plan: HostPlan, name: str, entries: list[dict[str, Any]]) -> Iterator[ReplicaStatus]:
+    seen, is_wanted = plan.seen.service(name), name in plan.services
+    other_fleet = plan.owned.other_owner(name)
+    proof, drift = seen.proof or seen.passed, list[Drift]()
+    can_ask = is_wanted and not other_fleet and any(replica.answers for replica in seen.replicas)
+    with plan.run.meanwhile(lambda: drift.extend(_drift_in_time(plan, name))):
+        replies = _ask(plan, name, proof) if proof and can_ask else []
+    events = (one for one in reversed(entries) if one.get("service") == name)
+    common: dict[str, Any] = {
+        "host": plan.host.name,
+        "service": name,
+        "is_wanted": is_wanted,
+        "release": seen.current,
+        "previous": seen.previous,
+        "drift": drift,
+        "last_event": next(events, None),
+        "deploying": plan.seen.deploying,
+        "other_fleet": other_fleet,
+    }
+    if not seen.replicas:
+        yield ReplicaStatus(replica=None, state=seen.state, **common)
+    figures = (seen.proof or {}).get("benchmark")
+    for index, replica in enumerate(seen.replicas):
+        reply = replies[index] if replica.answers and index < len(replies) else {}
+        yield ReplicaStatus(
+            replica=index,
+            state="failing" if "error" in reply else _state(seen, replica),
+            uptime_seconds=replica.uptime and round(replica.uptime),
+            restarts=replica.restarts,
+            host_throughput=throughput(figures) if figures else None,
+            **reply,
+            **common,
+        )
+
+
+def _ask(plan: HostPlan, name: str, proof: dict[str, Any]) -> list[dict[str, Any]]:
+    try:
+        return list(plan.agent.call("real_answers", name=name, proof=proof))
+    except Overdue as overdue:
+        return [{"error": f"its answer {overdue}"}] * len(plan.seen.service(name).replicas)
+
+
+def _state(seen: SeenService, replica: SeenReplica) -> str:
+    """One replica's, which need not be that of the others."""
+    return seen.state if seen.stopped else seen.model_copy(update={"replicas": [replica]}).state
+
+
+def _drift_in_time(plan: HostPlan, name: str) -> list[Drift]:
+    """Working out the fleet file's release may ask a hub, or hash a model."""
+    found: list[Drift] = []
+    try:
+        with deadline.limit():
+            found.extend(_drift(plan, name))
+    except Overdue as overdue:
+        found.append(Drift("unknown", f"comparing it with the fleet file {overdue}"))
+    return found
+
+
+def _drift(plan: HostPlan, name: str) -> Iterator[Drift]:
+    seen = plan.seen.service(name)
+    if plan.owned.other_owner(name):
+        return
+    if name in plan.dropped:
+        cards = ", ".join(str(card) for replica in seen.cards for card in replica)
+        holds = f"holds card {cards}" if cards else "runs"
+        yield Drift("dropped", f"it has left the fleet file, and still {holds}")
+    if name in plan.services and not seen.current:
+        yield from (Drift("files", fault) for fault in seen.damage)
+    if name not in plan.services or not seen.current:
+        return
+    if seen.before and not plan.seen.deploying:
+        yield Drift("rollout", f"a {seen.before.kind} was cut short. Run it again, or rollback")
+    yield from host_drift(seen, loaded_driver(plan), plan.seen.supervisor == "systemd")
+    try:
+        with plan.run.file.at("services", name):
+            # A batch has its cards for now.
+            blueprint = blueprint_of(plan, name, on_empty_host=bool(seen.paused_by))
+            driver = driver_of(plan)
+    except Failure as failure:
+        yield Drift("unknown", f"it cannot be compared with the fleet file: {failure}")
+        return
+    secrets = None
+    # A cron job need not have them.
+    with suppress(SettingError):
+        secrets = read_secrets(blueprint.service, blueprint.engine.key_variable)
+    new_driver = driver.wanted if driver and driver.needs_install else None
+    wanted = Deployment(blueprint, secrets or {}, plan.seen, new_driver)
+    yield from file_drift(wanted, knows_secrets=secrets is not None)
+
+
+def _gateways(plan: HostPlan) -> Iterator[GatewayStatus]:
+    return (_gateway(plan, name) for name in (*plan.gateways, *dropped_gateways(plan)))
+
+
+def _gateway(plan: HostPlan, name: str) -> GatewayStatus:
+    seen = plan.seen.gateways.get(name) or SeenGateway()
+    up = sum(status.startswith("UP") for status in seen.servers.values())
+    state = "serving" if 0 < up == len(seen.servers) else "degraded" if up else "no replicas"
+    if not seen.running:
+        state = "down" if seen.enabled else "stopped" if seen.record else "not installed"
+    is_wanted = name in plan.gateways
+    row = GatewayStatus(plan.host.name, name, is_wanted, state, up, len(seen.servers))
+    if owner := plan.owned.other_gateway_owner(name):
+        return replace(row, other_fleet=owner)
+    try:
+        faults = _gateway_faults(plan.run, name) if is_wanted else ["it has left the fleet file"]
+    except Overdue as overdue:
+        faults = [f"comparing it with the fleet file {overdue}"]
+    return replace(row, drift=[Drift("gateway", fault) for fault in faults if seen.running])
+
+
+def _gateway_faults(run: Run, name: str) -> list[str]:
+    try:
+        door = door_of(run, name, follows_file=True)
+    except Failure:
+        # Most likely for lack of its secrets, without which the rest can still be compared.
+        door = door_of(run, name, follows_file=False)
+    return door.faults if door else []

@@ -1,0 +1,168 @@
+"""The step of `bench`: measures what is running, on all hosts at once."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from pyinfra.api.operation import OperationMeta
+
+from inferfleet.artifacts.local import attachments
+from inferfleet.engines import ENGINES
+from inferfleet.engines.settings import plain_env
+from inferfleet.errors import Failure
+from inferfleet.fleet import Service
+from inferfleet.fleet.inputs.samples import Samples
+from inferfleet.plan.workloads.benches import bench_dialect, bench_plan, rig_settings, samples_of
+from inferfleet.probe.llm.client import Dialect
+from inferfleet.steps.context.jobs import run_job
+from inferfleet.steps.context.operations import announce, together
+from inferfleet.steps.context.run import HostPlan, Refusal, Run
+from inferfleet.steps.install.transfer import send_files
+from inferfleet.steps.rpc.connection import LinkLost, Payload
+from inferfleet.steps.service.evidence import bring_evidence
+
+
+def run_bench(plan: HostPlan) -> OperationMeta:
+    """Measure each service as its `workload` and `bench` say, and fetch the results."""
+    run = plan.run
+    run.pursue("benchmark")
+    run.once("bench inputs", partial(_read_inputs, run))
+    announce(plan, [f"put load on {name}, to measure it" for name in plan.services])
+    return together(plan, "Benchmark", lambda: run.each(_bench_host, run.plans.values()))
+
+
+def user_samples(run: Run, name: str) -> Samples | None:
+    def read() -> Samples | None:
+        with run.file.at("services", name):
+            samples = samples_of(run.file.fleet.services[name])
+        run.warn(samples.notes if samples else ())
+        return samples
+
+    return run.once(("samples", name), read)
+
+
+@dataclass(frozen=True)
+class Measuring:
+    """A service that runs, or a trial of one, and how it is to be measured."""
+
+    plan: HostPlan
+    name: str
+    service: Service
+    samples: Samples | None
+    restarts: list[int]
+    # Its proof, or what there is of one: the release, the dialect and any caveats.
+    proof: Mapping[str, Any]
+
+    def benchmark(self, **changes: Any) -> dict[str, Any]:
+        """With our own client. `changes` are to the plan that the service has."""
+        about, prompts = {}, ""
+        if self.samples:
+            chat = bench_dialect(self.service, self.proof["dialect"])["chat"]
+            sent = self.samples.as_sent(chat, self.service.load["output_tokens"])
+            caveats = [*self.proof.get("caveats", []), *sent.notes]
+            about = {"prompts": sent.identity, "caveats": caveats}
+            prompts = json.dumps({"samples": sent.samples})
+            self.plan.run.warn(sent.notes)
+        self._begin(prompts)
+        return self._run("bench", about, plan=bench_plan(self.service) | changes)
+
+    def own_command(self) -> dict[str, Any]:
+        bench = self.service.bench
+        self._begin("")
+        files = attachments(self.service, for_bench=True)
+        send_files(self.plan, "put_harness", "bench.files", files, name=self.name)
+        about = {"command": {"argv": bench.command, "collect": bench.collect}}
+        return self._run("harness", about, env=plain_env({}, self.service), timeout=bench.timeout)
+
+    def _begin(self, prompts: str) -> None:
+        payload = Payload(len(prompts), [prompts.encode()])
+        self.plan.agent.call("begin_bench", payload, name=self.name)
+
+    def _run(self, task: str, about: dict[str, Any], **arguments: Any) -> dict[str, Any]:
+        plan, service = self.plan, self.service
+        engine = plan.standing(self.name).manifest.get("engine")
+        kind = plan.run.file.fleet.groups[plan.group].accelerator.kind
+        record = {
+            "run": plan.run.id,
+            **{key: self.proof[key] for key in ("release", "caveats") if key in self.proof},
+            "dialect": bench_dialect(service, self.proof["dialect"]),
+            "workload": service.load,
+            **about,
+        }
+        job = {
+            "task": task,
+            "arguments": {"record": record, **rig_settings(service, kind, engine), **arguments},
+            "restarts": self.restarts,
+            "timeout": service.rollout.ready_timeout,
+            "failures": ENGINES.get(engine or "", ENGINES[service.engine]).failures,
+        }
+        with plan.timed("benchmark"):
+            return dict(run_job(plan, self.name, "measuring", **job))
+
+
+def require_no_failures(record: Mapping[str, Any]) -> None:
+    if (figures := record.get("benchmark", {})).get("failed"):
+        commonest = next(iter(figures["error_counts"]))
+        raise Failure(
+            f"{figures['failed']} of {figures['num_prompts']} requests failed: {commonest}"
+        )
+
+
+def _read_inputs(run: Run) -> None:
+    """So that a fault in one is found before any host gets load."""
+    names = dict.fromkeys(name for plan in run.plans.values() for name in plan.services)
+    if not names:
+        raise Refusal("The fleet file gives these hosts no service." * (not run.failures))
+    try:
+        for name in names:
+            user_samples(run, name)
+            with run.file.at("services", name):
+                attachments(run.file.fleet.services[name], for_bench=True)
+    except Failure as failure:
+        raise Refusal(str(failure)) from None
+
+
+def _bench_host(plan: HostPlan) -> None:
+    """One service after another, so that none is measured while another has load."""
+    plan.run.worth_recording = True
+    for name in plan.services:
+        standing = plan.standing(name)
+        standing.proof, standing.results = {}, None
+        try:
+            _bench(plan, name)
+        except LinkLost as lost:
+            standing.state = "unreachable"
+            plan.fail(f"{lost} The benchmark goes on there: fetch it with collect.")
+            return
+        except Failure as failure:
+            plan.fail(f"{name}: {failure}")
+
+
+def _bench(plan: HostPlan, name: str) -> None:
+    seen, service, standing = plan.seen.service(name), plan.services[name], plan.standing(name)
+    proof = seen.proof or seen.passed
+    if not (proof and seen.answers):
+        raise Failure(f"it is {seen.state}, so there is nothing to measure. Run serve first.")
+    if Dialect(**proof["dialect"]).task != service.task:
+        raise Failure(f"what runs here is not for task {service.task}. Run serve first.")
+    plan.agent.lock()
+    plan.agent.persevere()
+    measuring = Measuring(plan, name, service, user_samples(plan.run, name), seen.restarts, proof)
+    try:
+        with plan.run.file.at("services", name):
+            record = measuring.own_command() if service.bench.command else measuring.benchmark()
+    except LinkLost:
+        raise
+    except Failure:
+        standing.state = "failed"
+        with suppress(Failure):
+            record = plan.agent.call("measurements", name=name)["bench"]
+            standing.proof = record if record.get("run") == plan.run.id else {}
+            bring_evidence(plan, name, bench=bool(standing.proof))
+        raise
+    standing.proof = record
+    bring_evidence(plan, name, bench=True)
+    require_no_failures(record)

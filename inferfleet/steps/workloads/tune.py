@@ -1,0 +1,197 @@
+"""The steps of `tune`: spreads the candidates over a group's hosts, and confirms the best."""
+
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import partial
+
+from pyinfra.api import State
+from pyinfra.api.operation import OperationMeta
+
+from inferfleet.errors import Failure, SettingError
+from inferfleet.plan.workloads.tuning import Candidate, candidates
+from inferfleet.results.analysis.tuning import Trial, Tuning
+from inferfleet.steps.context.operations import announce, call_off_after_failure, together
+from inferfleet.steps.context.run import HostPlan, Refusal, Run
+from inferfleet.steps.context.server import Server
+from inferfleet.steps.resolve.servers import blueprint_of, driver_of, for_services, stage_instead
+from inferfleet.steps.rpc.connection import LinkLost
+from inferfleet.steps.workloads.bench import user_samples
+from inferfleet.steps.workloads.tune_host import Loan
+
+# Enough to rank by. The winner is then measured with all of bench.repeats.
+SCREENING_REPEATS = 2
+# Where the best candidate fails when it is started again, the next best gets its turn.
+MAX_FINALISTS = 3
+
+
+@dataclass(eq=False)
+class _Job:
+    """One service's tuning, over all of its hosts."""
+
+    tuning: Tuning
+    loans: list[Loan]
+    waiting: deque[Candidate] = field(default_factory=deque)
+    judge: Loan | None = None
+
+
+def check_tuning(plan: HostPlan) -> None:
+    """Plan each service that has a `tune`, so that the staging steps prepare for that."""
+    run = plan.run
+    run.pursue("tune")
+
+    def trial_servers() -> dict[str, list[Server]]:
+        loans = [loan for job in _jobs(run) for loan in job.loans]
+        return {
+            host: [loan.server(Candidate()) for loan in loans if loan.plan is other]
+            for host, other in run.plans.items()
+        }
+
+    stage_instead(run, "check_tuning", trial_servers)
+
+
+def tune(plan: HostPlan) -> OperationMeta:
+    """Try the candidates, say which is best, and leave the hosts running what they ran."""
+    check_tuning(plan)
+    run, jobs = plan.run, _jobs(plan.run)
+    for job in jobs:
+        for loan in (loan for loan in job.loans if loan.plan is plan):
+            pausing = f", stopping {loan.name} meanwhile" * loan.pauses
+            announce(plan, [f"try its share of {len(job.waiting)} candidates{pausing}"])
+    return together(plan, "Tune", partial(_drive, run, jobs, plan.host.state))
+
+
+def _jobs(run: Run) -> list[_Job]:
+    return run.once("tunings", lambda: _plan(run))
+
+
+def _plan(run: Run) -> list[_Job]:
+    names = [name for name, service in run.file.fleet.services.items() if service.tune]
+    by_name = {name: for_services(run, _loan, [name]) for name in names}
+    loans = ([loan for some in by_host.values() for loan in some] for by_host in by_name.values())
+    if not (jobs := [_plan_job(run, some) for some in loans if some]):
+        raise Refusal("No service on these hosts has a tune. Add tune: {args: {FLAG: [A, B]}}.")
+    return jobs
+
+
+def _loan(plan: HostPlan, name: str) -> Loan:
+    service, own = plan.services[name], plan.seen.service(name)
+    if (driver := driver_of(plan)) and driver.needs_install:
+        raise Failure(f"it does not have driver {driver.wanted}. Run drivers or serve first.")
+    seen = plan.seen.services.items()
+    if busy := [other for other, one in seen if one.state == "batch running"]:
+        raise Failure(f"{busy[0]} is running. Wait until it has ended.")
+    if own.before:
+        raise Failure(f"a {own.before.kind} of {name} was cut short. Run it again, or rollback.")
+    serving = [other for other, one in seen if not (one.stopped or one.is_batch)]
+    if serving and not (service.tune and service.tune.take_hosts):
+        raise SettingError(
+            f'the host is serving "{serving[0]}". Leave it out with --exclude, or set take_hosts: '
+            f"true to stop {name} for the trials and bring it back.",
+            "tune",
+        )
+    loan = Loan(plan, blueprint_of(plan, name, on_empty_host=True))
+    loan.server(Candidate())
+    candidates(service)
+    user_samples(plan.run, name)
+    return loan
+
+
+def _plan_job(run: Run, loans: list[Loan]) -> _Job:
+    """What does not fit the first host is dropped here, with nothing started."""
+    first = loans[0]
+    job = _Job(Tuning(first.name), loans)
+    releases = {first.server(Candidate()).deployment.release.id}
+    for candidate in candidates(first.current.service):
+        try:
+            release = first.server(candidate).deployment.release.id
+        except SettingError as error:
+            job.tuning.trials.append(Trial(candidate).drop("fit", str(error)))
+            continue
+        # Two spellings of one launch need one trial.
+        job.waiting += [candidate] * (release not in releases)
+        releases.add(release)
+    if not job.waiting:
+        why = "".join(f"\n  {one.candidate}: {one.outcome}" for one in job.tuning.trials[:10])
+        raise Refusal(f"{first.name} has no candidate but its current settings.{why}")
+    if run.dry or run.will_prompt:
+        for trial in job.tuning.trials:
+            run.say(f"{first.name}: {trial.candidate}: {trial.outcome}")
+    # A host that got no candidate would be stopped for nothing.
+    del loans[len(job.waiting) :]
+    return job
+
+
+def _drive(run: Run, jobs: list[_Job], state: State) -> None:
+    run.worth_recording = True
+    if call_off_after_failure(run, state):
+        return
+    for job in jobs:
+        run.tunings.append(job.tuning)
+        run.each(partial(_screen, job), job.loans)
+        # What a host that failed was trying goes to one that is left.
+        while job.waiting and (able := [loan for loan in job.loans if _is_able(loan)]):
+            _work_off(job, able[0])
+        run.each(partial(_finish, job), job.loans)
+        if not job.tuning.confirmation and not run.failures:
+            # Only the best few are tried again, so the table may still show some that passed.
+            what = "was confirmed" if job.tuning.ranking() else "has passed"
+            run.verdicts.append(f"No candidate for {job.tuning.service} {what}.")
+
+
+def _is_able(loan: Loan) -> bool:
+    return loan.is_open and loan.plan.host.name not in loan.plan.run.failures
+
+
+@contextmanager
+def _failing_the_host(loan: Loan) -> Iterator[None]:
+    try:
+        yield
+    except LinkLost as lost:
+        loan.is_open = False
+        loan.plan.fail(f"{lost} The host ends its trial by itself, and starts what was paused.")
+    except Failure as failure:
+        loan.plan.fail(f"{loan.name}: {failure}")
+
+
+def _screen(job: _Job, loan: Loan) -> None:
+    """Hosts differ, so each first measures the current settings, to hold its candidates to."""
+    with _failing_the_host(loan):
+        loan.open()
+        job.tuning.trials.append(loan.run(Candidate(), SCREENING_REPEATS))
+    _work_off(job, loan)
+
+
+def _work_off(job: _Job, loan: Loan) -> None:
+    while job.waiting and _is_able(loan):
+        candidate, trial = job.waiting.popleft(), None
+        with _failing_the_host(loan):
+            job.tuning.trials.append(trial := loan.run(candidate, SCREENING_REPEATS))
+        job.waiting += [candidate] * (trial is None)
+
+
+def _finish(job: _Job, loan: Loan) -> None:
+    """The first host that is still well confirms, and the others are given back meanwhile."""
+    if job.judge is None and _is_able(loan):
+        job.judge = loan
+        with _failing_the_host(loan):
+            _confirm(job.tuning, loan)
+    with _failing_the_host(loan):
+        try:
+            loan.close()
+        except LinkLost:
+            raise
+        except Failure as failure:
+            loan.plan.run.failures.pop(loan.plan.host.name, None)
+            raise Failure(f"it did not come back: {failure}") from None
+
+
+def _confirm(tuning: Tuning, loan: Loan) -> None:
+    """Measured afresh, as the best of many noisy figures flatters its candidate."""
+    repeats = max(loan.current.service.bench.repeats, SCREENING_REPEATS)
+    for finalist in tuning.ranking()[:MAX_FINALISTS]:
+        if (winner := loan.run(finalist.candidate, repeats)).figures:
+            tuning.confirmation = (loan.run(Candidate(), repeats), winner)
+            return
+        finalist.drop(winner.gate or "start", f"when it was tried again: {winner.reason}")

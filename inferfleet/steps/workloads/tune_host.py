@@ -1,0 +1,148 @@
+"""A host that `tune` has borrowed: it runs one candidate at a time, and is then given back."""
+
+import math
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any
+
+from inferfleet.errors import SettingError
+from inferfleet.plan.host.survey import Checkpoint
+from inferfleet.plan.release.spec import Blueprint
+from inferfleet.plan.workloads.tuning import Candidate, trial_of
+from inferfleet.probe.layout import TUNE_SUFFIX
+from inferfleet.probe.stats.summary import holds
+from inferfleet.results.analysis.figures import sustained_rate
+from inferfleet.results.analysis.tuning import Trial
+from inferfleet.results.storage.folder import RESULTS
+from inferfleet.results.storage.receiver import Receiver
+from inferfleet.steps.context.gate_failure import GateFailure, gate
+from inferfleet.steps.context.jobs import run_job
+from inferfleet.steps.context.run import HostPlan
+from inferfleet.steps.context.server import Server
+from inferfleet.steps.deploy.start import await_ready, start_order
+from inferfleet.steps.install.staging import try_runtime, write_release
+from inferfleet.steps.quality.gates import check_after_load, check_answers, judge_load
+from inferfleet.steps.resolve.servers import server_of
+from inferfleet.steps.service.control import Slot
+from inferfleet.steps.service.evidence import fetch
+from inferfleet.steps.workloads.bench import Measuring, user_samples
+
+
+@dataclass(eq=False)
+class Loan:
+    plan: HostPlan
+    # The service as the fleet file has it, on this host.
+    current: Blueprint
+    is_open: bool = False
+    # What the current settings have said, against which a candidate's output is held.
+    _reference: Checkpoint | None = None
+    _trials: int = field(default=0, init=False)
+
+    @property
+    def name(self) -> str:
+        return self.current.name
+
+    @property
+    def pauses(self) -> bool:
+        return not self.plan.seen.service(self.name).stopped
+
+    @property
+    def slot(self) -> Slot:
+        return Slot(self.plan, self.name + TUNE_SUFFIX)
+
+    def server(self, candidate: Candidate) -> Server:
+        """Raises SettingError if it does not fit."""
+        blueprint = trial_of(self.current, candidate, self.plan.services, self.plan.seen)
+        return server_of(self.plan, self.name, blueprint)
+
+    def open(self) -> None:
+        self.plan.agent.lock()
+        self.plan.agent.persevere()
+        self.slot.call("borrow")
+        self.is_open = True
+        if (server := self.server(Candidate())).deployment.has_new_runtime:
+            write_release(server)
+            try_runtime(server)
+        if self.pauses:
+            self.plan.host.log(f"pausing {self.name}")
+            self.slot.call("pause_for", service=self.name)
+
+    def run(self, candidate: Candidate, repeats: int) -> Trial:
+        """What is the candidate's fault is in the trial. What is the host's is raised."""
+        trial = Trial(candidate, host := self.plan.host.name)
+        try:
+            server = self.server(candidate)
+        except SettingError as error:
+            return trial.drop("fit", str(error))
+        self.plan.host.log(f"trying {candidate}")
+        self._make_room(server)
+        try:
+            trial.figures = self._measure(server, candidate, repeats)
+        except GateFailure as failure:
+            trial.drop(failure.gate, str(failure))
+        self._trials += 1
+        folder = RESULTS / self.plan.run.id / host / server.name / f"trial-{self._trials}"
+        trial.folder = folder
+        fetch(self.plan, server.name, Receiver(folder), proof=None, bench=bool(trial.figures))
+        self.plan.host.log(f"{candidate}: {trial.outcome}")
+        return trial
+
+    def close(self) -> None:
+        """If this does not get through, the host does the same by itself."""
+        if not self.is_open:
+            return
+        self.is_open, seen = False, self.plan.seen.service(self.name)
+        self.slot.halt()
+        with suppress(GateFailure):
+            if self.pauses and not all(one["running"] for one in self._replicas()):
+                self.slot.await_room(seen.manifest)
+        self.slot.call("give_back")
+        if self.pauses and seen.proof:
+            job = {
+                "task": "verify",
+                "arguments": {"proof": seen.proof},
+                "restarts": [one["restarts"] for one in self._replicas()],
+                "timeout": seen.proof.get("ready_timeout", 3600),
+                "failures": self.current.engine.failures,
+            }
+            run_job(self.plan, self.name, "coming back", **job)
+            self.plan.host.log(f"{self.name} is back")
+
+    def _replicas(self) -> list[dict[str, Any]]:
+        return list(self.plan.agent.call("replica_states", name=self.name))
+
+    def _make_room(self, server: Server) -> None:
+        write_release(server)
+        self.slot.halt()
+        self.slot.await_room(server.deployment.blueprint.manifest())
+
+    def _measure(self, server: Server, candidate: Candidate, repeats: int) -> dict[str, Any]:
+        service, manifest = server.service, server.deployment.blueprint.manifest()
+        server.restarts, server.before = [0] * service.replicas, self._reference
+        server.proof["release"] = release = server.deployment.release.id
+        # The survey does not know which candidate ran last.
+        order: dict[str, Any] = start_order(server) | {"is_staged": True}
+        with gate("start"):
+            self.plan.agent.call("switch", **order)
+        await_ready(server)
+        check_answers(server)
+        if not candidate.settings:
+            facts = {"manifest": manifest, "proof": server.proof, "state": {}}
+            self._reference = Checkpoint(
+                current=release, release=release, has_same_secrets=True, **facts
+            )
+        samples = user_samples(self.plan.run, self.name)
+        measuring = Measuring(
+            self.plan, server.name, service, samples, server.restarts, server.proof
+        )
+        with gate("requests"), self.plan.run.file.at("services", self.name):
+            record = measuring.benchmark(sweep=[], repeats=repeats)
+            figures: dict[str, Any] = record["benchmark"]
+            judge_load(server, "benchmark", figures, record["by_replica"])
+        check_after_load(server)
+        rate = sustained_rate(figures) if service.workload.scenario == "server" else math.inf
+        if rate is None:
+            raise GateFailure("rate", f"{figures['warnings'][-1]}.")
+        if not rate or holds(figures, service.workload.limits.given) is False:
+            raise GateFailure("latency", "it does not hold the latency limits.")
+        return figures
