@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchmarks.clients import ENV, Order, ours, vllm_bench
+from benchmarks.clients import ENV, PackageChanges, ours, vllm_bench
 from benchmarks.engine import serving
 
 TOLERANCE = 0.05
@@ -48,7 +48,9 @@ def main() -> None:
         for streams, requests in LOADS:
             # With one seed, its later runs would measure the prefix cache.
             seeds = range(streams * runs, (streams + 1) * runs)
-            orders = [Order(url, "smol", *lengths, streams, requests, seed) for seed in seeds]
+            orders = [
+                PackageChanges(url, "smol", *lengths, streams, requests, seed) for seed in seeds
+            ]
             pairs = [(summary(ours(order)), summary(vllm_bench(order))) for order in orders]
             print(
                 f"{f'{streams} at a time':22}{'ours':>12}{'theirs':>12}{'off by':>12}  their spread"

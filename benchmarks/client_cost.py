@@ -17,7 +17,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from benchmarks.clients import CLIENTS, ENV, Order, ours
+from benchmarks.clients import CLIENTS, ENV, PackageChanges, ours
 from benchmarks.distribution import MB, peaks
 from tests.support import timed_server
 
@@ -62,10 +62,10 @@ def measure(argv: list[str], server: timed_server.Running, requests: int) -> Cos
 def chunks_per_cpu_second(gap: float, streams: int, tokens: int, requests: int) -> dict[str, float]:
     """Ours and the best of the others take three turns each, and get their median."""
     with timed_server.running(gap=gap, keeps_requests=False) as server:
-        long = Order(server.url, "timed", 32, tokens, streams, requests)
+        long = PackageChanges(server.url, "timed", 32, tokens, streams, requests)
         short = replace(long, requests=streams)
 
-        def cpu_seconds(name: str, order: Order) -> float:
+        def cpu_seconds(name: str, order: PackageChanges) -> float:
             return measure(CLIENTS[name](order), server, order.requests).cpu_seconds
 
         def rate(name: str) -> float:
@@ -83,7 +83,7 @@ def fill_caches() -> None:
     """Or a first run's download and compiling would be held against its client."""
     with timed_server.running() as server:
         for client in CLIENTS.values():
-            measure(client(Order(server.url, "timed", 32, 8, 1, 2)), server, 2)
+            measure(client(PackageChanges(server.url, "timed", 32, 8, 1, 2)), server, 2)
 
 
 def compare() -> list[str]:
@@ -102,11 +102,13 @@ def compare() -> list[str]:
 
 def stretch() -> list[str]:
     with timed_server.running(gap=0.25, keeps_requests=False) as server:
-        order = Order(server.url, "timed", 128, 64, STREAMS, 2 * STREAMS)
+        order = PackageChanges(server.url, "timed", 128, 64, STREAMS, 2 * STREAMS)
         wide = measure(ours(order), server, order.requests)
     print(f"{wide.most_streams:,} streams open at the server, in {wide.megabytes:.0f} MB")
     with timed_server.running(keeps_requests=False) as server:
-        long = measure(ours(Order(server.url, "timed", 128, 128, 64, REQUESTS)), server, REQUESTS)
+        long = measure(
+            ours(PackageChanges(server.url, "timed", 128, 128, 64, REQUESTS)), server, REQUESTS
+        )
     print(f"{REQUESTS:,} requests of 128 tokens, with their report, in {long.megabytes:.0f} MB")
     missed = [f"{STREAMS} streams"] * (wide.most_streams < STREAMS)
     return missed + [f"under {MOST_MEGABYTES} MB"] * (long.megabytes >= MOST_MEGABYTES)

@@ -16,7 +16,7 @@ ENV = {**os.environ, "VLLM_TARGET_DEVICE": "cpu", "VLLM_NO_USAGE_STATS": "1", "D
 
 
 @dataclass(frozen=True)
-class Order:
+class PackageChanges:
     url: str
     model: str
     input_tokens: int
@@ -26,7 +26,7 @@ class Order:
     seed: int = 0
 
 
-def ours(order: Order) -> list[str]:
+def ours(order: PackageChanges) -> list[str]:
     options = (
         f"load {order.url} --model {order.model} --api completions --json --out out "
         f"--input-tokens {order.input_tokens} --output-tokens {order.output_tokens} "
@@ -35,7 +35,7 @@ def ours(order: Order) -> list[str]:
     return [str(BIN / "inferfleet"), *options.split()]
 
 
-def vllm_bench(order: Order) -> list[str]:
+def vllm_bench(order: PackageChanges) -> list[str]:
     options = (
         f"bench serve --backend openai --base-url {order.url} --model {order.model} "
         f"--tokenizer {MODEL} --dataset-name random --seed {order.seed} --temperature 0 "
@@ -46,7 +46,7 @@ def vllm_bench(order: Order) -> list[str]:
     return [str(vllm_build.environment(vllm_build.SERVING) / "bin/vllm"), *options.split()]
 
 
-def guidellm(order: Order) -> list[str]:
+def guidellm(order: PackageChanges) -> list[str]:
     lengths = f"prompt_tokens={order.input_tokens},output_tokens={order.output_tokens}"
     options = (
         f"run --backend kind=openai_http,target={order.url},model={order.model},"
@@ -59,7 +59,7 @@ def guidellm(order: Order) -> list[str]:
     return [installed("guidellm", "0.8.1", vllm_build.TORCH), *options.split()]
 
 
-def aiperf(order: Order) -> list[str]:
+def aiperf(order: PackageChanges) -> list[str]:
     options = (
         f"profile --url {order.url} --model {order.model} --tokenizer {MODEL} --streaming "
         f"--endpoint-type completions --isl {order.input_tokens} --osl {order.output_tokens} "
@@ -69,7 +69,7 @@ def aiperf(order: Order) -> list[str]:
     return [installed("aiperf", "0.13.0"), *options.split()]
 
 
-CLIENTS: dict[str, Callable[[Order], list[str]]] = {
+CLIENTS: dict[str, Callable[[PackageChanges], list[str]]] = {
     "inferfleet": ours,
     "vllm bench serve": vllm_bench,
     "guidellm": guidellm,

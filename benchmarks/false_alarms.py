@@ -40,7 +40,7 @@ def under_load(controller: Controller) -> dict[str, Any]:
 
 
 def count_alarms(engine: str, rollouts: int) -> int:
-    service, alarms, doubts, replies = service_of(engine), 0, 0, 0
+    service, alarms, warnings, replies = service_of(engine), 0, 0, 0
     flaws = Counter[str]()
     with tempfile.TemporaryDirectory() as folder:
         controller = Controller(Path(folder), ["@local"])
@@ -56,14 +56,14 @@ def count_alarms(engine: str, rollouts: int) -> int:
                     alarms += 1
                     print(output, flush=True)
                     continue
-                doubts += any(doubt in output for doubt in DOUBTS)
+                warnings += any(warning in output for warning in DOUBTS)
                 seen = under_load(controller)
                 replies += seen["replies"]
                 flaws += Counter(seen["flaws"])
                 print(f"{engine} {number}: {seen['replies']} replies, {seen['flaws']}", flush=True)
         finally:
             controller.pyinfra("remove", "-y")
-    print(f"{engine}: {alarms} failed and {doubts} warned. Of {replies} replies: {dict(flaws)}")
+    print(f"{engine}: {alarms} failed and {warnings} warned. Of {replies} replies: {dict(flaws)}")
     return alarms
 
 

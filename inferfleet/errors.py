@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from inferfleet.probe.errors import Failure
 
 __all__ = [
-    "Doubt",
     "Failure",
     "KeyPath",
     "Problem",
     "SettingError",
+    "SettingWarning",
     "check_choice",
     "one_of",
     "suggest",
@@ -20,7 +20,7 @@ __all__ = [
 
 KeyPath = tuple[str | int, ...]
 # A setting that may not do what the user hopes, and the warning about it.
-Doubt = tuple[KeyPath, str]
+SettingWarning = tuple[KeyPath, str]
 
 
 class SettingError(ValueError):

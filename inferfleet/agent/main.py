@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from inferfleet.agent.rpc import wire
-from inferfleet.agent.rpc.handlers import ASIDE, MODULES, USE_RESERVE
+from inferfleet.agent.rpc.handlers import CONCURRENT, MODULES, USE_RESERVE
 from inferfleet.probe.commands import SYSTEM_PATH
 from inferfleet.probe.layout import Layout
 
@@ -24,14 +24,16 @@ def main() -> None:
     if sys.argv[1:2] == ["keep"]:
         _call("agent.service.tune_lease", "keep", layout, name=sys.argv[2])
     else:
-        wire.serve({v: partial(_call, module, v, layout) for v, module in MODULES.items()}, ASIDE)
+        wire.serve(
+            {v: partial(_call, module, v, layout) for v, module in MODULES.items()}, CONCURRENT
+        )
     # All is written, and taking Python apart would be a tenth of a survey's time.
     os._exit(0)
 
 
-def _call(module: str, verb: str, layout: Layout, /, **arguments: Any) -> Any:
-    if verb in USE_RESERVE:
+def _call(module: str, request: str, layout: Layout, /, **arguments: Any) -> Any:
+    if request in USE_RESERVE:
         _call("agent.host.reserve", "release_room", layout)
     with wire.no_fork:
-        function = getattr(import_module(f"inferfleet.{module}"), verb)
+        function = getattr(import_module(f"inferfleet.{module}"), request)
     return function(layout, **arguments)

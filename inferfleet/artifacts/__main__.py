@@ -11,14 +11,14 @@ from typing import Any
 from inferfleet.agent.rpc import wire
 
 
-def _lazy(module: str, verb: str) -> Callable[..., Any]:
+def _lazy(module: str, request: str) -> Callable[..., Any]:
     def call(**arguments: Any) -> Any:
-        return getattr(import_module(f"inferfleet.artifacts.{module}"), verb)(**arguments)
+        return getattr(import_module(f"inferfleet.artifacts.{module}"), request)(**arguments)
 
     return call
 
 
-VERBS = {
+REQUESTS = {
     "build_environment": "conda",
     "check_convertible": "convertible",
     "convert": "convert",
@@ -37,4 +37,4 @@ VERBS = {
     "solve_conda": "conda",
 }
 
-wire.serve({verb: _lazy(module, verb) for verb, module in VERBS.items()})
+wire.serve({request: _lazy(module, request) for request, module in REQUESTS.items()})

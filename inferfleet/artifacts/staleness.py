@@ -28,7 +28,7 @@ def fresh_lock(file: FleetFile, report: Report | None = None, hashes: bool = Tru
             message = f"{file.bundle} holds no bundle. Make one with inferfleet bundle."
             raise Failure(file.document.message(("bundle",), message))
         return None
-    if stale := [file.document.message(*doubt) for doubt in staleness(lock, file.fleet)]:
+    if stale := [file.document.message(*warning) for warning in staleness(lock, file.fleet)]:
         raise Failure("\n".join(stale))
     for name, service in file.fleet.services.items():
         with file.at("services", name):

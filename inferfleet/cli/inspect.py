@@ -16,7 +16,7 @@ from inferfleet.probe.layout import Layout
 
 if TYPE_CHECKING:
     from inferfleet.fleet import FleetFile
-    from inferfleet.plan.release.spec import Blueprint
+    from inferfleet.plan.release.spec import ReleaseSpec
 
 
 @click.command(epilog=examples("validate fleet.yaml"))
@@ -34,35 +34,35 @@ def validate(fleet: str | None) -> None:
 @click.option("--out", type=Path, metavar="DIR", help="Write the releases to DIR/HOST/SERVICE/.")
 def render(fleet: str | None, as_json: bool, out: Path | None) -> None:
     """Show the launch scripts, with the paths of a systemd host."""
-    file, blueprints = _load(fleet)
-    placed = [(h, blueprints[name]) for h in file.fleet.hosts for name in file.fleet.services_on(h)]
+    file, specs = _load(fleet)
+    placed = [(h, specs[name]) for h in file.fleet.hosts for name in file.fleet.services_on(h)]
     if out:
-        for host, blueprint in placed:
-            _write_release(blueprint, out / host / blueprint.name)
+        for host, spec in placed:
+            _write_release(spec, out / host / spec.name)
         click.echo(f"Wrote {_count(placed, 'release')} under {out}.", err=as_json)
     if as_json:
         launches = [
-            {"host": host, "service": blueprint.name, "replica": replica}
+            {"host": host, "service": spec.name, "replica": replica}
             | {"argv": launch.argv, "env": launch.env}
-            for host, blueprint in placed
-            for replica, launch in enumerate(blueprint.usual_launches)
+            for host, spec in placed
+            for replica, launch in enumerate(spec.usual_launches)
         ]
         click.echo(json.dumps(launches, indent=2))
     elif not out:
-        for blueprint in blueprints.values():
-            for name, script in blueprint.release(Layout()).files.items():
+        for spec in specs.values():
+            for name, script in spec.release(Layout()).files.items():
                 if name.startswith("launch-"):
                     click.echo(script.content)
 
 
-def _load(given: str | None, hashes: bool = True) -> tuple["FleetFile", dict[str, "Blueprint"]]:
+def _load(given: str | None, hashes: bool = True) -> tuple["FleetFile", dict[str, "ReleaseSpec"]]:
     with _quick_imports():
         from inferfleet.cli.validation import load_offline
 
-    file, blueprints, warnings = load_offline(given, hashes)
+    file, specs, warnings = load_offline(given, hashes)
     for warning in warnings:
         click.echo(f"warning: {warning}", err=True)
-    return file, blueprints
+    return file, specs
 
 
 @contextmanager
@@ -76,9 +76,9 @@ def _quick_imports() -> Iterator[None]:
         gc.enable()
 
 
-def _write_release(blueprint: "Blueprint", folder: Path) -> None:
+def _write_release(spec: "ReleaseSpec", folder: Path) -> None:
     try:
-        for name, file in blueprint.release(Layout()).files.items():
+        for name, file in spec.release(Layout()).files.items():
             path = folder / name
             path.parent.mkdir(parents=True, exist_ok=True)
             if isinstance(file.content, Path):

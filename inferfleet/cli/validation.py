@@ -21,12 +21,12 @@ from inferfleet.fleet.access import read_access
 from inferfleet.fleet.lock import load_lock, lock_notes
 from inferfleet.fleet.secrets import is_at_hand, read_secrets, read_tls
 from inferfleet.plan.release.preview import preview
-from inferfleet.plan.release.spec import Blueprint
+from inferfleet.plan.release.spec import ReleaseSpec
 from inferfleet.plan.software.companions import delivered
 from inferfleet.plan.software.locks import unpinned
 from inferfleet.plan.software.models import Model
 from inferfleet.plan.software.wheels import check_distinct
-from inferfleet.plan.validate.checks import check_blueprint, check_fleet
+from inferfleet.plan.validate.checks import check_fleet, check_spec
 from inferfleet.plan.validate.fit import is_fitted
 from inferfleet.plan.workloads.batches import prompts_of
 from inferfleet.plan.workloads.benches import samples_of
@@ -35,11 +35,11 @@ from inferfleet.plan.workloads.tuning import candidates
 
 def load_offline(
     given: str | None, hashes: bool = True
-) -> tuple[FleetFile, dict[str, Blueprint], list[str]]:
+) -> tuple[FleetFile, dict[str, ReleaseSpec], list[str]]:
     """The file, each service's blueprint, and the warnings. Without `hashes` no id is real."""
     file = load_fleet(fleet_path(given))
     warnings = check_fleet(file)
-    blueprints, lock = {}, load_lock(file)
+    specs, lock = {}, load_lock(file)
     # Then wheels and models need not be here themselves.
     is_bundled = lock is not None and file.bundle.is_dir()
     for name, service in file.fleet.services.items():
@@ -52,8 +52,8 @@ def load_offline(
                 with companion.blamed():
                     if found := _model_here(companion.service, is_bundled, hashes):
                         here[text] = found
-            blueprints[name] = preview(file, name, attachments(service, hashes=hashes), model, here)
-            warnings += file.warnings(name, check_blueprint(blueprints[name], is_preview=True))
+            specs[name] = preview(file, name, attachments(service, hashes=hashes), model, here)
+            warnings += file.warnings(name, check_spec(specs[name], is_preview=True))
             if not is_bundled:
                 _check_wheels(service)
             if service.batch:
@@ -74,10 +74,10 @@ def load_offline(
             read_access(group)
     if lock:
         warnings += lock_notes(file)
-        warnings += [file.document.message(*doubt) for doubt in unpinned(lock, file.fleet)]
+        warnings += [file.document.message(*warning) for warning in unpinned(lock, file.fleet)]
         with _as_warning(warnings):
             fresh_lock(file, hashes=hashes)
-    return file, blueprints, list(dict.fromkeys(warnings))
+    return file, specs, list(dict.fromkeys(warnings))
 
 
 @contextmanager

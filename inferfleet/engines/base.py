@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from inferfleet.accelerators import Cards, Hardware
-from inferfleet.errors import Doubt
+from inferfleet.errors import SettingWarning
 from inferfleet.fleet import Service
 
 
@@ -106,7 +106,7 @@ class Launch:
     # What must be said beside its benchmark's figures.
     caveats: tuple[str, ...] = ()
     needs: Needs | None = None
-    doubts: tuple[Doubt, ...] = ()
+    warnings: tuple[SettingWarning, ...] = ()
     # Whether its port speaks HTTPS, and what stands in its routes in place of /v1.
     tls: bool = False
     base_path: str | None = None

@@ -27,7 +27,7 @@ def launch(service: Service, placement: Placement) -> Launch:
         health_route=endpoint.own_health_route,
         dialect=service.dialect,
         needs=needs if placement.cards else None,
-        doubts=tuple(unfilled(service)),
+        warnings=tuple(unfilled(service)),
         tls=endpoint.tls,
         base_path=endpoint.own_base_path,
     )

@@ -20,7 +20,7 @@ from typing import Any
 
 from inferfleet.engines.base import Placement
 from inferfleet.engines.settings import as_word
-from inferfleet.errors import Doubt, SettingError
+from inferfleet.errors import SettingError, SettingWarning
 from inferfleet.fleet import Service
 from inferfleet.fleet.versions import Version, parse_version
 
@@ -118,7 +118,7 @@ class FlagSet:
     def words(self, flags: Mapping[str, Any]) -> list[str]:
         return [word for flag, value in flags.items() for word in self._words(flag, value)]
 
-    def doubts(self, flags: Mapping[str, Any]) -> Iterator[Doubt]:
+    def warnings(self, flags: Mapping[str, Any]) -> Iterator[SettingWarning]:
         """What `read` let through without knowing it."""
         unread = "" if self.was_read else ", whose source was not read"
         advice = f"not known in {self.title}{unread}. It is passed on as it is."

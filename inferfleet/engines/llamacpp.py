@@ -15,7 +15,7 @@ from inferfleet.engines.settings import (
     served_name,
     tuned,
 )
-from inferfleet.errors import Doubt, SettingError
+from inferfleet.errors import SettingError, SettingWarning
 from inferfleet.fleet import Service
 
 DEFAULT_VERSION = "9222"
@@ -117,7 +117,7 @@ def launch(service: Service, placement: Placement) -> Launch:
         ("llama-server", *flag_words(flags, _turn_off)),
         plain_env({}, service),
         dialect=service.dialect,
-        doubts=tuple(_doubts(service, flags)),
+        warnings=tuple(_warnings(service, flags)),
         tls=not _missing_for_tls(service, flags),
     )
 
@@ -174,7 +174,7 @@ def _turn_off(flag: str) -> list[str]:
     return [f"--no-{flag[2:]}"] if flag in _NEGATABLE else []
 
 
-def _doubts(service: Service, flags: Mapping[str, Any]) -> Iterator[Doubt]:
+def _warnings(service: Service, flags: Mapping[str, Any]) -> Iterator[SettingWarning]:
     for flag in _GPU_LAYERS:
         if flags.get(flag) not in (None, "0") and flags["--device"] == "none":
             advice = "Name a GPU build in runtime.path, and set device in args, if only to null."

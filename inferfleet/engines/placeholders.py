@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 
-from inferfleet.errors import Doubt
+from inferfleet.errors import SettingWarning
 from inferfleet.fleet import Service
 
 FILLED = ("port", "bind", "model")
@@ -20,7 +20,7 @@ _KEY_ADVICE = (
 )
 
 
-def unfilled(service: Service) -> Iterator[Doubt]:
+def unfilled(service: Service) -> Iterator[SettingWarning]:
     for index, word in enumerate(service.command):
         for text in _in_word(word, service.command[:index]):
             yield ("command", index), text

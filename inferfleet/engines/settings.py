@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from inferfleet.accelerators import ACCELERATORS
 from inferfleet.engines.base import Placement
-from inferfleet.errors import Doubt, SettingError
+from inferfleet.errors import SettingError, SettingWarning
 from inferfleet.fleet import Service, Workload
 from inferfleet.fleet.versions import Version, parse_version
 
@@ -83,7 +83,7 @@ def served_name(service: Service) -> str | None:
     return service.served_name or {"hub": model.location, "controller": model.name}.get(model.where)
 
 
-def revision_doubts(service: Service, flags: Mapping[str, Any]) -> Iterator[Doubt]:
+def revision_warnings(service: Service, flags: Mapping[str, Any]) -> Iterator[SettingWarning]:
     """The engine is given a folder, in which it cannot choose a revision."""
     model, revision = service.model, flags.get("--revision")
     if model.where == "hub" and revision and revision != (model.revision or "main"):

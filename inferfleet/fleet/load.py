@@ -11,7 +11,7 @@ from typing import TypeVar
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
-from inferfleet.errors import Doubt, Failure, KeyPath, SettingError, suggest
+from inferfleet.errors import Failure, KeyPath, SettingError, SettingWarning, suggest
 from inferfleet.fleet.configs import include_configs
 from inferfleet.fleet.parsing.document import Document, read_document
 from inferfleet.fleet.schema.spec import Fleet
@@ -59,8 +59,10 @@ class FleetFile:
             lines = (self.document.message((*keys, *one.keys), str(one)) for one in faults)
             raise Failure("\n".join(lines)) from None
 
-    def warnings(self, service: str, doubts: Iterable[Doubt]) -> list[str]:
-        return [self.document.message(("services", service, *keys), text) for keys, text in doubts]
+    def warnings(self, service: str, warnings: Iterable[SettingWarning]) -> list[str]:
+        return [
+            self.document.message(("services", service, *keys), text) for keys, text in warnings
+        ]
 
 
 def fleet_path(given: str | None = None) -> Path:

@@ -155,6 +155,10 @@ class ServiceFolder:
         return self.path / "previous"
 
     @property
+    def job(self) -> Path:
+        return self.path / "job"
+
+    @property
     def secrets_file(self) -> Path:
         return self.path / "secrets.env"
 

@@ -6,7 +6,7 @@ from typing import Any
 
 
 @dataclass
-class Standing:
+class ServiceResult:
     host: str
     service: str
     state: str = "unreachable"

@@ -117,16 +117,14 @@ def _disk_problems(plan: HostPlan, here: list[Server]) -> Iterator[Problem]:
     """By the sizes that are known by now. Each transfer and installation looks again."""
     items = {}
     for server in here:
-        runtime = server.deployment.blueprint.environment.pin
+        runtime = server.deployment.spec.environment.pin
         for store, item in server.deployment.lacking:
             if store == "models":
-                companion = server.deployment.blueprint.companion_called(item)
+                companion = server.deployment.spec.companion_called(item)
                 pin = model_pin(plan.run, server.service_name, companion)
                 items[store, item] = pin.files if pin and not pin.convert else []
             elif runtime and store == "runtimes":
-                is_conda = (
-                    item == server.deployment.blueprint.environment.base or not runtime.python
-                )
+                is_conda = item == server.deployment.spec.environment.base or not runtime.python
                 items[store if is_conda else "packages", item] = (
                     runtime.conda if is_conda else runtime.all_wheels
                 )

@@ -17,7 +17,7 @@ from tests.support.hub import serving_hub
 from tests.support.registry import serving_image
 from tests.support.web import serving_folder
 from tests.support.wheels import build_wheel, publish, publish_source
-from tests.unit.test_cli import invoke
+from tests.unit.cli.test_cli import invoke
 
 ARM, INTEL = (f"manylinux_2_35_{arch}" for arch in ("aarch64", "x86_64"))
 

@@ -8,7 +8,7 @@ import pytest
 
 from inferfleet.probe.layout import Layout
 from inferfleet.probe.service.damage import item_damage
-from inferfleet.steps.install.artifacts import SUPERVISOR, supervisord_parcel
+from inferfleet.steps.install.artifacts import SUPERVISOR, supervisord_artifact
 from tests.lab import observe
 from tests.support import lab
 from tests.support.controller import Controller
@@ -52,8 +52,8 @@ def test_nor_does_a_folder_that_is_deleted_under_a_running_engine(host, subtests
 
 @pytest.mark.parametrize("how", HARMS)
 def test_each_file_of_supervisord_is_named_and_alone_is_sent_again(tmp_path, how):
-    layout, parcel = Layout(tmp_path), supervisord_parcel()
-    files = {name: path.read_bytes() for name, path in parcel.locate([]).items()}
+    layout, artifact = Layout(tmp_path), supervisord_artifact()
+    files = {name: path.read_bytes() for name, path in artifact.locate([]).items()}
     folder = layout.stored("tools", SUPERVISOR)
     deliver(layout, "tools", SUPERVISOR, files)
     for name in (name for name in files if files[name] or how == "delete"):

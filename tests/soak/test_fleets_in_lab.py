@@ -21,25 +21,25 @@ def test_a_gateway_is_adopted_and_kept_from_other_fleets(hosts, spend):
     replica, door, other = hosts
     controller, gateway = spend(hosts), {"host": door.address, "port": 8080}
 
-    def standing():
+    def result():
         record = json.loads(door.path("/opt/inferfleet/gateways/llm/gateway.json").read_text())
         return record["fleet"], [*record["members"]], door.run("pgrep haproxy")
 
     controller.group["hosts"] = [replica.address]
     write(controller, "job1.yaml", gateway=gateway)
     controller.serve()
-    _, *before = standing()
+    _, *before = result()
     write(controller, "job2.yaml", "name: prod", gateway=gateway)
     # The gateway's host is left out, and a run that changes nothing still tells it.
     controller.serve("--limit", replica.address)
-    assert (standing(), len(observe.starts(replica))) == (("prod", *before), 1)
+    assert (result(), len(observe.starts(replica))) == (("prod", *before), 1)
 
     controller.group["hosts"] = [other.address]
     write(controller, "job2.yaml", "name: dev", gateway=gateway)
     for run in (["serve", "-y"], ["serve", "-y", "--limit", other.address], ["remove", "-y"]):
         assert 'belongs to fleet "prod"' in controller.inferfleet(*run, status=1).stderr
     assert "llm (of prod)" in controller.inferfleet("status", status=1).stdout
-    assert standing() == ("prod", *before)
+    assert result() == ("prod", *before)
 
 
 def test_a_batch_pauses_no_service_of_another_fleet(hosts, recipe):

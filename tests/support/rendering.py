@@ -32,7 +32,7 @@ class Rendered:
     launches: list
     warnings: str
     # That of the first service.
-    blueprint: object
+    spec: object
 
     @property
     def flags(self):
@@ -59,9 +59,9 @@ class Renderer:
     def fleet(self, fleet):
         path = self.folder / "fleet.yaml"
         path.write_text(fleet if isinstance(fleet, str) else yaml.dump(fleet, sort_keys=False))
-        _, blueprints, warnings = load_offline(str(path))
-        launches = [one for each in blueprints.values() for one in each.launches(Layout())]
-        return Rendered(launches, "\n".join(warnings), next(iter(blueprints.values())))
+        _, specs, warnings = load_offline(str(path))
+        launches = [one for each in specs.values() for one in each.launches(Layout())]
+        return Rendered(launches, "\n".join(warnings), next(iter(specs.values())))
 
     def refusal(self, *arguments, **settings):
         with pytest.raises(Failure) as caught:

@@ -6,7 +6,7 @@ import random
 from inferfleet.probe.llm.client import Record
 from inferfleet.probe.loadgen.load import Load
 from inferfleet.probe.loadgen.stages import Stage, summarize
-from inferfleet.probe.monitor.sampler import Seen
+from inferfleet.probe.monitor.sampler import Observations
 from inferfleet.probe.stats.summary import USUAL_LIMITS
 from inferfleet.probe.stats.tally import Tally
 from inferfleet.results.storage.folder import write_json, write_run
@@ -23,7 +23,9 @@ def tally_of(records, stage=0):
 
 def stage_of(records, load, number=0, ticks=()):
     tally = tally_of(records, number)
-    return Stage(number, load, tally, tally.longest_silence(), 1, 0.01, 0, Seen(list(ticks)))
+    return Stage(
+        number, load, tally, tally.longest_silence(), 1, 0.01, 0, Observations(list(ticks))
+    )
 
 
 def requests_of(load, slowness, chance, start=0):

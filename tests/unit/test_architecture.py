@@ -1,7 +1,8 @@
-"""The rules of docs/architecture.md that a test can hold."""
+"""The rules of docs/architecture.md that .importlinter cannot hold."""
 
 import ast
 import sys
+from collections import Counter
 from functools import cache
 from graphlib import TopologicalSorter
 
@@ -10,22 +11,9 @@ import pytest
 from inferfleet.resources import PACKAGE
 from tests.support.controller import PROJECT
 
-PURE = ["errors", "fleet", "accelerators", "engines", "plan", "probe", "resources"]
-MAY_IMPORT = {
-    "probe": ["probe"],
-    "agent": ["probe", "agent"],
-    "runners": [],
-    "resources": [],
-    "errors": ["probe"],
-    "fleet": [*PURE[:2], "probe"],
-    "accelerators": [*PURE[:3], "probe"],
-    "engines": PURE[:4],
-    "plan": PURE,
-    "results": [*PURE, "results"],
-    "artifacts": [*PURE, "agent", "artifacts"],
-    "steps": [*PURE, "agent", "artifacts", "results", "steps"],
-    "cli": [*PURE, "agent", "artifacts", "results", "steps", "cli"],
-}
+# A package that runs on hosts may import the standard library alone.
+ON_HOSTS = ("agent", "probe")
+MOST_ENTRIES = 15
 MODULES = {
     ".".join(path.relative_to(PROJECT).with_suffix("").parts).removesuffix(".__init__"): path
     for path in PACKAGE.rglob("*.py")
@@ -49,22 +37,43 @@ def imports(module):
         elif isinstance(node, ast.ImportFrom):
             names = (f"{node.module}.{alias.name}" for alias in node.names)
             found |= {name if name in MODULES else node.module for name in names}
+        elif isinstance(node, ast.expr):
+            texts = (one.value for one in ast.walk(node) if isinstance(one, ast.Constant))
+            # As given to import_module.
+            found |= {text for text in texts if text in MODULES and text != "inferfleet"}
     return found
 
 
-def test_every_package_has_a_rule():
-    assert {name.split(".")[1] for name in MODULES if "." in name} == set(MAY_IMPORT)
+def importers(package):
+    return {
+        module.split(".")[1]
+        for module in MODULES
+        if "." in module and any(f"{name}.".startswith(f"{package}.") for name in imports(module))
+    }
 
 
-@pytest.mark.parametrize("package", MAY_IMPORT)
-def test_imports_run_one_way(package):
+@pytest.mark.parametrize("package", ON_HOSTS)
+def test_code_on_hosts_imports_the_standard_library_alone(package):
     modules = [name for name in MODULES if name.split(".")[1:2] == [package]]
-    names = [name.split(".") for module in modules for name in imports(module)]
-    outside = {name[0] for name in names} - {"inferfleet", *sys.stdlib_module_names}
+    imported = {name.partition(".")[0] for module in modules for name in imports(module)}
 
-    assert {name[1] for name in names if name[0] == "inferfleet"} <= set(MAY_IMPORT[package])
-    assert "pyinfra" not in outside or package == "steps"
-    assert not outside or package not in ("probe", "agent")
+    assert imported - sys.stdlib_module_names == {"inferfleet"}
+
+
+def test_only_steps_import_pyinfra():
+    assert importers("pyinfra") == {"steps"}
+
+
+def test_pure_code_keeps_away_from_the_hosts_code():
+    assert importers("inferfleet.agent") == {"agent", "artifacts", "cli", "steps"}
+    assert "engines" not in importers("inferfleet.probe")
+    assert importers("inferfleet.runners") == set()
+
+
+def test_a_folder_can_be_taken_in_at_a_glance():
+    entries = Counter(name.rpartition(".")[0] for name in MODULES)
+
+    assert [folder for folder, count in entries.items() if count > MOST_ENTRIES] == []
 
 
 def test_no_module_imports_itself_by_way_of_others():

@@ -55,7 +55,7 @@ def parse(version, lines):
 
 
 def fleets():
-    cases = json.loads((PROJECT / "tests/unit/launches.json").read_text())
+    cases = json.loads((PROJECT / "tests/unit/engines/launches.json").read_text())
     yield from (case["fleet"] for case in cases if case["name"].startswith("vllm"))
     yield from (yaml.safe_load(path.read_text()) for path in PROJECT.glob("inventories/vllm-*"))
 

@@ -127,7 +127,7 @@ def _watch(batch: ServiceFolder, job: dict[str, Any], report: Callable[..., None
 def _warm_again(service: ServiceFolder, timeout: float, report: Callable[..., None]) -> None:
     """As its proof did. The release is the same, so the proof stands, as it does after a reboot."""
     # Imported here so that a survey does not pay for asyncio.
-    from inferfleet.probe.jobs.target import Subject
+    from inferfleet.probe.jobs.target import Target
     from inferfleet.probe.jobs.tasks import run_task
 
     proof = service.current_proof()
@@ -138,4 +138,4 @@ def _warm_again(service: ServiceFolder, timeout: float, report: Callable[..., No
         report(f"bringing back {service.name}: {text}", done, total)
 
     restarts = [process_state(service, replica).restarts for replica in service.replicas()]
-    run_task(Subject(service, restarts, timeout, tell), "verify", {"proof": proof})
+    run_task(Target(service, restarts, timeout, tell), "verify", {"proof": proof})

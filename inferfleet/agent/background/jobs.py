@@ -2,19 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import math
 import os
 import subprocess
 import sys
-import threading
 import time
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from inferfleet.agent.background import batches, launcher
+from inferfleet.agent.background import launcher
 from inferfleet.agent.host.reserve import naming_a_full_disk
 from inferfleet.agent.host.system import delete, kill, naming, wait_for, write_json
 from inferfleet.agent.rpc import code, wire
@@ -27,7 +24,7 @@ from inferfleet.probe.layout import Layout, ServiceFolder, read_json, read_text
 def follow(layout: Layout, name: str, job: dict[str, Any]) -> Any:
     """Start `job`, unless it is already under way or done, and wait for its result."""
     attend(layout, name, job, math.inf)
-    folder = _folder(layout.service(name))
+    folder = layout.service(name).job
     outcome = read_json(folder / "outcome.json")
     if "result" not in outcome:
         output = read_text(folder / "output.log")
@@ -39,7 +36,7 @@ def follow(layout: Layout, name: str, job: dict[str, Any]) -> Any:
 def attend(layout: Layout, name: str, job: dict[str, Any], seconds: float) -> bool:
     """Like `follow`, but gives the link back after `seconds`. Returns whether the job has ended."""
     service, began = layout.service(name), time.monotonic()
-    folder = _folder(service)
+    folder = service.job
     if read_json(folder / "job.json") != job:
         # One job at a time: what an interrupted run left going would spoil a measurement.
         cancel(service)
@@ -61,12 +58,12 @@ def attend(layout: Layout, name: str, job: dict[str, Any], seconds: float) -> bo
 def wait_out(layout: Layout, name: str) -> Any:
     """The result of whatever job an earlier run left, once it has ended; None if it has none."""
     with suppress(Failure):
-        return follow(layout, name, read_json(_folder(layout.service(name)) / "job.json"))
+        return follow(layout, name, read_json(layout.service(name).job / "job.json"))
     return None
 
 
 def cancel(service: ServiceFolder) -> None:
-    folder = _folder(service)
+    folder = service.job
     if pid := _live_pid(folder):
         kill(session_members(pid))
         wait_for(lambda: not _live_pid(folder), 5)
@@ -79,44 +76,8 @@ def detach(arguments: list[str], **streams: Any) -> int:
     return subprocess.Popen(argv, pass_fds=code.descriptors, start_new_session=True, **streams).pid
 
 
-def work(layout: Layout, name: str) -> None:
-    """The detached process."""
-    service = layout.service(name)
-    folder = _folder(service)
-    job = read_json(folder / "job.json")
-    latest: dict[str, Any] = {}
-
-    def report(text: str, done: int | None = None, total: int | None = None) -> None:
-        latest.update(text=text, done=done, total=total)
-
-    def keep_writing() -> None:
-        written = ""
-        while True:
-            time.sleep(REPORT_SECONDS)
-            if (text := json.dumps(dict(latest))) != written:
-                with suppress(OSError):
-                    (folder / "progress.json").write_text(written := text)
-
-    threading.Thread(target=keep_writing, daemon=True).start()
-    doing = batches.run if job["task"] == "batch" else _prove
-    write_json(folder / "outcome.json", wire.outcome_of(lambda: doing(service, job, report)))
-
-
-def _prove(service: ServiceFolder, job: dict[str, Any], report: Callable[..., None]) -> Any:
-    # Imported here so that only the launcher pays for asyncio.
-    from inferfleet.probe.jobs.target import Subject
-    from inferfleet.probe.jobs.tasks import run_task
-
-    subject = Subject(service, job["restarts"], job["timeout"], report, job["failures"])
-    return run_task(subject, job["task"], job["arguments"])
-
-
-def _folder(service: ServiceFolder) -> Path:
-    return service.path / "job"
-
-
 def _start(service: ServiceFolder, job: dict[str, Any]) -> None:
-    folder = _folder(service)
+    folder = service.job
     folder.mkdir(mode=0o700)
     write_json(folder / "job.json", job)
     pid = launcher.launch(service.layout, service.name, folder / "output.log")

@@ -18,6 +18,7 @@ from functools import cache
 from importlib import import_module
 from pathlib import Path
 
+from inferfleet.agent.background import worker
 from inferfleet.agent.rpc import code
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import Layout
@@ -90,4 +91,4 @@ def _work(layout: Layout, agent: socket.socket, name: str, log: str) -> None:
     finally:
         with agent, suppress(OSError):
             agent.send(pid)
-    import_module("inferfleet.agent.background.jobs").work(layout, name)
+    worker.work(layout, name)

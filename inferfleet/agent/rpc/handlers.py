@@ -44,13 +44,15 @@ _BY_MODULE = {
     "agent.process.systemd": "put_card_files",
     "agent.service.takeover": "replace restore are_listening",
 }
-MODULES = {verb: module for module, verbs in _BY_MODULE.items() for verb in verbs.split()}
+MODULES = {
+    request: module for module, requests in _BY_MODULE.items() for request in requests.split()
+}
 
 # These go on beside other requests: a model arrives while a runtime is built, and a gateway is
 # worked while its own host is being proved.
-ASIDE = {"begin", "download", "put", "finish", "entries_of", "share", "pull", "follow"}
+CONCURRENT = {"begin", "download", "put", "finish", "entries_of", "share", "pull", "follow"}
 # So that services that hang are waited for together.
-ASIDE |= {"real_answers"}
+CONCURRENT |= {"real_answers"}
 
 # Going back takes these, so a full disk gives them some of the reserve (agent/host/reserve.py).
 USE_RESERVE = {

@@ -1,6 +1,6 @@
 """The serving end of a link: requests on standard input, replies on standard output.
 
-A request is a line of JSON, {"id", "verb", "arguments", "size"}, and then `size` raw bytes. Each
+A request is a line of JSON, {"id", "request", "arguments", "size"}, and then `size` raw bytes. Each
 reply is a line of JSON after MARK, which sets it apart from whatever a login script or a library
 prints. Beside its request's `id` it holds `progress`, a `piece` of a long answer, `result` or
 `error`, or nothing at all as a sign of life. The caller's sign of life is an empty line.
@@ -27,12 +27,12 @@ REPORT_SECONDS = 0.25
 BLOCK = 1 << 20
 NO_ROOM = (errno.ENOSPC, errno.EDQUOT)
 
-# Held to write a reply and to import a verb. A fork in the midst of either would hang at the next.
+# Held to write a reply and to import a handler. A fork during either would hang at the next.
 no_fork = threading.Lock()
 os.register_at_fork(
     before=no_fork.acquire, after_in_parent=no_fork.release, after_in_child=no_fork.release
 )
-# The request that each thread is answering. Those that a verb starts speak for the main thread.
+# The request that each thread is answering. Those that a handler starts speak for the main thread.
 _requests: dict[int | None, int | None] = {}
 hung_up = threading.Event()
 last_heard = time.time()
@@ -43,7 +43,7 @@ class Payload:
 
     def __init__(self, size: int) -> None:
         self.remaining = size
-        # Until then, standard input is the verb's to read.
+        # Until then, standard input is the handler's to read.
         self.taken = threading.Event()
 
     def blocks(self, size: int) -> Iterator[bytes]:
@@ -108,30 +108,30 @@ def _explain(error: OSError) -> str:
     return f"{full}, so {path} cannot be written. Make room there, and run again."
 
 
-def serve(verbs: Mapping[str, Callable[..., Any]], aside: Collection[str] = ()) -> None:
-    """Answer requests until the other end hangs up. A verb that has begun runs to its end.
+def serve(handlers: Mapping[str, Callable[..., Any]], concurrent: Collection[str] = ()) -> None:
+    """Answer requests until the other end hangs up. A request that has begun runs to its end.
 
-    They are taken in order, except that each of those `aside` gets a thread.
+    They are taken in order, except that each that is `concurrent` gets a thread.
     """
     in_order: queue.SimpleQueue[tuple[dict[str, Any], Payload] | None] = queue.SimpleQueue()
     threads: list[threading.Thread] = []
 
     def hand_over(item: tuple[dict[str, Any], Payload] | None) -> None:
-        if item and item[0]["verb"] in aside:
-            threads.append(threading.Thread(target=_answer, args=(verbs, *item)))
+        if item and item[0]["request"] in concurrent:
+            threads.append(threading.Thread(target=_answer, args=(handlers, *item)))
             threads[-1].start()
         else:
             in_order.put(item)
 
     threading.Thread(target=_listen, args=(hand_over,), daemon=True).start()
     for item in iter(in_order.get, None):
-        _answer(verbs, *item)
+        _answer(handlers, *item)
     for thread in threads:
         thread.join()
 
 
 def _answer(
-    verbs: Mapping[str, Callable[..., Any]], request: dict[str, Any], payload: Payload
+    handlers: Mapping[str, Callable[..., Any]], request: dict[str, Any], payload: Payload
 ) -> None:
     _requests[threading.get_ident()] = request.get("id")
     arguments = request["arguments"]
@@ -139,7 +139,7 @@ def _answer(
         arguments["payload"] = payload
     finished = threading.Event()
     threading.Thread(target=_beat, args=(finished,), daemon=True).start()
-    outcome = outcome_of(lambda: verbs[request["verb"]](**arguments))
+    outcome = outcome_of(lambda: handlers[request["request"]](**arguments))
     with suppress(EOFError):
         for _ in payload.blocks(payload.remaining):
             pass
@@ -150,7 +150,7 @@ def _answer(
 
 
 def _listen(hand_over: Callable[[Any], None]) -> None:
-    """Also while a verb is at work, so that the caller is heard, and missed as soon as it goes."""
+    """Also while a handler works, so that the caller is heard, and missed as soon as it goes."""
     with suppress(OSError, ValueError):
         for line in sys.stdin.buffer:
             hear()

@@ -28,11 +28,11 @@ WATCH_SECONDS = 0.5
 
 def borrow(layout: Layout, name: str) -> None:
     """`name` is the trial's. What an earlier run has left of one is taken over."""
-    loan, run = _loan_file(layout.service(name)), lock.claim["run"]
-    earlier = read_json(loan)
+    lease, run = _lease_file(layout.service(name)), lock.claim["run"]
+    earlier = read_json(lease)
     if earlier.get("run") != run:
         caches = earlier.get("caches", finished_items(layout.root / CACHES))
-        write_json(loan, {"run": run, "caches": caches})
+        write_json(lease, {"run": run, "caches": caches})
         nowhere = subprocess.DEVNULL
         jobs.detach(["keep", name], stdin=nowhere, stdout=nowhere, stderr=nowhere)
 
@@ -46,7 +46,7 @@ def pause_for(layout: Layout, name: str, service: str) -> None:
 def give_back(layout: Layout, name: str) -> None:
     """Remove the trial, with the compile caches that it has made, and start what was paused."""
     caches = set(finished_items(layout.root / CACHES))
-    kept = set(read_json(_loan_file(layout.service(name))).get("caches", caches))
+    kept = set(read_json(_lease_file(layout.service(name))).get("caches", caches))
     kept |= {one.manifest().get("cache") for one in layout.services() if one.name != name}
     for paused in pauses.paused_by(layout, name):
         history.note(layout, paused.name, "resumed", detail="after tune")
@@ -58,15 +58,15 @@ def give_back(layout: Layout, name: str) -> None:
 
 def keep(layout: Layout, name: str) -> None:
     """The keeper's process. It ends when the loan does."""
-    loan = _loan_file(layout.service(name))
-    run, heard = read_json(loan).get("run"), time.monotonic()
+    lease = _lease_file(layout.service(name))
+    run, heard = read_json(lease).get("run"), time.monotonic()
     threading.Thread(target=_stay_heard, daemon=True).start()
-    while run and read_json(loan).get("run") == run:
+    while run and read_json(lease).get("run") == run:
         time.sleep(WATCH_SECONDS)
         if lock.is_held_by(layout, run):
             heard = time.monotonic()
         elif time.monotonic() - heard > GRACE_SECONDS and _take_lock(layout, run):
-            if read_json(loan).get("run") == run:
+            if read_json(lease).get("run") == run:
                 _end_alone(layout, name, run)
             return
 
@@ -97,5 +97,5 @@ def _stay_heard() -> None:
         time.sleep(WATCH_SECONDS)
 
 
-def _loan_file(trial: ServiceFolder) -> Path:
+def _lease_file(trial: ServiceFolder) -> Path:
     return trial.path / "loan.json"

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING
 
 from inferfleet.agent.host.files import BLOCK
 from inferfleet.agent.rpc.wire import Meter
-from inferfleet.agent.storage.store import Draft, check_name
+from inferfleet.agent.storage.store import PartialDownload, check_name
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import MARKER, STORES, Layout
 
@@ -48,7 +48,7 @@ def share(layout: Layout, credential: str) -> int:
 
 def pull(layout: Layout, store: str, item: str, address: str, port: int, credential: str) -> int:
     """Get what the draft lacks from another host, and count the bytes."""
-    draft = Draft(layout, store, item)
+    draft = PartialDownload(layout, store, item)
     missing = draft.missing()
     meter = Meter(f"from {address}", draft.size_of(missing))
     try:

@@ -36,7 +36,7 @@ MAX_FAILURES = 3
 HASHED_AT_ONCE = 8
 
 
-class Draft:
+class PartialDownload:
     def __init__(self, layout: Layout, store: str, item: str) -> None:
         self.folder = layout.stored(store, item)
         self.path = draft_of(self.folder)
@@ -69,13 +69,13 @@ def begin(
     layout: Layout, store: str, item: str, service: str, entries: list[dict[str, Any]]
 ) -> Missing | None:
     """Start a draft, or take up an earlier one. None when the item is there, and whole."""
-    draft = Draft(layout, store, item)
+    draft = PartialDownload(layout, store, item)
     if fingerprint(draft.marker.get("entries", [])) != fingerprint(entries):
         delete(draft.path)
     for entry in entries:
         check_name(entry["name"])
     write_json(draft.path / MARKER, {"service": service, "entries": entries})
-    draft = Draft(layout, store, item)
+    draft = PartialDownload(layout, store, item)
     _reuse_files(draft)
     missing = draft.missing()
     if draft.folder.exists() and not missing:
@@ -86,7 +86,7 @@ def begin(
 
 
 def put(layout: Layout, store: str, item: str, files: Missing, payload: Payload) -> None:
-    Draft(layout, store, item).receive(files, payload.blocks)
+    PartialDownload(layout, store, item).receive(files, payload.blocks)
 
 
 def download(layout: Layout, store: str, item: str, headers: dict[str, dict[str, str]]) -> int:
@@ -94,7 +94,7 @@ def download(layout: Layout, store: str, item: str, headers: dict[str, dict[str,
     # Imported here so that a survey does not pay for urllib.
     from inferfleet.agent.host.downloads import download_file, is_reachable
 
-    draft = Draft(layout, store, item)
+    draft = PartialDownload(layout, store, item)
     missing = draft.missing()
     sites = {name: site_of(draft.files[name].get("url")) for name in missing}
     reachable = {site for site in set(sites.values()) if site and is_reachable(site)}
@@ -117,7 +117,7 @@ def download(layout: Layout, store: str, item: str, headers: dict[str, dict[str,
 
 def finish(layout: Layout, store: str, item: str) -> Missing:
     """Give the item its name, if nothing is missing."""
-    draft = Draft(layout, store, item)
+    draft = PartialDownload(layout, store, item)
     if draft.folder.exists() and not draft.marker:
         return {}
     if missing := draft.missing():
@@ -233,7 +233,7 @@ def fingerprint(entries: Iterable[Entry]) -> dict[str, str]:
     return {entry["name"]: entry.get("sha256") or entry["link"] for entry in entries}
 
 
-def _reuse_files(draft: Draft) -> None:
+def _reuse_files(draft: PartialDownload) -> None:
     """A new revision, a new runtime or a repair needs mostly files that are here. Link those."""
     known: dict[tuple[str, bool], Path] = {}
     for marker in draft.folder.parent.glob(f"[!.]*/{MARKER}"):

@@ -26,7 +26,7 @@ from inferfleet.errors import Failure
 from inferfleet.probe.llm.client import Client
 from inferfleet.probe.loadgen.load import Load
 from inferfleet.probe.loadgen.prompts import Script
-from inferfleet.probe.loadgen.runner import Rig, allow_many_streams
+from inferfleet.probe.loadgen.runner import LoadRunner, allow_many_streams
 from inferfleet.probe.loadgen.scenarios import Benchmark
 from inferfleet.probe.loadgen.warmup import warm_up
 from inferfleet.probe.masking import mask
@@ -37,7 +37,7 @@ from inferfleet.probe.stats.tally import Tally
 from inferfleet.results.analysis.verdicts import print_verdicts
 from inferfleet.results.control_codes import printable
 from inferfleet.results.report import write_reports
-from inferfleet.results.service_result import Standing
+from inferfleet.results.service_result import ServiceResult
 from inferfleet.results.storage.folder import (
     REPORT,
     RESULTS,
@@ -112,8 +112,8 @@ def run(options: Options) -> int:
     record: dict[str, Any] = {"run": run_id}
     samples = _read_prompts(options)
     endpoint, implied = find_server(options.url, options.key_env)
-    standing = Standing(endpoint.name or "", SERVICE, "serving", proof=record)
-    place = folder / standing.host / SERVICE
+    result = ServiceResult(endpoint.name or "", SERVICE, "serving", proof=record)
+    place = folder / result.host / SERVICE
     allow_many_streams()
     with Interruption() as interruption:
         try:
@@ -128,7 +128,7 @@ def run(options: Options) -> int:
             raise Failure(f"cannot write {error.filename}: {error.strerror}. Give --out.") from None
         if "workload" not in record:
             return interruption.status
-        status = interruption.status or int(bool(standing.figures["failed"]))
+        status = interruption.status or int(bool(result.figures["failed"]))
         url = endpoint.origin + (endpoint.prefix + endpoint.base_path).removesuffix(USUAL_BASE)
         facts = {
             "inferfleet": version("inferfleet"),
@@ -136,9 +136,9 @@ def run(options: Options) -> int:
             "started": started.isoformat(timespec="seconds"),
             "seconds": round(time.monotonic() - began, 3),
             "outcome": {0: "succeeded", 1: "failed"}.get(status, "interrupted"),
-            "hosts": {standing.host: {"services": {SERVICE: {"url": url, "results": run_id}}}},
+            "hosts": {result.host: {"services": {SERVICE: {"url": url, "results": run_id}}}},
         }
-        write_summary(place, standing)
+        write_summary(place, result)
         write_run(folder, facts)
     write_reports(results := read_run(folder))
     # After a hang-up there may be no terminal to tell.
@@ -147,7 +147,7 @@ def run(options: Options) -> int:
         print_verdicts(console, results)
         console.print(f"Report: {folder / REPORT}", soft_wrap=True)
         if options.as_json:
-            print(json.dumps(summary_of(standing), indent=2))
+            print(json.dumps(summary_of(result), indent=2))
     return status
 
 
@@ -178,15 +178,15 @@ async def _measure(
         return folder / f"replica-{replica}" / f"{kind}.jsonl"
 
     watcher, secrets = Watcher([endpoint]), [endpoint.key or ""]
-    rig = Rig([client], load, script, report, watcher, path_of, options.limits, secrets)
+    runner = LoadRunner([client], load, script, report, watcher, path_of, options.limits, secrets)
     if options.processes:
-        rig.processes = rig.most_processes = options.processes
+        runner.processes = runner.most_processes = options.processes
     workload = {key: value for key, value in asdict(load).items() if key != "rate" or value}
     record.update(dialect=asdict(client.dialect), workload=workload)
-    benchmark = Benchmark(rig, options.scenario, options.sweep, options.repeats, options.seconds)
+    benchmark = Benchmark(runner, options.scenario, options.sweep, options.repeats, options.seconds)
     try:
         if options.warm_up:
-            record["warm_up"] = await warm_up(rig)
+            record["warm_up"] = await warm_up(runner)
         record["benchmark"] = await benchmark.run()
     except asyncio.CancelledError:
         tally = Tally.of(Measured("", {}, folder).recorded)

@@ -23,7 +23,7 @@ from inferfleet.fleet.lock import (
 from inferfleet.fleet.parsing.text import save_text
 from inferfleet.fleet.versions import parse_version
 from inferfleet.plan.host.drivers import Driver
-from inferfleet.plan.host.survey import SeenService, Survey
+from inferfleet.plan.host.survey import ObservedService, Survey
 from inferfleet.plan.software.companions import delivered
 from inferfleet.plan.software.locks import model_request, requests_of, runtime_request, target_of
 from inferfleet.plan.software.models import served_model
@@ -113,7 +113,7 @@ def _pin_driver(
 
 
 def _pin_service(
-    service: Service, targets: list[Target], had: ServicePins, running: Sequence[SeenService]
+    service: Service, targets: list[Target], had: ServicePins, running: Sequence[ObservedService]
 ) -> ServicePins:
     runtimes: list[RuntimePin] = []
     if runtime_request(service):

@@ -10,8 +10,8 @@ from inferfleet.engines.fastdeploy import gaudi
 from inferfleet.engines.fastdeploy.speculation import (
     SPECULATION,
     fakes_acceptance,
-    speculation_doubts,
     speculation_flags,
+    speculation_warnings,
 )
 from inferfleet.engines.flags import FlagHistory, FlagSet
 from inferfleet.engines.settings import (
@@ -25,13 +25,13 @@ from inferfleet.engines.settings import (
     python_version_query,
     quantization,
     request_room,
-    revision_doubts,
+    revision_warnings,
     served_name,
     share,
     sized_for,
     tuned,
 )
-from inferfleet.errors import Doubt, SettingError
+from inferfleet.errors import SettingError, SettingWarning
 from inferfleet.fleet import Service, Workload
 
 DEFAULT_VERSION = "2.4.0"
@@ -93,7 +93,7 @@ def launch(service: Service, placement: Placement) -> Launch:
         dialect=_dialect(service, on_gaudi),
         caveats=("the acceptance rate is faked",) if fakes_acceptance(flags) else (),
         needs=_needs(placement, flags),
-        doubts=(*known.doubts(flags), *_doubts(service, placement, flags, env)),
+        warnings=(*known.warnings(flags), *_warnings(service, placement, flags, env)),
     )
 
 
@@ -195,11 +195,11 @@ def _needs(placement: Placement, flags: Mapping[str, Any]) -> Needs:
     )
 
 
-def _doubts(
+def _warnings(
     service: Service, placement: Placement, flags: Mapping[str, Any], env: Mapping[str, str]
-) -> Iterator[Doubt]:
-    yield from revision_doubts(service, flags)
-    yield from speculation_doubts(flags, placement)
+) -> Iterator[SettingWarning]:
+    yield from revision_warnings(service, flags)
+    yield from speculation_warnings(flags, placement)
     capability = placement.hardware.capability
     if capability and capability not in _CAPABILITIES:
         made_for = ", ".join(_CAPABILITIES)

@@ -7,7 +7,7 @@ from typing import Any
 from inferfleet.engines.base import Placement
 from inferfleet.engines.flags import FlagSet
 from inferfleet.engines.settings import by_version, count
-from inferfleet.errors import Doubt, SettingError, suggest
+from inferfleet.errors import SettingError, SettingWarning, suggest
 
 SPECULATION = "--speculative-config"
 GRAPHS = "--graph-optimization-config"
@@ -70,7 +70,9 @@ def _check(speculation: Mapping[str, Any], flags: Mapping[str, Any], known: Flag
         )
 
 
-def speculation_doubts(flags: Mapping[str, Any], placement: Placement) -> Iterator[Doubt]:
+def speculation_warnings(
+    flags: Mapping[str, Any], placement: Placement
+) -> Iterator[SettingWarning]:
     if placement.hardware.kind == "gaudi" and (flags[GRAPHS] or {}).get("use_cudagraph"):
         yield ("args", GRAPHS, "use_cudagraph"), "FastDeploy turns this off on Gaudi."
     if fakes_acceptance(flags):

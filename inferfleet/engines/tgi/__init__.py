@@ -16,13 +16,13 @@ from inferfleet.engines.settings import (
     own_keys,
     plain_env,
     quantization,
-    revision_doubts,
+    revision_warnings,
     share,
     sized_for,
     tuned,
 )
 from inferfleet.engines.tgi import gaudi
-from inferfleet.errors import Doubt, KeyPath, SettingError, suggest
+from inferfleet.errors import KeyPath, SettingError, SettingWarning, suggest
 from inferfleet.fleet import Service, Workload
 from inferfleet.fleet.versions import parse_version
 
@@ -86,10 +86,10 @@ def launch(service: Service, placement: Placement) -> Launch:
         health_route="/info" if known.version < (3,) else None,
         dialect=_dialect(env, longest_input),
         needs=_needs(service, placement, known, flags, env),
-        doubts=(
-            *known.doubts(flags),
-            *revision_doubts(service, flags),
-            *_doubts(service, known, on_gaudi),
+        warnings=(
+            *known.warnings(flags),
+            *revision_warnings(service, flags),
+            *_warnings(service, known, on_gaudi),
         ),
     )
 
@@ -248,7 +248,7 @@ def _needs(
     )
 
 
-def _doubts(service: Service, known: FlagSet, on_gaudi: bool) -> Iterator[Doubt]:
+def _warnings(service: Service, known: FlagSet, on_gaudi: bool) -> Iterator[SettingWarning]:
     if on_gaudi:
         yield from gaudi.ignored_variables(service, known)
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from inferfleet.engines.flags import FlagSet
 from inferfleet.engines.settings import by_version, count
-from inferfleet.errors import Doubt, SettingError
+from inferfleet.errors import SettingError, SettingWarning
 from inferfleet.fleet import Service, Workload
 
 # The first releases with batch sizes in powers of two, and with paged attention.
@@ -126,7 +126,7 @@ def check(service: Service, known: FlagSet, env: Mapping[str, str], longest: int
         raise SettingError(message, "env", "PAD_SEQUENCE_TO_MULTIPLE_OF")
 
 
-def ignored_variables(service: Service, known: FlagSet) -> Iterator[Doubt]:
+def ignored_variables(service: Service, known: FlagSet) -> Iterator[SettingWarning]:
     for name, since in _IGNORED_FROM.items():
         if service.env.get(name) and known.version >= since:
             yield ("env", name), f"{known.title} ignores it. Set workload instead."

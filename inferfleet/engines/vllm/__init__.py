@@ -14,7 +14,7 @@ from inferfleet.engines.settings import (
     python_version_query,
     quantization,
     request_room,
-    revision_doubts,
+    revision_warnings,
     served_name,
     share,
     tuned,
@@ -24,7 +24,7 @@ from inferfleet.engines.vllm.options import FLAGS as FLAGS
 from inferfleet.engines.vllm.options import PATH_FLAGS, length, user_flags
 from inferfleet.engines.vllm.options import card_groups as card_groups
 from inferfleet.engines.vllm.requirements import needs
-from inferfleet.errors import Doubt, SettingError
+from inferfleet.errors import SettingError, SettingWarning
 from inferfleet.fleet import Service
 
 DEFAULT_VERSIONS = {"cpu": "0.35.0", "gaudi": "0.26.0", "nvidia": "0.35.0"}
@@ -47,11 +47,11 @@ def launch(service: Service, placement: Placement) -> Launch:
         env=env,
         dialect=service.dialect,
         needs=needs(service, placement, known, flags, env),
-        doubts=(
-            *known.doubts(flags),
-            *revision_doubts(service, flags),
-            *_doubts(service, placement, flags),
-            *kernels.doubts(service, placement, known, flags, env),
+        warnings=(
+            *known.warnings(flags),
+            *revision_warnings(service, flags),
+            *_warnings(service, placement, flags),
+            *kernels.warnings(service, placement, known, flags, env),
         ),
         tls=bool(flags.get("--ssl-certfile")),
     )
@@ -148,7 +148,9 @@ def _uses_ray(placement: Placement, known: FlagSet, flags: Mapping[str, Any]) ->
     return "ray" in (workers, flags.get("--data-parallel-backend"))
 
 
-def _doubts(service: Service, placement: Placement, flags: Mapping[str, Any]) -> Iterator[Doubt]:
+def _warnings(
+    service: Service, placement: Placement, flags: Mapping[str, Any]
+) -> Iterator[SettingWarning]:
     memory_share = share(flags, "--gpu-memory-utilization") or 1
     if placement.hardware.shares_memory and memory_share > SHARED_MEMORY_SHARE:
         message = (

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from inferfleet.engines.base import Placement
 from inferfleet.engines.flags import FlagSet
-from inferfleet.errors import Doubt
+from inferfleet.errors import SettingWarning
 from inferfleet.fleet import Service
 from inferfleet.fleet.versions import parse_version
 
@@ -38,13 +38,13 @@ def variables(
     return {SAMPLER: "0", DEEP_GEMM: "0"} if uses_sampler and _lacks_kernels(placement) else {}
 
 
-def doubts(
+def warnings(
     service: Service,
     placement: Placement,
     known: FlagSet,
     flags: Mapping[str, Any],
     env: Mapping[str, str],
-) -> Iterator[Doubt]:
+) -> Iterator[SettingWarning]:
     is_gpt_oss = placement.model_type == "gpt_oss" or "gpt-oss" in service.model.name.lower()
     has_copy = any(name.startswith("TIKTOKEN_") for name in service.env)
     if is_gpt_oss and known.version < _HAS_VOCABULARY and not has_copy:
@@ -55,16 +55,16 @@ def doubts(
         )
         yield ("model",), message
     if placement.hardware.kind == "nvidia":
-        yield from _kernel_doubts(service, placement, known, flags, env)
+        yield from _kernel_warnings(service, placement, known, flags, env)
 
 
-def _kernel_doubts(
+def _kernel_warnings(
     service: Service,
     placement: Placement,
     known: FlagSet,
     flags: Mapping[str, Any],
     env: Mapping[str, str],
-) -> Iterator[Doubt]:
+) -> Iterator[SettingWarning]:
     # Only on its data-centre cards is FlashInfer the first choice for attention.
     is_blackwell = _capability(placement)[:1] == (10,)
     is_quantized = placement.is_quantized or flags.get("--quantization")

@@ -10,7 +10,7 @@ import yaml
 from inferfleet.errors import Failure, KeyPath
 from inferfleet.fleet.parsing.text import decode as decode
 from inferfleet.fleet.parsing.text import line_at, tidy
-from inferfleet.fleet.parsing.typos import doubt_about, explain
+from inferfleet.fleet.parsing.typos import explain, warning_about
 
 MAX_BYTES = 256 * 1024
 MAX_DEPTH = 32
@@ -35,13 +35,13 @@ class Document:
     data: Any = None
     lines: dict[KeyPath, int] = field(default_factory=dict)
     # What is valid YAML, but likely not what was meant.
-    doubts: dict[KeyPath, str] = field(default_factory=dict)
+    likely_typos: dict[KeyPath, str] = field(default_factory=dict)
     # Settings that another file has given, each with that file and its key there.
     included: dict[KeyPath, tuple["Document", str]] = field(default_factory=dict)
 
     @property
     def warnings(self) -> list[str]:
-        return [self.message(keys, "check this.") for keys in self.doubts]
+        return [self.message(keys, "check this.") for keys in self.likely_typos]
 
     def message(self, keys: KeyPath, text: str) -> str:
         """Prefix `text` with the file, the line and the name of the setting at `keys`."""
@@ -52,7 +52,7 @@ class Document:
         known = (keys[:length] for length in range(len(keys), 0, -1))
         line = next((self.lines[prefix] for prefix in known if prefix in self.lines), 1)
         name = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)
-        text = f"{text} {self.doubts[keys]}" if keys in self.doubts else text
+        text = f"{text} {self.likely_typos[keys]}" if keys in self.likely_typos else text
         return f"{self.path}:{line}: {name[1:] + ': ' if name else ''}{text}"
 
     def _as_written(self, keys: KeyPath) -> KeyPath:
@@ -147,8 +147,8 @@ class _Builder:
         self.document.lines[keys] = label.start_mark.line + 1
         for part in (node, label):
             is_bare = isinstance(part, yaml.ScalarNode) and not part.style
-            if is_bare and (doubt := doubt_about(part.value, keys)):
-                self.document.doubts[keys] = doubt
+            if is_bare and (warning := warning_about(part.value, keys)):
+                self.document.likely_typos[keys] = warning
         return self.build(node, keys)
 
     def _scalar(self, node: yaml.ScalarNode) -> str | None:

@@ -42,7 +42,7 @@ def explain(error: yaml.MarkedYAMLError, text: str) -> str:
     return f"{line}: {problem}."
 
 
-def doubt_about(written: str, keys: KeyPath) -> str | None:
+def warning_about(written: str, keys: KeyPath) -> str | None:
     """What is odd about a key or a value that is `written` without quotes."""
     if not written:
         is_setting = len(keys) > 3 and (keys[-2] in ("args", "env") or keys[-1] == "max_slowdown")

@@ -16,14 +16,14 @@ ROUTING_FORMAT = 1
 NO_KEY = ""
 
 
-class Front(BaseModel, defer_build=True):
+class Listener(BaseModel, defer_build=True):
     bind: str
     port: int
     # Names the certificate and its key.
     tls: str | None = None
 
 
-class Member(BaseModel, defer_build=True):
+class Backend(BaseModel, defer_build=True):
     """One host's replicas."""
 
     address: str
@@ -65,15 +65,15 @@ class Routing(BaseModel, defer_build=True):
     format: int = ROUTING_FORMAT
     # Its owner: a fleet's name, or the path of a fleet file that has none.
     fleet: str
-    front: Front
+    front: Listener
     # Those that clients may present.
     keys: list[str]
-    members: dict[str, Member] = {}
+    members: dict[str, Backend] = {}
 
     def having(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
 
-    def with_member(self, host: str, member: Member | None) -> Self:
+    def with_member(self, host: str, member: Backend | None) -> Self:
         members = {**self.members, host: member}
         return self.having(members={name: one for name, one in members.items() if one})
 

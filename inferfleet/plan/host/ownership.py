@@ -9,7 +9,7 @@ from pathlib import PurePosixPath
 from typing import Self
 
 from inferfleet.fleet import Fleet, Service
-from inferfleet.plan.host.survey import SeenGateway, SeenService
+from inferfleet.plan.host.survey import ObservedGateway, ObservedService
 from inferfleet.plan.software.locks import model_request
 from inferfleet.probe.layout import BATCH_SUFFIX, TUNE_SUFFIX
 
@@ -29,7 +29,7 @@ class Ownership:
         cls,
         fleet: Fleet,
         path: str,
-        hosts: Mapping[str, Mapping[str, SeenService]],
+        hosts: Mapping[str, Mapping[str, ObservedService]],
         by_likeness: bool = True,
     ) -> Self:
         """A path alone proves nothing: CI gives one path to many files, and many paths to one."""
@@ -47,7 +47,7 @@ class Ownership:
     def owner(self) -> str:
         return self.fleet.name or self.path
 
-    def owns(self, host: str, name: str, seen: SeenService) -> bool:
+    def owns(self, host: str, name: str, seen: ObservedService) -> bool:
         is_listed = bool(_listed(self.fleet, host, name))
         if not seen.fleet:
             # It has never been started, or its state file is damaged.
@@ -56,7 +56,7 @@ class Ownership:
             return True
         return self._was_ours(seen.fleet, is_listed)
 
-    def owns_gateway(self, host: str, name: str, seen: SeenGateway) -> bool:
+    def owns_gateway(self, host: str, name: str, seen: ObservedGateway) -> bool:
         gateway, record = self.fleet.gateways_on(host).get(name), seen.record
         if not record:
             return bool(gateway) or not seen.enabled
@@ -110,7 +110,7 @@ def _listed(fleet: Fleet, host: str, name: str) -> Service | None:
     return next((services[one] for one in names if one in services), None)
 
 
-def _is_same(service: Service, seen: SeenService) -> bool:
+def _is_same(service: Service, seen: ObservedService) -> bool:
     """By engine, port and model, which can be told without planning a release."""
     model, source = seen.manifest.get("model", {}), service.model
     asked = model_request(service) if source.where == "hub" else None

@@ -28,18 +28,18 @@ def place(services: Mapping[str, Service], hardware: Hardware, held: Placing) ->
     if not hardware.cards:
         enough = sum(sizes[name] * users[name].replicas for name in users)
         hardware = replace(hardware, ids=tuple(range(enough)))
-    strangers = set(hardware.busy) - _all(held.values())
+    other_processes = set(hardware.busy) - _all(held.values())
     placing: dict[str, tuple[Cards, ...]] = dict.fromkeys(services, ())
     # The largest first, or a small one might split the only group that would take it.
     for name in sorted(users, key=lambda name: -sizes[name]):
         others = {other: cards for other, cards in held.items() if other != name}
-        taken = strangers | _all(others.values()) | _all(placing.values())
+        taken = other_processes | _all(others.values()) | _all(placing.values())
         free = [card for card in hardware.ids if card not in taken]
         chosen = _choose(hardware.kind, free, sizes[name], users[name].replicas, held.get(name, ()))
         if chosen is None:
-            message = _shortage(users[name], sizes[name], free, others, strangers)
+            message = _shortage(users[name], sizes[name], free, others, other_processes)
             advice = ACCELERATORS[hardware.kind].busy_advice(hardware.model or "")
-            raise SettingError(message + advice * bool(strangers), name)
+            raise SettingError(message + advice * bool(other_processes), name)
         placing[name] = chosen
     return placing
 
@@ -106,13 +106,13 @@ def _choose(
 
 
 def _shortage(
-    service: Service, size: int, free: Sequence[int], others: Placing, strangers: set[int]
+    service: Service, size: int, free: Sequence[int], others: Placing, other_processes: set[int]
 ) -> str:
     message = f"no room for {service.replicas} x {size} cards, with {listed(free) or 'none'} free."
     for other, cards in others.items():
         message += f' Service "{other}" runs on {listed(sorted(_all([cards])))}.'
-    if strangers:
-        message += f" Something else is using {listed(sorted(strangers))}."
-    if others or strangers:
+    if other_processes:
+        message += f" Something else is using {listed(sorted(other_processes))}."
+    if others or other_processes:
         return f"{message} Stop that first, or lower tensor_parallel or replicas."
     return f"{message} Those of a replica must be an aligned group. Lower tensor_parallel."

@@ -25,7 +25,7 @@ def _unless_damaged(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 _OR_NONE = WrapValidator(_unless_damaged)
 
 
-class SeenFolder(BaseModel, defer_build=True):
+class ObservedFolder(BaseModel, defer_build=True):
     # The folder itself or, until it is made, the nearest above it.
     path: str
     is_read_only: bool = False
@@ -33,7 +33,7 @@ class SeenFolder(BaseModel, defer_build=True):
     is_writable: bool = True
 
 
-class SeenReplica(BaseModel, defer_build=True):
+class ObservedReplica(BaseModel, defer_build=True):
     enabled: bool
     running: bool
     answers: bool
@@ -69,7 +69,7 @@ class Checkpoint(BaseModel, defer_build=True):
         return bool(self.current != release or has_new_driver)
 
 
-class SeenGateway(BaseModel, defer_build=True):
+class ObservedGateway(BaseModel, defer_build=True):
     record: Annotated[Routing | None, _OR_NONE] = None
     running: bool = False
     enabled: bool = False
@@ -83,7 +83,7 @@ class SeenGateway(BaseModel, defer_build=True):
     certificates: list[str] = []
 
 
-class SeenService(BaseModel, defer_build=True):
+class ObservedService(BaseModel, defer_build=True):
     # The path of the fleet file that deployed it.
     fleet: str | None = None
     current: str | None = None
@@ -93,7 +93,7 @@ class SeenService(BaseModel, defer_build=True):
     unit_digest: str | None = None
     secrets_digest: str | None = None
     stale: bool = False
-    replicas: list[SeenReplica] = []
+    replicas: list[ObservedReplica] = []
     proof: dict[str, Any] | None = None
     # Its internal ports must be closed, and the rules that close them are gone.
     exposed: bool = False
@@ -199,7 +199,7 @@ class Survey(BaseModel, defer_build=True):
     # For each path asked about, its files with size and time; None if it is not there.
     paths: dict[str, dict[str, tuple[int, int]] | None]
     port_problems: dict[int, str | None]
-    services: dict[str, SeenService]
+    services: dict[str, ObservedService]
     # Services under systemd that this login, having no root, cannot manage.
     system_services: list[str]
     # The small files that were asked for, and the outcomes of the engines' version queries.
@@ -214,7 +214,7 @@ class Survey(BaseModel, defer_build=True):
     images: dict[str, str | None] = {}
     # What pruning would delete.
     leftovers: list[str] = []
-    gateways: dict[str, SeenGateway] = {}
+    gateways: dict[str, ObservedGateway] = {}
     # The operator who holds the lock.
     deploying: str | None = None
     # Models on the host by path, those in its store by id, and what each service could compile.
@@ -224,14 +224,14 @@ class Survey(BaseModel, defer_build=True):
     # What is wrong with each of the other items, by STORE/ITEM.
     damaged: dict[str, str] = {}
     # By their names in the root folder, which is "" itself.
-    folders: dict[str, SeenFolder] = {}
+    folders: dict[str, ObservedFolder] = {}
 
     @property
     def layout(self) -> Layout:
         return Layout(self.root, self.supervisor)
 
-    def service(self, name: str) -> SeenService:
-        return self.services.get(name) or SeenService()
+    def service(self, name: str) -> ObservedService:
+        return self.services.get(name) or ObservedService()
 
     def has(self, store: str, item: str) -> bool:
         """Whole or damaged."""

@@ -19,20 +19,20 @@ def confinement_problems(deployment: Deployment) -> Iterator[Problem]:
     if problem := obstacle(deployment):
         yield problem
     elif deployment.start_reason and _is_loose(deployment):
-        cause = f"{deployment.blueprint.name} may take any free cards, and fails its start if so."
+        cause = f"{deployment.spec.name} may take any free cards, and fails its start if so."
         yield Problem("cards", cause, NEEDS_SYSTEMD, is_error=False)
 
 
 def obstacle(deployment: Deployment) -> Problem | None:
     """Why a service that has strayed must not be stopped: it would not get its own cards."""
-    host, blueprint = deployment.host, deployment.blueprint
-    if not (fault := strays(host, blueprint.name)) or deployment.new_driver:
+    host, spec = deployment.host, deployment.spec
+    if not (fault := strays(host, spec.name)) or deployment.new_driver:
         return None
     if _is_loose(deployment) and not deployment.start_reason:
         return Problem("cards", f"{fault}.", NEEDS_SYSTEMD)
-    freed = {card for cards in host.system.taken_cards[blueprint.name] for card in cards}
-    wanted = {card for cards in blueprint.cards for card in cards}
-    if held := sorted(wanted.intersection(blueprint.hardware.busy) - freed):
+    freed = {card for cards in host.system.taken_cards[spec.name] for card in cards}
+    wanted = {card for cards in spec.cards for card in cards}
+    if held := sorted(wanted.intersection(spec.hardware.busy) - freed):
         cause = f"{fault}, and something else is using {listed(held)}."
         return Problem("cards", cause, "Run stop for this host, and then serve.")
     return None
@@ -44,4 +44,4 @@ def _is_loose(deployment: Deployment) -> bool:
     if host.supervisor == "systemd" or "HABANA_VISIBLE_MODULES" not in launch.env:
         return False
     on_host = table(host.machine["cards"]["output"], "module_id")
-    return 1 < len(deployment.blueprint.cards[0]) < len(on_host)
+    return 1 < len(deployment.spec.cards[0]) < len(on_host)

@@ -5,31 +5,31 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from inferfleet.engines import Launch
-from inferfleet.plan.host.survey import SeenService, Survey
+from inferfleet.plan.host.survey import ObservedService, Survey
 from inferfleet.plan.ids import content_id, sha256
-from inferfleet.plan.release.spec import Blueprint, Release
+from inferfleet.plan.release.spec import Release, ReleaseSpec
 from inferfleet.probe.layout import exports, items_of
 
 
 @dataclass(frozen=True)
 class Deployment:
-    blueprint: Blueprint
+    spec: ReleaseSpec
     secrets: Mapping[str, str] = field(repr=False)
     host: Survey
     # The driver that the host has yet to get.
     new_driver: str | None = None
 
     @property
-    def seen(self) -> SeenService:
-        return self.host.service(self.blueprint.name)
+    def seen(self) -> ObservedService:
+        return self.host.service(self.spec.name)
 
     @cached_property
     def release(self) -> Release:
-        return self.blueprint.release(self.host.layout)
+        return self.spec.release(self.host.layout)
 
     @cached_property
     def launches(self) -> list[Launch]:
-        return self.blueprint.launches(self.host.layout)
+        return self.spec.launches(self.host.layout)
 
     @property
     def secrets_file(self) -> str:
@@ -38,13 +38,13 @@ class Deployment:
     @property
     def lacking(self) -> list[tuple[str, str]]:
         """The items that the release needs and the host does not have, each with its store."""
-        items = items_of(self.blueprint.manifest())
+        items = items_of(self.spec.manifest())
         return [(store, item) for store, item in items if item not in self.host.stores[store]]
 
     @property
     def stored_items(self) -> dict[str, str]:
         """The release's own item in each store: its runtime, and not the Python beneath that."""
-        return dict(items_of(self.blueprint.manifest() | {"companions": {}}))
+        return dict(items_of(self.spec.manifest() | {"companions": {}}))
 
     def lacks(self, store: str) -> str | None:
         item = self.stored_items.get(store)
@@ -53,7 +53,7 @@ class Deployment:
     @property
     def has_new_runtime(self) -> bool:
         """Whether inferfleet installs one that the service has not run on."""
-        environment, old = self.blueprint.environment, self.seen.manifest.get("runtime", {})
+        environment, old = self.spec.environment, self.seen.manifest.get("runtime", {})
         is_same = (old.get("id"), old.get("image")) == (environment.id, environment.image)
         return bool(environment.id or environment.image) and not (is_same and self.seen.running)
 
@@ -74,7 +74,7 @@ class Deployment:
             return f"driver {self.new_driver}"
         if seen.current != self.release.id:
             return f"replaces {seen.current}"
-        wanted = self.blueprint.manifest()
+        wanted = self.spec.manifest()
         if seen.manifest and any(seen.manifest.get(k) != wanted.get(k) for k in ("cards", "cache")):
             return "its cards or their driver changed"
         if seen.stale or not self.release_is_in_place or (unit and unit.digest != seen.unit_digest):
@@ -91,13 +91,13 @@ class Deployment:
 
     @property
     def proof_key(self) -> str:
-        service = self.blueprint.service
+        service = self.spec.service
         # A command's model and route are in no file of its release, unlike any other engine's.
         asked = service.dialect if service.engine == "command" else {}
         return content_id(
             {
                 "release": self.release.id,
-                "driver": self.blueprint.hardware.driver,
+                "driver": self.spec.hardware.driver,
                 # Defaults are left out, so that a new optional key voids no proof.
                 "checks": [check.model_dump(exclude_defaults=True) for check in service.checks],
                 "workload": service.workload.model_dump(exclude_defaults=True),

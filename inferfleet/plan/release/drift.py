@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 from inferfleet.fleet.versions import agree
-from inferfleet.plan.host.survey import SeenService
+from inferfleet.plan.host.survey import ObservedService
 from inferfleet.plan.release.confinement import strays
 from inferfleet.plan.release.deployments import Deployment
 from inferfleet.plan.release.launch_text import changed_lines, settings_of
@@ -20,7 +20,7 @@ class Drift:
     text: str
 
 
-def host_drift(seen: SeenService, driver: str | None, has_unit: bool) -> Iterator[Drift]:
+def host_drift(seen: ObservedService, driver: str | None, has_unit: bool) -> Iterator[Drift]:
     """What the host can tell by itself. `driver` is the one that it has loaded."""
     for fault in filter(None, [*seen.damage, seen.proof_damage]):
         yield Drift("files", fault)
@@ -37,10 +37,10 @@ def host_drift(seen: SeenService, driver: str | None, has_unit: bool) -> Iterato
 
 def file_drift(wanted: Deployment, knows_secrets: bool) -> Iterator[Drift]:
     seen, release = wanted.seen, wanted.release
-    yield from (Drift("files", fault) for fault in wanted.host.item_damage(wanted.blueprint.name))
+    yield from (Drift("files", fault) for fault in wanted.host.item_damage(wanted.spec.name))
     if wanted.new_driver:
         yield Drift("driver", f"the fleet file has driver {wanted.new_driver}")
-    if fault := strays(wanted.host, wanted.blueprint.name):
+    if fault := strays(wanted.host, wanted.spec.name):
         yield Drift("cards", fault)
     if seen.current != release.id:
         yield Drift("release", f"it runs {seen.current}, and the fleet file has {release.id}")
@@ -70,6 +70,6 @@ def differences(wanted: Deployment) -> list[str]:
     return lines
 
 
-def _changed_secrets(seen: SeenService, secrets: Mapping[str, str]) -> list[str]:
+def _changed_secrets(seen: ObservedService, secrets: Mapping[str, str]) -> list[str]:
     digests = {name: digest_of(value) for name, value in secrets.items()}
     return sorted({name for name, _ in digests.items() ^ seen.secrets.items()})

@@ -10,7 +10,7 @@ from inferfleet.engines.base import Toolchain
 from inferfleet.errors import check_choice
 from inferfleet.fleet import FleetFile, ModelSource
 from inferfleet.plan.host.placement import place
-from inferfleet.plan.release.spec import Blueprint, File
+from inferfleet.plan.release.spec import File, ReleaseSpec
 from inferfleet.plan.software.companions import companions
 from inferfleet.plan.software.models import CONVERTED_FILE, Model, Selection
 from inferfleet.plan.software.runtimes import plan_environment
@@ -33,7 +33,7 @@ def preview(
     attachments: Mapping[str, File],
     model: Model | None,
     here: Mapping[str, Model] | None = None,
-) -> Blueprint:
+) -> ReleaseSpec:
     """`model` is None when only a host or the hub could say what it is.
 
     `here` holds those of its companions that have been found on this machine.
@@ -54,7 +54,7 @@ def preview(
         cards = place(neighbours, hardware, held={})[name]
     unseen = {text: _unseen(one.source) for text, one in companions(service).items()}
     parts = (name, service, hardware, environment, model, attachments, cards)
-    return Blueprint(
+    return ReleaseSpec(
         *parts,
         templates=Templates.of(file.path),
         companions={**unseen, **(here or {})},

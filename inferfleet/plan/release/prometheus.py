@@ -4,10 +4,10 @@ import ipaddress
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from inferfleet.errors import Doubt
+from inferfleet.errors import SettingWarning
 from inferfleet.fleet import LOCAL, FleetFile
 from inferfleet.plan.release.preview import preview
-from inferfleet.plan.release.spec import Blueprint
+from inferfleet.plan.release.spec import ReleaseSpec
 from inferfleet.probe.service.endpoint import authority
 
 _OWN_PORT = "--metrics-port"
@@ -19,12 +19,12 @@ def scrape_targets(
     """For the hosts of `addresses`, with warnings. One that is down stays in, to raise an alert."""
     targets, warnings = [], []
     for name, service in file.fleet.services.items():
-        blueprint, bind = preview(file, name, {}, None), ipaddress.ip_address(service.bind)
+        spec, bind = preview(file, name, {}, None), ipaddress.ip_address(service.bind)
         hosts = [host for host in file.fleet.groups[service.group].hosts if host in addresses]
         for host in hosts:
             address = "127.0.0.1" if host == LOCAL else addresses[host]
             address = address if bind.is_unspecified or bind.is_loopback else service.bind
-            for replica, launch in enumerate(blueprint.usual_launches):
+            for replica, launch in enumerate(spec.usual_launches):
                 port = launch.internal_ports.get(_OWN_PORT, service.ports[replica])
                 labels = {"service": name, "host": host, "replica": str(replica)}
                 labels["engine"] = service.engine
@@ -32,13 +32,13 @@ def scrape_targets(
                     labels["__scheme__"] = "https"
                 targets.append({"targets": [authority(address, port)], "labels": labels})
         if set(hosts) - {LOCAL}:
-            warnings += file.warnings(name, _obstacles(blueprint))
+            warnings += file.warnings(name, _obstacles(spec))
     return targets, warnings
 
 
-def _obstacles(blueprint: Blueprint) -> Iterator[Doubt]:
-    service = blueprint.service
-    if _OWN_PORT in blueprint.usual_launches[0].internal_ports:
+def _obstacles(spec: ReleaseSpec) -> Iterator[SettingWarning]:
+    service = spec.service
+    if _OWN_PORT in spec.usual_launches[0].internal_ports:
         if not service.open_internal_ports:
             yield ("engine",), "its metrics port is closed to Prometheus. See open_internal_ports."
     elif ipaddress.ip_address(service.bind).is_loopback:

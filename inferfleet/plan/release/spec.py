@@ -38,7 +38,7 @@ class Release:
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class ReleaseSpec:
     """All that a release is made from, except where it will be installed."""
 
     name: str

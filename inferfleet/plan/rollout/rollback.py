@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from statistics import median_low
 
-from inferfleet.plan.host.survey import Checkpoint, SeenService
+from inferfleet.plan.host.survey import Checkpoint, ObservedService
 
 # A host and a service.
 Place = tuple[str, str]
@@ -16,7 +16,7 @@ _COUNT = "%Y%m%d-%H%M%S"
 
 
 @dataclass(frozen=True)
-class Way:
+class RollbackPlan:
     # The rollout that is undone.
     rollout: str
     # The checkpoint that each place returns to. It is None where a host has nothing earlier,
@@ -28,12 +28,12 @@ class Way:
     newcomers: Sequence[str] = ()
 
 
-def ended(services: Iterable[SeenService]) -> set[tuple[str, str]]:
+def ended(services: Iterable[ObservedService]) -> set[tuple[str, str]]:
     """The kind and id of each rollout that has succeeded. One host that knows it is enough."""
     return {one.ended for one in services if one.ended}
 
 
-def next_rollout(services: Iterable[SeenService], clocks: Sequence[float], run: str) -> str:
+def next_rollout(services: Iterable[ObservedService], clocks: Sequence[float], run: str) -> str:
     """An id that sorts after every one that these hosts hold, whatever any clock says.
 
     It counts in seconds, and skips ahead to the hosts' time. That orders two rollouts which have no
@@ -49,12 +49,12 @@ def next_rollout(services: Iterable[SeenService], clocks: Sequence[float], run: 
     return f"{datetime.fromtimestamp(max(counts), UTC):{_COUNT}}-{run.rpartition('-')[2]}"
 
 
-def awaits_closing(seen: SeenService, over: set[tuple[str, str]]) -> bool:
+def awaits_closing(seen: ObservedService, over: set[tuple[str, str]]) -> bool:
     """Its rollout has succeeded, and was interrupted only in saying so to each host."""
     return bool(seen.before and seen.proof and (seen.before.kind, seen.before.rollout) in over)
 
 
-def way_back(seen: Mapping[Place, SeenService], wanted: Iterable[Place]) -> Way:
+def plan_rollback(seen: Mapping[Place, ObservedService], wanted: Iterable[Place]) -> RollbackPlan:
     """To before the newest rollout that changed a release or a driver of the `wanted` services.
 
     Finding the same way again, less what is done, makes a rollback safe to repeat.
@@ -62,7 +62,7 @@ def way_back(seen: Mapping[Place, SeenService], wanted: Iterable[Place]) -> Way:
     over = ended(seen.values())
     begun = [s.before for s in seen.values() if s.before and not awaits_closing(s, over)]
     if unfinished := [one.rollout for one in begun if one.kind == "serve"]:
-        return Way(max(unfinished), {}, is_cut_short=True)
+        return RollbackPlan(max(unfinished), {}, is_cut_short=True)
     seen = {place: seen[place] for place in wanted}
     marks = {place: mark for place, one in seen.items() if (mark := _mark(one))}
     undone = [rollout for kind, rollout in over if kind == "rollback"]
@@ -90,10 +90,10 @@ def way_back(seen: Mapping[Place, SeenService], wanted: Iterable[Place]) -> Way:
     going = {service for _, service in possible}
     newcomers = sorted({service for _, service in goals} - going)
     goals = {place: possible.get(place) for place in goals if place[1] in going}
-    return Way(newest, goals, newcomers=newcomers)
+    return RollbackPlan(newest, goals, newcomers=newcomers)
 
 
-def _mark(seen: SeenService) -> Checkpoint | None:
+def _mark(seen: ObservedService) -> Checkpoint | None:
     """What `last` is, or will be once a checkpoint that awaits closing has been closed."""
     before = seen.before
     is_last = before and before.kind == "serve" and before.has_changed(seen.current, seen.proof)

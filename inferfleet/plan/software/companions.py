@@ -11,7 +11,7 @@ from typing import Any
 from inferfleet.engines import ENGINES
 from inferfleet.engines.base import PathFlag
 from inferfleet.engines.flags import as_mapping
-from inferfleet.errors import Doubt, SettingError
+from inferfleet.errors import SettingError, SettingWarning
 from inferfleet.fleet import ModelSource, Service
 from inferfleet.fleet.schema.values import hub_source
 
@@ -63,7 +63,7 @@ def with_locations(service: Service, locations: Mapping[str, str]) -> Service:
     return service.model_copy(update={"args": args})
 
 
-def companion_doubts(service: Service) -> Iterator[Doubt]:
+def companion_warnings(service: Service) -> Iterator[SettingWarning]:
     """Paths that lead nowhere, and repositories that the engine would fetch by itself."""
     for flag, kind, text, revision in _paths(service):
         is_path = "/" in text and not any(map(str.isspace, text)) and "{" not in text

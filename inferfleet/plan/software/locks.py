@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from inferfleet.engines import ENGINES
-from inferfleet.errors import Doubt
+from inferfleet.errors import SettingWarning
 from inferfleet.fleet import Fleet, Service
 from inferfleet.fleet.lock import Lock, RuntimePin, ServicePins, Target
 from inferfleet.fleet.versions import parse_version
@@ -58,7 +58,7 @@ def suits(pin: RuntimePin, target: Target, service: Service) -> bool:
     return has_python and parse_version(pin.target.glibc) <= parse_version(target.glibc)
 
 
-def staleness(lock: Lock, fleet: Fleet) -> Iterator[Doubt]:
+def staleness(lock: Lock, fleet: Fleet) -> Iterator[SettingWarning]:
     """Each setting that has changed since the lock was written."""
     for name, group in fleet.groups.items():
         pin = lock.drivers.get(name)
@@ -78,7 +78,7 @@ def staleness(lock: Lock, fleet: Fleet) -> Iterator[Doubt]:
                 yield ("services", name, "args", one.flag), _stale(had)
 
 
-def unpinned(lock: Lock, fleet: Fleet) -> Iterator[Doubt]:
+def unpinned(lock: Lock, fleet: Fleet) -> Iterator[SettingWarning]:
     for name, service in fleet.services.items():
         has_some = lock.services.get(name, ServicePins()).companions
         for text, one in () if has_some else delivered(service).items():

@@ -6,14 +6,14 @@ from collections.abc import Collection, Iterable, Iterator
 
 from inferfleet.accelerators import ACCELERATORS, Hardware
 from inferfleet.engines import ENGINES
-from inferfleet.errors import Doubt, SettingError, check_choice, one_of
+from inferfleet.errors import SettingError, SettingWarning, check_choice, one_of
 from inferfleet.fleet import FleetFile, Service
-from inferfleet.plan.gateway.routing import NO_KEY, Front, Member, Routing, unit_of
+from inferfleet.plan.gateway.routing import NO_KEY, Backend, Listener, Routing, unit_of
 from inferfleet.plan.host.placement import uses_cards
-from inferfleet.plan.host.survey import SeenService, Survey
+from inferfleet.plan.host.survey import ObservedService, Survey
 from inferfleet.plan.release.preview import hardware_of, preview
-from inferfleet.plan.release.spec import Blueprint
-from inferfleet.plan.software.companions import companion_doubts, companions
+from inferfleet.plan.release.spec import ReleaseSpec
+from inferfleet.plan.software.companions import companion_warnings, companions
 from inferfleet.plan.software.runtimes import wanted_packages
 from inferfleet.plan.templates import Templates
 from inferfleet.plan.validate.fit import Indivisible, check_fit
@@ -33,35 +33,35 @@ def check_fleet(file: FleetFile) -> list[str]:
         with file.at("services", name):
             check_service(service, hardware[service.group])
     templates = Templates.of(file.path)
-    warnings, blueprints = list(templates.check()), []
+    warnings, specs = list(templates.check()), []
     for name, service in services.items():
         with file.at("services", name):
-            blueprints.append(preview(file, name, {}, None))
-            doubts = [
-                *_doubts(service),
+            specs.append(preview(file, name, {}, None))
+            found = [
+                *_warnings(service),
                 *_shell_leftovers(service),
-                *companion_doubts(service),
-                *blueprints[-1].usual_launches[0].doubts,
+                *companion_warnings(service),
+                *specs[-1].usual_launches[0].warnings,
             ]
-        warnings += file.warnings(name, doubts)
+        warnings += file.warnings(name, found)
         if templates.folder:
-            _try_templates(blueprints[-1])
+            _try_templates(specs[-1])
     for group in file.fleet.groups:
         with file.at("services"):
-            check_sharing(one for one in blueprints if one.service.group == group)
+            check_sharing(one for one in specs if one.service.group == group)
     return warnings
 
 
-def _try_templates(blueprint: Blueprint) -> None:
+def _try_templates(spec: ReleaseSpec) -> None:
     """So that a fault in one of the user's shows before any host is touched."""
-    blueprint.release(Layout())
-    blueprint.trial(Layout())
-    if gateway := blueprint.service.gateway:
-        folder, front = Layout().gateway(blueprint.name), Front(bind=gateway.bind, port=80)
-        member = Member(address="127.0.0.1", ports=[8000], health_route="/health", key=NO_KEY)
+    spec.release(Layout())
+    spec.trial(Layout())
+    if gateway := spec.service.gateway:
+        folder, front = Layout().gateway(spec.name), Listener(bind=gateway.bind, port=80)
+        member = Backend(address="127.0.0.1", ports=[8000], health_route="/health", key=NO_KEY)
         routing = Routing(fleet="", front=front, keys=[NO_KEY], members={"host": member})
-        routing.config(folder, blueprint.templates)
-        unit_of(folder, blueprint.templates)
+        routing.config(folder, spec.templates)
+        unit_of(folder, spec.templates)
 
 
 def check_service(service: Service, hardware: Hardware) -> None:
@@ -99,7 +99,7 @@ def check_service(service: Service, hardware: Hardware) -> None:
     engine.card_groups(service)
 
 
-def _doubts(service: Service) -> Iterator[Doubt]:
+def _warnings(service: Service) -> Iterator[SettingWarning]:
     open_routes = ENGINES[service.engine].open_routes
     if service.gateway and not service.api_key:
         yield ("gateway",), "anyone who can reach it can use the model. Set api_key."
@@ -114,7 +114,7 @@ def _doubts(service: Service) -> Iterator[Doubt]:
             )
 
 
-def _shell_leftovers(service: Service) -> Iterator[Doubt]:
+def _shell_leftovers(service: Service) -> Iterator[SettingWarning]:
     """What a launch script had its shell expand."""
     for key, settings in (("args", service.args), ("env", service.env)):
         for name, text in settings.items():
@@ -123,47 +123,47 @@ def _shell_leftovers(service: Service) -> Iterator[Doubt]:
                 yield (key, name), "no shell expands the ~ or $ in this. Write the value out."
 
 
-def check_sharing(blueprints: Iterable[Blueprint]) -> None:
+def check_sharing(specs: Iterable[ReleaseSpec]) -> None:
     """No two replicas on a host may want one port. The error's keys begin at a service's name."""
     owners: dict[str, str] = {}
-    for blueprint in blueprints:
-        for replica, launch in enumerate(blueprint.usual_launches):
-            ports = {"its API": blueprint.service.ports[replica], **launch.internal_ports}
+    for spec in specs:
+        for replica, launch in enumerate(spec.usual_launches):
+            ports = {"its API": spec.service.ports[replica], **launch.internal_ports}
             wants = [(f"port {port}", f" for {use}") for use, port in ports.items()]
             for thing, use in [*wants, *((claim, "") for claim in launch.claims)]:
-                who = f'replica {replica} of "{blueprint.name}"{use}'
+                who = f'replica {replica} of "{spec.name}"{use}'
                 if (owner := owners.setdefault(thing, who)) != who:
                     fixed = "DeepSpeed" in who and "DeepSpeed" in owner
                     advice = "Run one to a host." if fixed else "Change a port."
                     message = f"{thing} is wanted by {owner} and by {who}. {advice}"
                     flag = use.removeprefix(" for ")
-                    keys = ("args", flag) if flag in blueprint.service.args else ("port",)
-                    raise SettingError(message, blueprint.name, *keys)
+                    keys = ("args", flag) if flag in spec.service.args else ("port",)
+                    raise SettingError(message, spec.name, *keys)
 
 
-def check_blueprint(blueprint: Blueprint, is_preview: bool = False) -> list[Doubt]:
+def check_spec(spec: ReleaseSpec, is_preview: bool = False) -> list[SettingWarning]:
     """Hold a launch against its model, its files and the hardware, as far as these are known."""
-    service, launch = blueprint.service, blueprint.usual_launches[0]
+    service, launch = spec.service, spec.usual_launches[0]
     if not (needs := launch.needs):
         return []
     try:
-        doubts = [*launch.doubts, *check_fit(service, needs, blueprint.hardware, blueprint.model)]
+        warnings = [*launch.warnings, *check_fit(service, needs, spec.hardware, spec.model)]
     except Indivisible:
         raise
     except SettingError as error:
         message = f"{error} To try it anyway, set allow_unfit: true."
         raise SettingError(message, *error.keys) from None
     if needs.quant_config:
-        cards = needs.shards if blueprint.hardware.cards or service.tensor_parallel else None
+        cards = needs.shards if spec.hardware.cards or service.tensor_parallel else None
         try:
-            unchecked = check_measurements(needs.quant_config, blueprint.attachments, cards)
+            unchecked = check_measurements(needs.quant_config, spec.attachments, cards)
         except NotShipped as error:
             # So that a launch can be read where its measurements are not at hand.
             if not is_preview:
                 raise
             unchecked = str(error)
-        doubts += [(KEYS, unchecked)] if unchecked else []
-    return doubts
+        warnings += [(KEYS, unchecked)] if unchecked else []
+    return warnings
 
 
 def check_host(name: str, service: Service, host: Survey) -> None:
@@ -176,7 +176,7 @@ def check_host(name: str, service: Service, host: Survey) -> None:
     check_runtime_path(service, host)
 
 
-def takes_over(service: Service, seen: SeenService) -> bool:
+def takes_over(service: Service, seen: ObservedService) -> bool:
     """Whether a server that the user started is to be stopped for it."""
     was_running = seen.before and seen.before.running
     return bool(service.rollout.replaces and seen.stopped and not was_running)
@@ -217,35 +217,35 @@ def check_runtime_path(service: Service, host: Survey) -> None:
 
 
 def check_ports(
-    blueprint: Blueprint, host: Survey, leaving: Collection[str] = ()
-) -> Iterator[Doubt]:
+    spec: ReleaseSpec, host: Survey, leaving: Collection[str] = ()
+) -> Iterator[SettingWarning]:
     """Its internal ports must be free once it has stopped, and the host able to close them."""
-    freed = [port for name in (blueprint.name, *leaving) for port in host.service(name).ports]
-    if takes_over(blueprint.service, host.service(blueprint.name)):
+    freed = [port for name in (spec.name, *leaving) for port in host.service(name).ports]
+    if takes_over(spec.service, host.service(spec.name)):
         freed = host.listening
-    for launch in blueprint.usual_launches:
+    for launch in spec.usual_launches:
         for use, port in launch.internal_ports.items():
             if port in host.listening and port not in freed:
                 message = f"{in_use(port)}, and it needs that for {use}. Free it, or change port."
                 raise SettingError(message, "port")
-    is_required = blueprint.closed_ports == "required"
+    is_required = spec.closed_ports == "required"
     gets_nftables = "nftables" in host_packages({}, host, closes_ports=is_required)
     firewall = "all ports" if gets_nftables else host.firewall
     # Only Podman can keep a container in its unit's cgroup, and only under cgroup v2.
-    escapes = blueprint.container_engine != "podman" or not host.system.has_cgroup2
+    escapes = spec.container_engine != "podman" or not host.system.has_cgroup2
     cause = "closing them takes root, systemd and a working nft (package nftables)"
-    if firewall and blueprint.environment.image and escapes:
+    if firewall and spec.environment.image and escapes:
         firewall = "named ports"
         cause = "only Podman on cgroup v2 lets nftables tell a container's sockets from others"
     elif firewall:
         cause = "the host's nftables cannot tell a service's sockets from others"
-    is_enough = firewall == "all ports" or (firewall and not blueprint.engine.opens_ports)
-    if not blueprint.closed_ports or is_enough:
+    is_enough = firewall == "all ports" or (firewall and not spec.engine.opens_ports)
+    if not spec.closed_ports or is_enough:
         return
-    if blueprint.service.gateway and not firewall:
+    if spec.service.gateway and not firewall:
         message = f"the replicas' ports are for the gateway alone, and {cause}. "
         raise SettingError(f"{message}{_OPT_IN}", "gateway")
     if is_required and not firewall:
-        message = f"{blueprint.service.engine} opens internal ports to the network, and {cause}. "
+        message = f"{spec.service.engine} opens internal ports to the network, and {cause}. "
         raise SettingError(f"{message}{_OPT_IN}", "engine")
     yield ("engine",), f"ports that it picks at random may be open: {cause}. {_OPT_IN}"

@@ -6,7 +6,7 @@ from functools import partial
 
 from inferfleet.accelerators import Hardware
 from inferfleet.engines import ENGINES, Needs
-from inferfleet.errors import Doubt, SettingError, one_of
+from inferfleet.errors import SettingError, SettingWarning, one_of
 from inferfleet.fleet import Service
 from inferfleet.fleet.versions import agree, parse_version
 from inferfleet.plan.host.placement import parallel_choices, uses_cards
@@ -28,9 +28,11 @@ def is_fitted(service: Service, kind: str) -> bool:
     return uses_cards(service, kind) or bool(ENGINES[service.engine].version_query)
 
 
-def check_fit(service: Service, needs: Needs, hardware: Hardware, model: Model) -> list[Doubt]:
+def check_fit(
+    service: Service, needs: Needs, hardware: Hardware, model: Model
+) -> list[SettingWarning]:
     """Raise SettingError for what cannot work, and return what is doubtful."""
-    checks: list[Callable[[], Iterable[Doubt] | None]] = [
+    checks: list[Callable[[], Iterable[SettingWarning] | None]] = [
         partial(_check_driver, service, needs, hardware),
         partial(_check_model_files, service, needs, model),
         partial(_check_context, service, needs, model.shape),
@@ -38,18 +40,18 @@ def check_fit(service: Service, needs: Needs, hardware: Hardware, model: Model) 
     if model.shape:
         fit = _Fit(service, needs, hardware, model.shape)
         checks += [fit.check_heads, fit.check_memory]
-    doubts: list[Doubt] = []
+    warnings: list[SettingWarning] = []
     for check in checks:
         try:
-            doubts += check() or ()
+            warnings += check() or ()
         except SettingError as error:
             if not service.allow_unfit:
                 raise
-            doubts.append((error.keys, str(error)))
-    return doubts
+            warnings.append((error.keys, str(error)))
+    return warnings
 
 
-def _check_driver(service: Service, needs: Needs, hardware: Hardware) -> Iterator[Doubt]:
+def _check_driver(service: Service, needs: Needs, hardware: Hardware) -> Iterator[SettingWarning]:
     driver, keys = hardware.driver, ("runtime", "version")
     if not driver:
         return
@@ -66,7 +68,7 @@ def _check_driver(service: Service, needs: Needs, hardware: Hardware) -> Iterato
         yield keys, f"{this} was made for driver {one_of(made_for)}, and may fail on {driver}."
 
 
-def _check_model_files(service: Service, needs: Needs, model: Model) -> Iterator[Doubt]:
+def _check_model_files(service: Service, needs: Needs, model: Model) -> Iterator[SettingWarning]:
     if model.commit:
         check_still_wanted(service, model.selection.files)
     if model.shape and (others := model.shape.other_repositories):
@@ -113,7 +115,7 @@ class _Fit:
                 "tensor_parallel",
             )
 
-    def check_memory(self) -> Iterator[Doubt]:
+    def check_memory(self) -> Iterator[SettingWarning]:
         needs, shards = self.needs, self.needs.shards
         if not (self.hardware.memory and self.shape.loaded_weights and needs.memory_share):
             return
@@ -127,7 +129,7 @@ class _Fit:
         if per_token and self.hardware.kind != "cpu":
             yield from self._check_cache(left, per_token)
 
-    def _check_cache(self, left: float, per_token: int) -> Iterator[Doubt]:
+    def _check_cache(self, left: float, per_token: int) -> Iterator[SettingWarning]:
         needs, workload = self.needs, self.service.workload
         room = max(0, int((left - WORKING_BYTES) / per_token))
         length = workload.input_tokens + workload.output_tokens

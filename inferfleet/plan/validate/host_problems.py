@@ -7,7 +7,7 @@ from inferfleet.errors import Problem, SettingError
 from inferfleet.fleet import Service
 from inferfleet.fleet.versions import agree
 from inferfleet.plan.host.drivers import Driver
-from inferfleet.plan.host.survey import SeenFolder, Survey
+from inferfleet.plan.host.survey import ObservedFolder, Survey
 from inferfleet.plan.release.deployments import Deployment
 from inferfleet.probe.layout import items_of
 
@@ -34,7 +34,7 @@ def install_problems(
     for name in (name for name in host.held_cards if name not in ours):
         cause = f'"{name}" is using cards, and the driver must change to {driver.wanted}.'
         yield Problem("busy", cause, "Stop it, or wait until it has ended.")
-    yield from () if takes_over else _strangers(driver, is_error=True)
+    yield from () if takes_over else _other_processes(driver, is_error=True)
 
 
 def driver_problems(driver: Driver, takes_over: bool = False) -> Iterator[Problem]:
@@ -57,7 +57,7 @@ def driver_problems(driver: Driver, takes_over: bool = False) -> Iterator[Proble
         return
     if not any(problem.check == "driver" for problem in found):
         yield from _missing_cards(driver)
-    yield from () if takes_over else _strangers(driver, is_error=False)
+    yield from () if takes_over else _other_processes(driver, is_error=False)
     yield from _kernels(driver)
     yield from _system(driver, is_error=False) if system.pci else ()
     if is_needed and program not in system.programs and not driver.is_unsettled:
@@ -84,7 +84,7 @@ def _missing_cards(driver: Driver) -> Iterator[Problem]:
         yield Problem("cards", cause, "See dmesg, and reboot the host.", is_error=False)
 
 
-def _strangers(driver: Driver, is_error: bool) -> Iterator[Problem]:
+def _other_processes(driver: Driver, is_error: bool) -> Iterator[Problem]:
     try:
         # All of them: a process on any card keeps the module loaded.
         hardware = driver.asking(count=None).hardware()
@@ -117,13 +117,13 @@ def file_problems(host: Survey, wanted: Sequence[Deployment]) -> Iterator[Proble
     """A root folder that cannot take these deployments, and damage to what it holds for them."""
     # A store that is only read from may well be read-only, and one of models noexec.
     written = {"", "services", *(store for one in wanted for store, _ in one.lacking)}
-    stores = {store for one in wanted for store, _ in items_of(one.blueprint.manifest())}
+    stores = {store for one in wanted for store, _ in items_of(one.spec.manifest())}
     executed = {"services", *(stores & {"runtimes"})} if wanted else set()
     elsewhere = "mount another disk there"
     if host.supervisor == "supervisord":
         elsewhere = "set XDG_DATA_HOME on the host to a folder on another disk"
 
-    def first(names: Collection[str], is_unfit: Callable[[SeenFolder], bool]) -> str | None:
+    def first(names: Collection[str], is_unfit: Callable[[ObservedFolder], bool]) -> str | None:
         folders = (folder for name, folder in host.folders.items() if name in names)
         return next((folder.path for folder in folders if is_unfit(folder)), None)
 
@@ -136,7 +136,7 @@ def file_problems(host: Survey, wanted: Sequence[Deployment]) -> Iterator[Proble
     if path := first(executed, lambda folder: folder.is_noexec):
         cause = f"{path} is mounted noexec, and the engine starts from there."
         yield Problem("disk", cause, f"Mount it with exec, or {elsewhere}.")
-    for name in (one.blueprint.name for one in wanted):
+    for name in (one.spec.name for one in wanted):
         for fault in host.damage(name):
             cause = f"{name} has a damaged file: {fault}."
             yield Problem(

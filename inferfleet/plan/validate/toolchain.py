@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from inferfleet.engines.base import Toolchain
-from inferfleet.errors import Doubt, SettingError
+from inferfleet.errors import SettingError, SettingWarning
 from inferfleet.plan.host.survey import Survey
-from inferfleet.plan.release.spec import Blueprint
+from inferfleet.plan.release.spec import ReleaseSpec
 from inferfleet.plan.software.runtimes import Environment
 from inferfleet.plan.software.wheels import read_name
 
@@ -21,39 +21,39 @@ def toolchain_for(environment: Environment, seen: Toolchain | None) -> Toolchain
     return replace(seen, headers=headers, flashinfer_kernels="flashinfer-jit-cache" in wheels)
 
 
-def toolchain_packages(blueprint: Blueprint, host: Survey) -> list[str]:
+def toolchain_packages(spec: ReleaseSpec, host: Survey) -> list[str]:
     """What the distribution can add. The headers of a user's own Python are not among that."""
-    toolchain, manager = blueprint.toolchain, host.system.manager
-    if not (_compiles(blueprint) and manager and host.supervisor == "systemd"):
+    toolchain, manager = spec.toolchain, host.system.manager
+    if not (_compiles(spec) and manager and host.supervisor == "systemd"):
         return []
     packages = []
-    if not toolchain.compiler and "CC" not in blueprint.service.env:
+    if not toolchain.compiler and "CC" not in spec.service.env:
         packages += ["gcc", "libc6-dev"] if manager == "apt" else ["gcc"]
     if not toolchain.headers and _is_the_hosts(toolchain, host):
         packages.append(f"python{toolchain.python}-{'dev' if manager == 'apt' else 'devel'}")
     return packages
 
 
-def check_toolchain(blueprint: Blueprint, host: Survey) -> Iterator[Doubt]:
+def check_toolchain(spec: ReleaseSpec, host: Survey) -> Iterator[SettingWarning]:
     """Name what is lacking and will not be installed."""
-    toolchain, coming = blueprint.toolchain, " ".join(toolchain_packages(blueprint, host))
+    toolchain, coming = spec.toolchain, " ".join(toolchain_packages(spec, host))
     lacking = []
     if not toolchain.compiler and "gcc" not in coming:
         lacking.append("a C compiler (gcc)")
     if not toolchain.headers and "python" not in coming:
         lacking.append(f"the headers of Python {toolchain.python} (Python.h)")
-    if not (lacking and _compiles(blueprint)):
+    if not (lacking and _compiles(spec)):
         return
-    message = f"{blueprint.service.engine} compiles kernels as it starts, and the host lacks "
+    message = f"{spec.service.engine} compiles kernels as it starts, and the host lacks "
     message += f"{' and '.join(lacking)}. Install what it lacks, or use runtime.image."
     # One that is running has what it compiled in its cache.
-    if _compiles(blueprint) == "always" and not host.service(blueprint.name).answers:
+    if _compiles(spec) == "always" and not host.service(spec.name).answers:
         raise SettingError(message, "runtime")
     yield ("runtime",), message
 
 
-def _compiles(blueprint: Blueprint) -> str | None:
-    needs = blueprint.usual_launches[0].needs
+def _compiles(spec: ReleaseSpec) -> str | None:
+    needs = spec.usual_launches[0].needs
     return needs.compiles if needs else None
 
 

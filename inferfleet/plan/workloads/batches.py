@@ -15,7 +15,7 @@ from inferfleet.fleet.inputs.prompts import Prompt, read_prompts
 from inferfleet.plan.host.placement import place, uses_cards
 from inferfleet.plan.host.survey import Survey
 from inferfleet.plan.ids import content_id
-from inferfleet.plan.release.spec import Blueprint, File, text_file
+from inferfleet.plan.release.spec import File, ReleaseSpec, text_file
 from inferfleet.probe.layout import BATCH_SUFFIX, Layout
 from inferfleet.probe.loadgen.prompts import TOKENS, synthetic_prompt
 from inferfleet.resources import PACKAGE
@@ -54,12 +54,12 @@ def set_apart(service: Service) -> Service:
 
 
 @dataclass(frozen=True, kw_only=True)
-class BatchBlueprint(Blueprint):
+class BatchSpec(ReleaseSpec):
     batch: Batch
     offline: Offline
 
     @classmethod
-    def of(cls, serving: Blueprint) -> "BatchBlueprint":
+    def of(cls, serving: ReleaseSpec) -> "BatchSpec":
         service, offline = serving.service, serving.engine.offline
         if not (service.batch and offline):
             raise SettingError("this service cannot run a batch.", "batch")
@@ -130,40 +130,40 @@ def _flags(launch: Launch) -> tuple[str, ...]:
     return launch.argv[first + 2 :] if launch.argv[first] == "--model" else launch.argv[first:]
 
 
-def find_room(blueprint: BatchBlueprint, host: Survey) -> tuple[BatchBlueprint, list[str]]:
+def find_room(spec: BatchSpec, host: Survey) -> tuple[BatchSpec, list[str]]:
     """The batch on cards of this host, and the services that must pause for it."""
-    name, seen = blueprint.name, host.service(blueprint.name)
+    name, seen = spec.name, host.service(spec.name)
     if seen.current and not seen.is_batch:
         raise SettingError(f'it needs the name "{name}", which a service has. Rename one.', "batch")
     own = name.removesuffix(BATCH_SUFFIX)
-    if uses_cards(blueprint.service, blueprint.hardware.kind):
-        blueprint = replace(blueprint, cards=_cards(blueprint, host))
-        taken = {card for cards in blueprint.cards for card in cards}
+    if uses_cards(spec.service, spec.hardware.kind):
+        spec = replace(spec, cards=_cards(spec, host))
+        taken = {card for cards in spec.cards for card in cards}
         held = ((other, sum(cards, ())) for other, cards in host.held_cards.items())
         pausing = [other for other, cards in held if other != name and taken & set(cards)]
     else:
         pausing = [] if host.service(own).stopped else [own]
-    if pausing and not blueprint.batch.stop_service:
+    if pausing and not spec.batch.stop_service:
         raise SettingError(
             f'service "{pausing[0]}" is running on what the batch needs. Set stop_service: true '
             "to stop it for the batch and bring it back, or use other hosts.",
             "batch",
         )
-    return blueprint, pausing
+    return spec, pausing
 
 
-def _cards(blueprint: BatchBlueprint, host: Survey) -> tuple[Cards, ...]:
+def _cards(spec: BatchSpec, host: Survey) -> tuple[Cards, ...]:
     """Those that stop the fewest services, and its own rather than another."""
-    name, held = blueprint.name, host.held_cards
+    name, held = spec.name, host.held_cards
     servers = [other for other in held if not host.service(other).is_batch]
     choices = [group for size in range(len(servers) + 1) for group in combinations(servers, size)]
     choices.sort(key=lambda group: sum(other + BATCH_SUFFIX != name for other in group))
     for leaving in choices:
         freed = {card for other in leaving for cards in held[other] for card in cards}
-        hardware = replace(blueprint.hardware, busy=tuple(set(blueprint.hardware.busy) - freed))
+        hardware = replace(spec.hardware, busy=tuple(set(spec.hardware.busy) - freed))
         staying = {other: cards for other, cards in held.items() if other not in leaving}
         try:
-            return place({name: blueprint.service}, hardware, staying)[name]
+            return place({name: spec.service}, hardware, staying)[name]
         except SettingError as error:
             reason = str(error)
     raise SettingError(reason, "batch")

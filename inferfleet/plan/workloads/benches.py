@@ -21,7 +21,7 @@ def samples_of(service: Service) -> Samples | None:
         raise SettingError(message, "bench", "prompts") from None
 
 
-def rig_settings(service: Service, kind: str, engine: str | None = None) -> dict[str, Any]:
+def runner_settings(service: Service, kind: str, engine: str | None = None) -> dict[str, Any]:
     """For probe/jobs/target.py. `engine` is the one that runs, if that may not be the service's."""
     counters = ENGINES.get(engine or "", ENGINES[service.engine]).speculation_counters
     meters = {"cards": ACCELERATORS[kind].meter, "speculation": counters}

@@ -12,7 +12,7 @@ from inferfleet.errors import SettingError
 from inferfleet.fleet import Secret, Service
 from inferfleet.plan.host.placement import place
 from inferfleet.plan.host.survey import Survey
-from inferfleet.plan.release.spec import Blueprint
+from inferfleet.plan.release.spec import ReleaseSpec
 from inferfleet.plan.validate.checks import check_service, check_sharing
 from inferfleet.plan.workloads.batches import set_apart
 from inferfleet.probe.layout import TUNE_SUFFIX
@@ -86,7 +86,7 @@ def _scalar(value: Any) -> str:
 
 
 @dataclass(frozen=True)
-class TrialBlueprint(Blueprint):
+class TrialSpec(ReleaseSpec):
     """Run like a batch: it starts neither at boot nor again after an exit."""
 
     def manifest(self) -> dict[str, Any]:
@@ -94,8 +94,8 @@ class TrialBlueprint(Blueprint):
 
 
 def trial_of(
-    current: Blueprint, candidate: Candidate, neighbours: Mapping[str, Service], host: Survey
-) -> TrialBlueprint:
+    current: ReleaseSpec, candidate: Candidate, neighbours: Mapping[str, Service], host: Survey
+) -> TrialSpec:
     """On the cards that `serve` would give it. Raises SettingError if it cannot run."""
     name, service = current.name, candidate.applied_to(current.service)
     left_over = host.service(name + TUNE_SUFFIX)
@@ -113,7 +113,7 @@ def trial_of(
         "service": set_apart(service).model_copy(update={"bind": "127.0.0.1"}),
         "cards": place({**neighbours, name: service}, hardware, held)[name],
     }
-    trial = TrialBlueprint(**parts)
+    trial = TrialSpec(**parts)
     check_sharing([trial])
     for port in set(trial.service.ports) & set(host.listening) - set(left_over.ports):
         raise SettingError(f"a trial needs port {port}, which is in use. Free it.", "tune")

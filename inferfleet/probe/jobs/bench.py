@@ -20,7 +20,7 @@ from typing import Any
 
 from inferfleet.probe.commands import as_engine, session_members
 from inferfleet.probe.errors import Failure, ReplicaFailure
-from inferfleet.probe.jobs.target import Subject
+from inferfleet.probe.jobs.target import Target
 from inferfleet.probe.layout import ServiceFolder, read_json
 from inferfleet.probe.llm.client import Client
 from inferfleet.probe.loadgen.scenarios import Benchmark
@@ -37,36 +37,36 @@ from inferfleet.probe.stats.telemetry import telemetry_figures
 
 
 async def bench(
-    subject: Subject, record: dict[str, Any], plan: dict[str, Any], **settings: Any
+    target: Target, record: dict[str, Any], plan: dict[str, Any], **settings: Any
 ) -> dict[str, Any]:
     """`plan` has the arguments of a Benchmark, and `settings` those of its rig."""
-    service = subject.service
-    rig = subject.rig(record["dialect"], record["workload"], service.bench, **settings)
+    service = target.service
+    runner = target.runner(record["dialect"], record["workload"], service.bench, **settings)
     samples = read_json(service.bench / BENCH_PROMPTS).get("samples", ())
     (service.bench / BENCH_PROMPTS).unlink(missing_ok=True)
-    rig.script = replace(rig.script, samples=samples)
+    runner.script = replace(runner.script, samples=samples)
     with _on_record(service, record):
-        record["warm_up"] = await warm_up(rig)
-        for replica, errors in rig.errors.items():
+        record["warm_up"] = await warm_up(runner)
+        for replica, errors in runner.errors.items():
             if errors:
                 raise ReplicaFailure(f"its warm-up failed: {errors.most_common(1)[0][0]}", replica)
-        record["benchmark"] = (benchmark := Benchmark(rig, **plan)).found
+        record["benchmark"] = (benchmark := Benchmark(runner, **plan)).found
         await benchmark.run()
-    return {**record, "by_replica": rig.by_replica()}
+    return {**record, "by_replica": runner.by_replica()}
 
 
 async def harness(
-    subject: Subject, record: dict[str, Any], env: dict[str, str], timeout: float, **settings: Any
+    target: Target, record: dict[str, Any], env: dict[str, str], timeout: float, **settings: Any
 ) -> dict[str, Any]:
     """Run the user's command for each replica, all at once and with the engine's rights."""
-    service, command = subject.service, record["command"]
-    rig = subject.rig(record["dialect"], record["workload"], service.bench, **settings)
-    subject.report("its own command")
+    service, command = target.service, record["command"]
+    runner = target.runner(record["dialect"], record["workload"], service.bench, **settings)
+    target.report("its own command")
     with _on_record(service, record):
         try:
-            async with rig.watcher.watching(rig.origin, own_traffic=False) as seen:
+            async with runner.watcher.watching(runner.origin, own_traffic=False) as seen:
                 running = [
-                    _start(service, *one, command["argv"], env) for one in enumerate(rig.clients)
+                    _start(service, *one, command["argv"], env) for one in enumerate(runner.clients)
                 ]
                 began = time.monotonic()
                 while any(process.poll() is None for process in running):
@@ -78,7 +78,7 @@ async def harness(
             for pid in set(session_members(os.getpid())) - {os.getpid()}:
                 with suppress(ProcessLookupError):
                     os.kill(pid, signal.SIGKILL)
-        rig.keep_telemetry(seen)
+        runner.keep_telemetry(seen)
         command.update(duration=seconds, statuses=statuses)
         if telemetry := telemetry_figures([seen.ticks], seconds, tokens=0):
             command["telemetry"] = telemetry

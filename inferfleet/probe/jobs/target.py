@@ -12,7 +12,7 @@ from inferfleet.probe.layout import ServiceFolder
 from inferfleet.probe.llm.client import Client, Dialect
 from inferfleet.probe.loadgen.load import Load
 from inferfleet.probe.loadgen.prompts import Script
-from inferfleet.probe.loadgen.runner import Rig
+from inferfleet.probe.loadgen.runner import LoadRunner
 from inferfleet.probe.monitor.sampler import Watcher
 from inferfleet.probe.service.endpoint import endpoints
 from inferfleet.probe.service.evidence import replica_file
@@ -22,7 +22,7 @@ MAX_PATIENCE = 600
 
 
 @dataclass(frozen=True)
-class Subject:
+class Target:
     """A running service, and how long to wait for it."""
 
     service: ServiceFolder
@@ -38,16 +38,16 @@ class Subject:
         patience = min(self.timeout, MAX_PATIENCE)
         return [Client(where, Dialect(**dialect), patience) for where in endpoints(self.service)]
 
-    def rig(
+    def runner(
         self,
         dialect: dict[str, Any],
         load: Mapping[str, int],
         folder: Path | None = None,
         meters: Mapping[str, Any] | None = None,
         limits: Mapping[str, float] | None = None,
-    ) -> Rig:
+    ) -> LoadRunner:
         """It keeps its records in `folder`. `meters` are the arguments of Watcher.of."""
-        return Rig(
+        return LoadRunner(
             self.clients(dialect),
             Load(**load),
             Script(load["input_tokens"], load["output_tokens"]),

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from inferfleet.probe.errors import Failure, ReplicaFailure
 from inferfleet.probe.jobs.bench import bench, harness
-from inferfleet.probe.jobs.target import Subject
+from inferfleet.probe.jobs.target import Target
 from inferfleet.probe.llm.ready import wait_until_generating
 from inferfleet.probe.loadgen import warmup
 from inferfleet.probe.loadgen.runner import REQUESTS, allow_many_streams
@@ -33,23 +33,23 @@ T = TypeVar("T")
 
 
 async def ready(
-    subject: Subject,
+    target: Target,
     fixed_length: dict[str, Any],
     extra: dict[str, Any],
     quirks: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    timeout, report = subject.timeout, subject.report
-    if subject.service.manifest().get("tls") and not replica_tls():
+    timeout, report = target.timeout, target.report
+    if target.service.manifest().get("tls") and not replica_tls():
         raise Failure("it speaks TLS, and this host's Python was built without the ssl module.")
     waits = [
         wait_until_generating(endpoint, fixed_length, extra, timeout, report, quirks)
-        for endpoint in endpoints(subject.service)
+        for endpoint in endpoints(target.service)
     ]
     return asdict((await _by_replica(waits))[0])
 
 
 async def ask(
-    subject: Subject,
+    target: Target,
     dialect: dict[str, Any],
     prompt: str,
     max_tokens: int,
@@ -57,43 +57,43 @@ async def ask(
     model: str | None = None,
 ) -> list[str]:
     named = {"extra": {**dialect["extra"], "model": model}} if model else {}
-    clients = subject.clients({**dialect, **named})
+    clients = target.clients({**dialect, **named})
     return await _by_replica(answer(one, prompt, max_tokens, chat) for one in clients)
 
 
-async def examine(subject: Subject, dialect: dict[str, Any], check: dict[str, Any]) -> list[Any]:
+async def examine(target: Target, dialect: dict[str, Any], check: dict[str, Any]) -> list[Any]:
     """Each replica's Verdict."""
-    return await _by_replica(put_check(one, check) for one in subject.clients(dialect))
+    return await _by_replica(put_check(one, check) for one in target.clients(dialect))
 
 
-async def sample(subject: Subject, dialect: dict[str, Any], load: dict[str, int]) -> list[Any]:
+async def sample(target: Target, dialect: dict[str, Any], load: dict[str, int]) -> list[Any]:
     """Each replica's replies to the prompts by which garbled output is found."""
-    return await _by_replica(take_samples(client, load) for client in subject.clients(dialect))
+    return await _by_replica(take_samples(client, load) for client in target.clients(dialect))
 
 
 async def try_routes(
-    subject: Subject, dialect: dict[str, Any], routes: list[str], required: list[str]
+    target: Target, dialect: dict[str, Any], routes: list[str], required: list[str]
 ) -> list[dict[str, str | None]]:
-    clients = subject.clients(dialect)
+    clients = target.clients(dialect)
     return await _by_replica(route_errors(client, routes, required) for client in clients)
 
 
-async def try_without_key(subject: Subject, dialect: dict[str, Any]) -> list[bool]:
+async def try_without_key(target: Target, dialect: dict[str, Any]) -> list[bool]:
     """Whether each replica that has a key answers without it."""
-    keyed = (client for client in subject.clients(dialect) if client.endpoint.key)
+    keyed = (client for client in target.clients(dialect) if client.endpoint.key)
     return await _by_replica(map(lets_anyone_in, keyed))
 
 
-async def account_for(subject: Subject, replica: int, fault: str) -> str:
+async def account_for(target: Target, replica: int, fault: str) -> str:
     """A fault that the controller has found, with the replica's name and log."""
-    return _explained(subject, ReplicaFailure(fault, replica))
+    return _explained(target, ReplicaFailure(fault, replica))
 
 
-async def verify(subject: Subject, proof: dict[str, Any]) -> dict[str, Any]:
+async def verify(target: Target, proof: dict[str, Any]) -> dict[str, Any]:
     """Take a release that has started again through what its own proof asked, but for measuring."""
     quirks = dict(proof["dialect"])
-    dialect = await ready(subject, quirks.pop("fixed_length"), quirks.pop("extra"), quirks)
-    summary = await warm_up(subject, dialect, proof["workload"])
+    dialect = await ready(target, quirks.pop("fixed_length"), quirks.pop("extra"), quirks)
+    summary = await warm_up(target, dialect, proof["workload"])
     for replica, reading in enumerate(summary["by_replica"]):
         if reading["errors"]:
             raise ReplicaFailure(f"its warm-up failed: {next(iter(reading['errors']))}", replica)
@@ -102,23 +102,21 @@ async def verify(subject: Subject, proof: dict[str, Any]) -> dict[str, Any]:
             raise ReplicaFailure(fault, replica)
     # After the load, which may leave an engine broken for good.
     for check in proof.get("answers", []):
-        await _by_replica(pass_check(client, check) for client in subject.clients(dialect))
-    samples = await sample(subject, dialect, proof["workload"]) if "samples" in proof else []
+        await _by_replica(pass_check(client, check) for client in target.clients(dialect))
+    samples = await sample(target, dialect, proof["workload"]) if "samples" in proof else []
     for replica, replies in enumerate(samples):
         if fault := garble_complaint(replies, dialect["api"]):
             raise ReplicaFailure(fault, replica)
     return dialect
 
 
-async def warm_up(
-    subject: Subject, dialect: dict[str, Any], load: dict[str, int]
-) -> dict[str, Any]:
-    rig = subject.rig(dialect, load)
-    return {**await warmup.warm_up(rig), "by_replica": rig.by_replica()}
+async def warm_up(target: Target, dialect: dict[str, Any], load: dict[str, int]) -> dict[str, Any]:
+    runner = target.runner(dialect, load)
+    return {**await warmup.warm_up(runner), "by_replica": runner.by_replica()}
 
 
 async def benchmark(
-    subject: Subject,
+    target: Target,
     dialect: dict[str, Any],
     load: dict[str, int],
     proof: str | None,
@@ -126,13 +124,13 @@ async def benchmark(
     **settings: Any,
 ) -> dict[str, Any]:
     """The records are kept with `proof`, if one is named. `words` is the warm-up's finding."""
-    folder = subject.service.proof(proof) if proof else None
+    folder = target.service.proof(proof) if proof else None
     for earlier in folder.glob("*.jsonl") if folder else ():
         earlier.unlink()
-    rig = subject.rig(dialect, load, folder, **settings)
-    rig.script = replace(rig.script, words=words or rig.script.words)
-    stage = await rig.measure(rig.load, "requests", REQUESTS)
-    return {**rig.summarize(stage), "limits": rig.limits, "by_replica": rig.by_replica()}
+    runner = target.runner(dialect, load, folder, **settings)
+    runner.script = replace(runner.script, words=words or runner.script.words)
+    stage = await runner.measure(runner.load, "requests", REQUESTS)
+    return {**runner.summarize(stage), "limits": runner.limits, "by_replica": runner.by_replica()}
 
 
 TASKS: dict[str, Callable[..., Awaitable[Any]]] = {
@@ -144,22 +142,22 @@ TASKS: dict[str, Callable[..., Awaitable[Any]]] = {
 }
 
 
-def run_task(subject: Subject, task: str, arguments: dict[str, Any]) -> Any:
+def run_task(target: Target, task: str, arguments: dict[str, Any]) -> Any:
     """Run a task while watching the engine, and give up as soon as it exits or restarts."""
     allow_many_streams()
     try:
-        return asyncio.run(_watched(subject, TASKS[task](subject, **arguments)))
+        return asyncio.run(_watched(target, TASKS[task](target, **arguments)))
     except Failure as failure:
-        raise Failure(_explained(subject, failure)) from None
+        raise Failure(_explained(target, failure)) from None
 
 
-def _explained(subject: Subject, failure: Failure) -> str:
+def _explained(target: Target, failure: Failure) -> str:
     replica, text = 0, str(failure)
     if isinstance(failure, ReplicaFailure):
         replica = failure.replica
-        if len(subject.restarts) > 1 and not isinstance(failure, _EngineGone):
+        if len(target.restarts) > 1 and not isinstance(failure, _EngineGone):
             text = f"replica {replica}: {text}"
-    return explain(subject.service, replica, text, subject.failures)
+    return explain(target.service, replica, text, target.failures)
 
 
 async def _by_replica(work: Iterable[Awaitable[T]]) -> list[T]:
@@ -178,28 +176,28 @@ class _EngineGone(ReplicaFailure):
     """Its message names the replica already."""
 
 
-async def _watched(subject: Subject, work: Awaitable[Any]) -> Any:
+async def _watched(target: Target, work: Awaitable[Any]) -> Any:
     task = asyncio.ensure_future(work)
     pids: list[int] = []
     while not task.done():
         await asyncio.wait([task], timeout=WATCH_SECONDS)
         # Asking the supervisor starts a program, so that is left while the same processes live.
         if task.done() or not pids or not all(map(is_alive, pids)):
-            pids = await asyncio.to_thread(_check_engines, subject)
+            pids = await asyncio.to_thread(_check_engines, target)
     return task.result()
 
 
-def _check_engines(subject: Subject) -> list[int]:
+def _check_engines(target: Target) -> list[int]:
     """Return their pids."""
     pids = []
-    for replica, restarts in enumerate(subject.restarts):
-        state = process_state(subject.service, replica)
+    for replica, restarts in enumerate(target.restarts):
+        state = process_state(target.service, replica)
         if state.running and not is_alive(state.pid):
             # Its requests have already failed, but the supervisor has yet to say how it ended.
             time.sleep(WATCH_SECONDS)
-            state = process_state(subject.service, replica)
+            state = process_state(target.service, replica)
         if not state.running or state.restarts > restarts:
-            who = f"replica {replica}" if len(subject.restarts) > 1 else "the engine"
+            who = f"replica {replica}" if len(target.restarts) > 1 else "the engine"
             how = f" ({state.last_exit})" if state.last_exit else ""
             raise _EngineGone(f"{who} exited{how}.", replica)
         pids.append(state.pid)

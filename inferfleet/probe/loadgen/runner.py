@@ -17,9 +17,9 @@ from inferfleet.probe.llm.client import Client
 from inferfleet.probe.loadgen.load import Load, deal
 from inferfleet.probe.loadgen.prompts import Script
 from inferfleet.probe.loadgen.stages import Stage, summarize
-from inferfleet.probe.loadgen.workers import Ledger, Overloaded, Pulse, run_lanes
+from inferfleet.probe.loadgen.workers import Heartbeat, Ledger, Overloaded, run_lanes
 from inferfleet.probe.masking import mask
-from inferfleet.probe.monitor.sampler import Seen, Watcher
+from inferfleet.probe.monitor.sampler import Observations, Watcher
 from inferfleet.probe.quality.flaws import Reading, read_replies
 from inferfleet.probe.stats.summary import USUAL_LIMITS
 from inferfleet.probe.stats.tally import Tally
@@ -31,7 +31,7 @@ REQUESTS, TRIALS = "requests", "trials"
 
 
 @dataclass
-class Rig:
+class LoadRunner:
     clients: Sequence[Client]
     load: Load
     script: Script
@@ -82,10 +82,10 @@ class Rig:
         while True:
             with suppress(Overloaded):
                 return self._stage(
-                    load, await self._send(load, script, label, {}, **fields), Seen()
+                    load, await self._send(load, script, label, {}, **fields), Observations()
                 )
 
-    def keep_telemetry(self, seen: Seen) -> None:
+    def keep_telemetry(self, seen: Observations) -> None:
         for replica, path in self._files("telemetry").items():
             rows = ({"stage": self.stages, **tick[replica]} for tick in seen.ticks)
             with path.open("a") as file:
@@ -100,7 +100,7 @@ class Rig:
 
     async def _send(
         self, load: Load, script: Script, label: str, files: Mapping[int, Path], **fields: Any
-    ) -> list[Pulse]:
+    ) -> list[Heartbeat]:
         shares = deal(self.clients, script, load, self.processes, **fields)
         more = min(2 * self.processes, self.most_processes)
         streams = len(self.clients) * (load.concurrency or load.requests)
@@ -115,15 +115,15 @@ class Rig:
             self.processes = more
             raise
 
-    def _stage(self, load: Load, pulses: Sequence[Pulse], seen: Seen) -> Stage:
+    def _stage(self, load: Load, pulses: Sequence[Heartbeat], seen: Observations) -> Stage:
         by_replica = [
             Tally.of(one.tallies[n] for one in pulses if one.tallies and n in one.tallies)
             for n in range(len(self.clients))
         ]
         for replica, tally in enumerate(by_replica):
             self.errors[replica] += tally.errors
-            for pulse in pulses:
-                self.endings[replica] += pulse.endings.get(replica, ())
+            for heartbeat in pulses:
+                self.endings[replica] += heartbeat.endings.get(replica, ())
         self.stages += 1
         return Stage(
             number=self.stages - 1,
@@ -131,8 +131,8 @@ class Rig:
             tally=Tally.of(by_replica),
             silence=max(tally.longest_silence() for tally in by_replica),
             processes=len(pulses),
-            busy=max(pulse.cpu_seconds / pulse.seconds for pulse in pulses),
-            lag=max(pulse.lag for pulse in pulses),
+            busy=max(heartbeat.cpu_seconds / heartbeat.seconds for heartbeat in pulses),
+            lag=max(heartbeat.lag for heartbeat in pulses),
             seen=seen,
         )
 

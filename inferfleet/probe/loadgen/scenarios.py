@@ -8,9 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from inferfleet.probe.loadgen.load import Load
-from inferfleet.probe.loadgen.runner import REQUESTS, Rig
+from inferfleet.probe.loadgen.runner import REQUESTS, LoadRunner
 from inferfleet.probe.loadgen.stages import Stage
-from inferfleet.probe.monitor.sampler import Seen
+from inferfleet.probe.monitor.sampler import Observations
 from inferfleet.probe.stats.confidence import interval
 from inferfleet.probe.stats.summary import holds, throughput, unjudged
 from inferfleet.probe.stats.tally import Tally
@@ -40,7 +40,7 @@ REPEATED = (
 class Benchmark:
     """`found` is filled in as it goes, so that it has what there is if the engine dies."""
 
-    rig: Rig
+    runner: LoadRunner
     scenario: str = "offline"
     sweep: Sequence[int] = ()
     repeats: int = 1
@@ -51,12 +51,12 @@ class Benchmark:
     chosen: Load | None = field(default=None, init=False)
 
     async def run(self) -> dict[str, Any]:
-        rig, found = self.rig, self.found
-        found.update(scenario=self.scenario, limits=dict(rig.limits))
-        levels = {*self.sweep, rig.load.concurrency or 1}
+        runner, found = self.runner, self.found
+        found.update(scenario=self.scenario, limits=dict(runner.limits))
+        levels = {*self.sweep, runner.load.concurrency or 1}
         if self.sweep or self.scenario == "server":
             for level in sorted(levels):
-                stage = await rig.measure(self._closed(level), f"concurrency {level}")
+                stage = await runner.measure(self._closed(level), f"concurrency {level}")
                 found.setdefault("sweep", []).append(self._entry(stage))
         if self.scenario == "server":
             await self._serve()
@@ -68,20 +68,20 @@ class Benchmark:
         """What an interrupted run has found. `tally` is of the records that its repeats left."""
         found = {key: value for key, value in self.found.items() if key in _OF_THE_WHOLE}
         if self.chosen and tally.spans:
-            stage = Stage(self.rig.stages, self.chosen, tally, 0, 0, 0, 0, Seen())
-            found.update(self.rig.summarize(stage))
+            stage = Stage(self.runner.stages, self.chosen, tally, 0, 0, 0, 0, Observations())
+            found.update(self.runner.summarize(stage))
             # What the client's processes knew of themselves has gone with them.
             del found["client"]
         return found
 
     def _closed(self, concurrency: int) -> Load:
         """With as many requests for each place as the workload has."""
-        load = self.rig.load
+        load = self.runner.load
         requests = math.ceil(load.requests * concurrency / (load.concurrency or concurrency))
         return replace(load, concurrency=concurrency, requests=requests, rate=None)
 
     def _fastest(self) -> Load:
-        load = self.rig.load
+        load = self.runner.load
         if load.rate or not self.sweep:
             return load
 
@@ -92,43 +92,45 @@ class Benchmark:
         return self._closed(max(self.found["sweep"], key=merit)["max_concurrency"])
 
     async def _serve(self) -> None:
-        rig, found = self.rig, self.found
+        runner, found = self.runner, self.found
         full = max(found["sweep"], key=lambda entry: entry["request_throughput"])
         if not full["completed"]:
             found.update(full)
             return
-        if all(unjudged(entry, rig.limits) for entry in found["sweep"]):
+        if all(unjudged(entry, runner.limits) for entry in found["sweep"]):
             await self._repeat(self._closed(full["max_concurrency"]))
             found.update(search=[], warnings=[*found["warnings"], NO_SEARCH])
             return
-        limit = rig.limits.get("ttft_ms", 0) * LIMITS_PER_TRIAL
+        limit = runner.limits.get("ttft_ms", 0) * LIMITS_PER_TRIAL
         seconds = self.seconds or max(limit, full["median_e2el_ms"] * REQUESTS_PER_TRIAL) / 1000
 
         def at(rate: float) -> Load:
             requests = max(MIN_TRIAL_REQUESTS, round(rate * seconds))
-            return replace(rig.load, concurrency=None, requests=requests, rate=rate)
+            return replace(runner.load, concurrency=None, requests=requests, rate=rate)
 
         def note(entry: dict[str, Any]) -> bool:
-            found.setdefault("search", []).append({**entry, "holds": holds(entry, rig.limits)})
-            return bool(holds(entry, rig.limits))
+            found.setdefault("search", []).append({**entry, "holds": holds(entry, runner.limits)})
+            return bool(holds(entry, runner.limits))
 
         async def try_rate(rate: float) -> bool:
-            return note(self._entry(await rig.measure(at(rate), f"{rate:.3g} requests/s")))
+            return note(self._entry(await runner.measure(at(rate), f"{rate:.3g} requests/s")))
 
-        held, failed = await highest_rate(try_rate, full["request_throughput"] / len(rig.clients))
+        held, failed = await highest_rate(
+            try_rate, full["request_throughput"] / len(runner.clients)
+        )
         # One trial can hold by luck.
         for retreat in range(MAX_RETREATS + 1):
             await self._repeat(at(held or failed), times=self.repeats if held else 1)
             is_held = note({**self._own_figures(), "repeated": len(found["repeats"])})
             if is_held or not held or retreat == MAX_RETREATS:
                 break
-            rig.set_aside()
+            runner.set_aside()
             held *= 1 - 2 * RESOLUTION
         self._conclude(is_confirmed=is_held and held > 0)
 
     def _conclude(self, is_confirmed: bool) -> None:
         """From the rows of the search alone, so that it cannot contradict them."""
-        found, replicas = self.found, len(self.rig.clients)
+        found, replicas = self.found, len(self.runner.clients)
         rates: dict[bool | None, list[float]] = {True: [], False: [], None: []}
         for entry in found["search"]:
             rates[entry["holds"]].append(entry["request_rate"] * replicas)
@@ -150,11 +152,11 @@ class Benchmark:
         times, self.chosen = times or self.repeats, load
         while len(stages) < times and not (stages and stages[-1].tally.failed):
             label = f"repeat {len(stages) + 1} of {times}" if times > 1 else "requests"
-            stages.append(await self.rig.measure(load, label, REQUESTS))
+            stages.append(await self.runner.measure(load, label, REQUESTS))
             entries.append(self._entry(stages[-1]))
         for key in self._own_figures():
             del self.found[key]
-        self.found.update(self.rig.summarize(*stages), repeats=entries)
+        self.found.update(self.runner.summarize(*stages), repeats=entries)
         keys = [key for key in REPEATED if all(key in entry for entry in entries)]
         self.found["intervals"] = {
             key: interval([entry[key] for entry in entries]) for key in keys if len(entries) > 1
@@ -165,7 +167,7 @@ class Benchmark:
         return {key: value for key, value in self.found.items() if key not in others}
 
     def _entry(self, stage: Stage) -> dict[str, Any]:
-        return {"stage": stage.number, **self.rig.summarize(stage)}
+        return {"stage": stage.number, **self.runner.summarize(stage)}
 
 
 async def highest_rate(

@@ -8,7 +8,7 @@ from typing import Any
 
 from inferfleet.probe.loadgen.load import Load
 from inferfleet.probe.loadgen.workers import FULL
-from inferfleet.probe.monitor.sampler import Seen
+from inferfleet.probe.monitor.sampler import Observations
 from inferfleet.probe.stats.summary import figures
 from inferfleet.probe.stats.tally import Tally
 from inferfleet.probe.stats.telemetry import speculation_figures, telemetry_figures
@@ -33,7 +33,7 @@ class Stage:
     processes: int
     busy: float
     lag: float
-    seen: Seen
+    seen: Observations
 
 
 def summarize(

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from inferfleet.probe.loadgen.prompts import fitted
-from inferfleet.probe.loadgen.runner import Rig
+from inferfleet.probe.loadgen.runner import LoadRunner
 from inferfleet.probe.loadgen.stages import Stage
 from inferfleet.probe.stats.summary import figures
 from inferfleet.probe.stats.tally import Tally
@@ -17,30 +17,32 @@ SETTLED_SHARE, SETTLED_MS = 0.1, 50
 _SHOWN = ("median_ttft_ms", "median_tpot_ms", "median_e2el_ms", "p99_e2el_ms")
 
 
-async def warm_up(rig: Rig) -> dict[str, Any]:
+async def warm_up(runner: LoadRunner) -> dict[str, Any]:
     """Also fits the rig's prompts to the workload's length. It stops at a round with failures."""
-    width = rig.load.concurrency or 1
-    one_round = replace(rig.load, concurrency=width, requests=width, rate=None)
-    rounds = [await rig.exercise(one_round, rig.script, "cold round")]
+    width = runner.load.concurrency or 1
+    one_round = replace(runner.load, concurrency=width, requests=width, rate=None)
+    rounds = [await runner.exercise(one_round, runner.script, "cold round")]
     shapes: list[Stage] = []
     if not rounds[0].tally.failed:
         seen = rounds[0].tally.mean_input
-        rig.script = await fitted(rig.script, rig.clients[0], rig.load.input_tokens, seen)
+        runner.script = await fitted(
+            runner.script, runner.clients[0], runner.load.input_tokens, seen
+        )
         # Its replies end one by one, so the batch has every size, and the last request joins one
         # that is under way. It samples, as engines compile their sampler on first use.
-        ramp, stepped = replace(one_round, requests=width + 1), replace(rig.script, steps=width)
-        shapes.append(await rig.exercise(ramp, stepped, "every shape", temperature=0.7))
+        ramp, stepped = replace(one_round, requests=width + 1), replace(runner.script, steps=width)
+        shapes.append(await runner.exercise(ramp, stepped, "every shape", temperature=0.7))
     while not any(stage.tally.failed for stage in rounds + shapes):
         if _has_settled(rounds) or len(rounds) == MAX_ROUNDS:
             break
-        rounds.append(await rig.exercise(one_round, rig.script, f"round {len(rounds) + 1}"))
+        rounds.append(await runner.exercise(one_round, runner.script, f"round {len(rounds) + 1}"))
     pooled = Tally.of(stage.tally for stage in rounds + shapes)
-    summaries = map(rig.summarize, rounds)
+    summaries = map(runner.summarize, rounds)
     return {
-        **figures(pooled, rig.limits, embeds=not rig.load.output_tokens),
+        **figures(pooled, runner.limits, embeds=not runner.load.output_tokens),
         "rounds": [{key: one[key] for key in _SHOWN if key in one} for one in summaries],
         "settled": not pooled.failed and _has_settled(rounds),
-        "prompt_words": rig.script.words,
+        "prompt_words": runner.script.words,
     }
 
 

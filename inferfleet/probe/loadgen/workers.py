@@ -31,7 +31,7 @@ from inferfleet.probe.masking import mask
 from inferfleet.probe.quality.flaws import LEAST_TOKENS
 from inferfleet.probe.stats.tally import Tally
 
-PULSE_SECONDS = 0.1
+HEARTBEAT_SECONDS = 0.1
 # The share of a core at which a process no longer reads each token as it arrives.
 FULL = 0.8
 # The pulses for which it must be that busy.
@@ -51,7 +51,7 @@ class Ledger:
 
 
 @dataclass
-class Pulse:
+class Heartbeat:
     done: int = 0
     seconds: float = 0
     cpu_seconds: float = 0
@@ -68,13 +68,13 @@ class Overloaded(Exception):
 
 async def run_lanes(
     shares: Sequence[Sequence[Lane]], ledger: Ledger, count: Callable[[int], None], may_grow: bool
-) -> list[Pulse]:
+) -> list[Heartbeat]:
     """A process for each share. Returns their last pulses. If it `may_grow`, raises Overloaded."""
     done, workers, followers = [0] * len(shares), [], []
 
-    async def follow(number: int, link: socket.socket) -> Pulse:
+    async def follow(number: int, link: socket.socket) -> Heartbeat:
         reader, writer = await asyncio.open_connection(sock=link)
-        recent = [Pulse()]
+        recent = [Heartbeat()]
         try:
             while recent[-1].tallies is None:
                 recent = [*recent[-_SUSTAINED:], await _receive(reader)]
@@ -103,16 +103,16 @@ async def run_lanes(
             os.waitpid(pid, 0)
 
 
-def _is_full(recent: Sequence[Pulse]) -> bool:
+def _is_full(recent: Sequence[Heartbeat]) -> bool:
     first, last = recent[0], recent[-1]
     busy = (last.cpu_seconds - first.cpu_seconds) / (last.seconds - first.seconds)
     return len(recent) > _SUSTAINED and busy > FULL
 
 
-async def _receive(reader: asyncio.StreamReader) -> Pulse:
+async def _receive(reader: asyncio.StreamReader) -> Heartbeat:
     try:
         size = int.from_bytes(await reader.readexactly(8), "big")
-        message: Pulse | str = pickle.loads(await reader.readexactly(size))
+        message: Heartbeat | str = pickle.loads(await reader.readexactly(size))
     except asyncio.IncompleteReadError:
         raise Failure("a process of the load client was killed. Is memory short?") from None
     if isinstance(message, str):
@@ -120,7 +120,7 @@ async def _receive(reader: asyncio.StreamReader) -> Pulse:
     return message
 
 
-def _send(link: socket.socket, message: Pulse | str) -> None:
+def _send(link: socket.socket, message: Heartbeat | str) -> None:
     data = pickle.dumps(message)
     try:
         link.sendall(len(data).to_bytes(8, "big") + data)
@@ -150,8 +150,8 @@ def _leave_parent(keep: int) -> None:
             os.close(descriptor)
 
 
-async def _send_lanes(lanes: Sequence[Lane], ledger: Ledger, link: socket.socket) -> Pulse:
-    pulse, began, cpu = Pulse(), time.perf_counter(), time.process_time()
+async def _send_lanes(lanes: Sequence[Lane], ledger: Ledger, link: socket.socket) -> Heartbeat:
+    heartbeat, began, cpu = Heartbeat(), time.perf_counter(), time.process_time()
     tallies = {lane.replica: Tally() for lane in lanes}
     endings = {replica: deque[str](maxlen=_KEPT_ENDINGS) for replica in tallies}
     flags = os.O_WRONLY | os.O_APPEND | os.O_CREAT
@@ -162,7 +162,7 @@ async def _send_lanes(lanes: Sequence[Lane], ledger: Ledger, link: socket.socket
         error = record.error and mask(record.error, ledger.secrets)
         record = replace(record, start=start, duration=duration, error=error)
         tallies[replica].add(record, ledger.stage)
-        pulse.done += 1
+        heartbeat.done += 1
         if not error and record.output_tokens >= LEAST_TOKENS:
             endings[replica].append(record.ending)
         if replica in files:
@@ -175,13 +175,13 @@ async def _send_lanes(lanes: Sequence[Lane], ledger: Ledger, link: socket.socket
     sending = asyncio.gather(*(lane.send(began, partial(keep, lane.replica)) for lane in lanes))
     lateness, beats = 0.0, 0
     while not sending.done():
-        due = time.perf_counter() + PULSE_SECONDS
-        await asyncio.wait([sending], timeout=PULSE_SECONDS)
+        due = time.perf_counter() + HEARTBEAT_SECONDS
+        await asyncio.wait([sending], timeout=HEARTBEAT_SECONDS)
         now, beats = time.perf_counter(), beats + 1
         lateness += max(0, now - due)
-        pulse.seconds, pulse.cpu_seconds = now - began, time.process_time() - cpu
-        pulse.lag = lateness / beats
+        heartbeat.seconds, heartbeat.cpu_seconds = now - began, time.process_time() - cpu
+        heartbeat.lag = lateness / beats
         if not sending.done():
-            _send(link, pulse)
+            _send(link, heartbeat)
     sending.result()
-    return replace(pulse, tallies=tallies, endings=endings)
+    return replace(heartbeat, tallies=tallies, endings=endings)

@@ -14,7 +14,7 @@ OTHERS_SHARE = 0.1
 
 
 @dataclass
-class Lookout:
+class TrafficMonitor:
     ports: Sequence[int]
     sightings: list[bool] = field(default_factory=list)
 

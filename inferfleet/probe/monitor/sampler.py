@@ -14,7 +14,7 @@ from typing import Any
 from inferfleet.probe.devices.cards import CardMeter
 from inferfleet.probe.layout import CACHES, ServiceFolder, read_text
 from inferfleet.probe.monitor.metrics import NAMES, read_metrics
-from inferfleet.probe.monitor.other_traffic import Lookout
+from inferfleet.probe.monitor.other_traffic import TrafficMonitor
 from inferfleet.probe.service.endpoint import Endpoint, endpoints
 from inferfleet.probe.service.tailing import read_logs
 from inferfleet.probe.stats.telemetry import Tick
@@ -30,7 +30,7 @@ _METRICS_PORT = re.compile(r"^ +--metrics-port (\d+)", re.MULTILINE)
 
 
 @dataclass
-class Seen:
+class Observations:
     """During one stage."""
 
     ticks: list[Tick] = field(default_factory=list)
@@ -66,11 +66,13 @@ class Watcher:
         return cls(metrics, service, meter, {**NAMES, **dict(counters)})
 
     @asynccontextmanager
-    async def watching(self, origin: float, own_traffic: bool = True) -> AsyncIterator[Seen]:
+    async def watching(
+        self, origin: float, own_traffic: bool = True
+    ) -> AsyncIterator[Observations]:
         """Others' requests can be told apart only if the load is the probe's `own_traffic`."""
-        seen, lookout = Seen(), None
+        seen, monitor = Observations(), None
         if self.service and own_traffic:
-            lookout = Lookout(self.service.manifest()["ports"])
+            monitor = TrafficMonitor(self.service.manifest()["ports"])
         cursors, cached = self._read_logs({})["cursors"], self._cached_files()
         seen.ticks.append(await self._tick(origin))
 
@@ -80,15 +82,15 @@ class Watcher:
                 seen.ticks.append(await self._tick(origin))
 
         tasks = [asyncio.ensure_future(keep_sampling())]
-        if lookout:
-            tasks.append(asyncio.ensure_future(lookout.keep_looking()))
+        if monitor:
+            tasks.append(asyncio.ensure_future(monitor.keep_looking()))
         try:
             yield seen
         finally:
             for task in tasks:
                 task.cancel()
         seen.ticks.append(await self._tick(origin))
-        seen.other_traffic = lookout.conclude() if lookout else None
+        seen.other_traffic = monitor.conclude() if monitor else None
         seen.compiled = self._sign_of_compiling(cursors, cached)
 
     async def _tick(self, origin: float) -> Tick:

@@ -64,7 +64,7 @@ def fault_in(now: Reading, before: Reading | None) -> str | None:
     return None
 
 
-def doubt_in(now: Reading, before: Reading | None) -> str | None:
+def warning_in(now: Reading, before: Reading | None) -> str | None:
     """What does not condemn them, and is still worth a look."""
     for flaw, count in now["flaws"].items():
         twice_before = 2 * _share(before, flaw)

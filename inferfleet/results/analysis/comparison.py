@@ -107,7 +107,7 @@ def _compare(*sides: Fleetwide, tolerance: float) -> Comparison:
         found.notes.append(f"Neither run has repeats to tell its noise by, so {assumed}.")
     for when, side in (("Before", before), ("After", after)):
         verdict = verdict_on(side)
-        found.notes += [f"{when}: {line}" for line in verdict.faults + verdict.doubts]
+        found.notes += [f"{when}: {line}" for line in verdict.faults + verdict.warnings]
     return found
 
 

@@ -49,8 +49,8 @@ class Trial:
             cause = self.reason.partition("From its log:")[0]
             return f"{_DROPPED.get(self.gate, self.gate)}: {one_line(cause)}"
         unit = "requests/s" if self.figures.get("scenario") == "server" else "tokens/s"
-        doubt = " (its time per output token was not measured)" * ("unmeasured" in self.figures)
-        return amount(merit(self.figures), unit) + doubt
+        warning = " (its time per output token was not measured)" * ("unmeasured" in self.figures)
+        return amount(merit(self.figures), unit) + warning
 
 
 @dataclass

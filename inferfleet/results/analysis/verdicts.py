@@ -25,7 +25,7 @@ class Verdict:
     details: list[str]
     # What went wrong, and what should make a reader doubt the figures.
     faults: list[str]
-    doubts: list[str]
+    warnings: list[str]
 
 
 def amount(value: float | None, unit: str = "") -> str:
@@ -43,15 +43,15 @@ def counted(count: int, noun: str) -> str:
 
 def verdict_on(service: Fleetwide) -> Verdict:
     faults = [*_by_cause(service, _faults), *_stragglers(service)]
-    doubts = list(_by_cause(service, _doubts))
-    return Verdict(_headline(service), list(_details(service)), faults, doubts)
+    warnings = list(_by_cause(service, _warnings))
+    return Verdict(_headline(service), list(_details(service)), faults, warnings)
 
 
 def print_verdicts(console: Console, results: RunResults) -> None:
     for name, hosts in results.services.items():
         verdict = verdict_on(Fleetwide(name, hosts))
         console.print(f"\n{one_line(verdict.headline)}", style="bold", soft_wrap=True)
-        styles = {"": verdict.details, "red": verdict.faults, "yellow": verdict.doubts}
+        styles = {"": verdict.details, "red": verdict.faults, "yellow": verdict.warnings}
         for style, lines in styles.items():
             for line in lines:
                 console.print(f"  {one_line(line, most=400)}", style=style, soft_wrap=True)
@@ -154,7 +154,7 @@ def _stragglers(service: Fleetwide) -> Iterator[str]:
         yield f"{host} is a straggler: {loss:.0%} below the median of the hosts like it."
 
 
-def _doubts(one: Measured) -> Iterator[str]:
+def _warnings(one: Measured) -> Iterator[str]:
     summary = one.summary
     warnings = summary.get("warnings", [])
     yield from warnings

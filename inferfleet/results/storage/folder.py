@@ -12,7 +12,7 @@ from typing import Any
 from inferfleet.errors import Failure
 from inferfleet.probe.layout import NewerFormat, read_json
 from inferfleet.results.control_codes import escaped
-from inferfleet.results.service_result import Standing
+from inferfleet.results.service_result import ServiceResult
 
 RESULTS = Path("results")
 RESULTS_FORMAT = 1
@@ -24,26 +24,26 @@ def new_run_id() -> str:
     return f"{datetime.now(UTC):%Y%m%d-%H%M%S}-{secrets.token_hex(2)}"
 
 
-def find_results(standing: Standing) -> Path | None:
+def find_results(result: ServiceResult) -> Path | None:
     """The folder that already holds the results of this service's proof, if any does."""
-    measured_in = standing.proof.get("run")
+    measured_in = result.proof.get("run")
     runs = sorted(run for run in RESULTS.glob("*") if measured_in and run.name >= measured_in)
     for run in runs:
         with suppress(OSError, NewerFormat):
-            summary = read_json(run / standing.host / standing.service / "summary.json")
+            summary = read_json(run / result.host / result.service / "summary.json")
             if summary.get("measured_in") == measured_in:
                 return run
     return None
 
 
-def earlier_folder(standing: Standing) -> Path | None:
+def earlier_folder(result: ServiceResult) -> Path | None:
     """The newest that has anything of this service, even if its run was cut short."""
-    folders = (service_folder(run.name, standing) for run in sorted(RESULTS.glob("*"))[::-1])
+    folders = (service_folder(run.name, result) for run in sorted(RESULTS.glob("*"))[::-1])
     return next(filter(os.path.isdir, folders), None)
 
 
-def service_folder(run: str, standing: Standing) -> Path:
-    return RESULTS / run / standing.host / standing.service
+def service_folder(run: str, result: ServiceResult) -> Path:
+    return RESULTS / run / result.host / result.service
 
 
 def write_run(folder: Path, record: Mapping[str, Any]) -> None:
@@ -51,30 +51,30 @@ def write_run(folder: Path, record: Mapping[str, Any]) -> None:
         write_json(folder / "run.json", {"format": RESULTS_FORMAT, "run": folder.name, **record})
 
 
-def write_summary(folder: Path, standing: Standing) -> None:
+def write_summary(folder: Path, result: ServiceResult) -> None:
     """Write this last, because it marks the folder as complete."""
     with writing():
-        write_json(folder / "summary.json", summary_of(standing))
+        write_json(folder / "summary.json", summary_of(result))
 
 
-def summary_of(standing: Standing) -> dict[str, Any]:
-    proof, figures = standing.proof, standing.figures
-    dialect, ports = proof.get("dialect", {}), standing.manifest.get("ports")
+def summary_of(result: ServiceResult) -> dict[str, Any]:
+    proof, figures = result.proof, result.figures
+    dialect, ports = proof.get("dialect", {}), result.manifest.get("ports")
     if "warnings" in figures:
         figures["warnings"] = list(dict.fromkeys([*figures["warnings"], *proof.get("caveats", [])]))
     about = {
         "replicas": ports and len(ports),
         "api": dialect and _api(dialect),
         "request": dialect.get("extra"),
-        "gate": standing.gate,
+        "gate": result.gate,
     }
     kept = ("prompts", "command", "outcome", "answers", "samples", "warm_up")
     return {
         "format": RESULTS_FORMAT,
-        "host": standing.host,
-        "service": standing.service,
-        "release": standing.release,
-        "state": standing.state,
+        "host": result.host,
+        "service": result.service,
+        "release": result.release,
+        "state": result.state,
         "measured_in": proof.get("run"),
         "model_id": dialect.get("model"),
         "workload": proof.get("workload"),

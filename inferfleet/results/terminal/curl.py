@@ -9,24 +9,24 @@ from inferfleet.fleet import LOCAL, Secret, Service, Ssh
 from inferfleet.probe.llm.client import Dialect
 from inferfleet.probe.service.endpoint import USUAL_BASE, authority, own_address, under
 from inferfleet.results.control_codes import escaped
-from inferfleet.results.service_result import Standing
+from inferfleet.results.service_result import ServiceResult
 
 
-def curl_line(standing: Standing, service: Service, ssh: Ssh, address: str) -> str:
+def curl_line(result: ServiceResult, service: Service, ssh: Ssh, address: str) -> str:
     """`address` is what the host's name stands for, which differs for an alias in ssh_config.
 
     With a gateway, it is the gateway's.
     """
-    dialect = Dialect(**standing.proof["dialect"])
+    dialect = Dialect(**result.proof["dialect"])
     hello = "1, 15043, 29892" if dialect.prompts == "ids as text" else "Hello, my name is"
-    asked = next(iter(standing.proof.get("answers", [])), {"prompt": hello})
+    asked = next(iter(result.proof.get("answers", [])), {"prompt": hello})
     route, body = dialect.for_check(asked).request(asked["prompt"], 32, bool(asked.get("chat")))
-    route = under(standing.manifest.get("base_path", USUAL_BASE), route)
+    route = under(result.manifest.get("base_path", USUAL_BASE), route)
     if dialect.api == "rerank":
         body["documents"] = [asked.get("near", "I am Ada."), asked.get("far", "It is raining.")]
 
-    bind, port = standing.manifest["bind"], standing.manifest["ports"][0]
-    host, is_secure = standing.host, bool(standing.manifest.get("tls"))
+    bind, port = result.manifest["bind"], result.manifest["ports"][0]
+    host, is_secure = result.host, bool(result.manifest.get("tls"))
     if gateway := service.gateway:
         host, bind, port = gateway.host, gateway.bind, gateway.front_port
         is_secure = bool(gateway.tls)

@@ -105,9 +105,9 @@ def print_status(console: Console, status: Status, grouped: bool = False) -> Non
             spread(rates, "{:,.1f}".format),
             Text(one_line(row.answer or "-", SHOWN_ANSWER)),
         )
-    for door in status.gateways:
-        place = (Text(door.host), Text(_name(door)), "gateway", state_cell(door.state))
-        table.add_row(*place, f"{door.replicas_up}/{door.replicas}")
+    for gateway in status.gateways:
+        place = (Text(gateway.host), Text(_name(gateway)), "gateway", state_cell(gateway.state))
+        table.add_row(*place, f"{gateway.replicas_up}/{gateway.replicas}")
     console.print(table)
     for line in _remarks(status):
         console.print(line, soft_wrap=True)

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from inferfleet.probe.stats.summary import throughput
 from inferfleet.results.control_codes import printable as printable
-from inferfleet.results.service_result import Standing
+from inferfleet.results.service_result import ServiceResult
 from inferfleet.results.terminal.grouping import (
     FEW_HOSTS,
     alike,
@@ -41,11 +41,13 @@ def plain_console(file: TextIO) -> Console:
     return Console(file=file, width=width, highlight=False, markup=False, emoji=False)
 
 
-def print_standings(console: Console, standings: Sequence[Standing], grouped: bool = False) -> None:
-    def look(row: Standing) -> Hashable:
+def print_results(
+    console: Console, service_results: Sequence[ServiceResult], grouped: bool = False
+) -> None:
+    def look(row: ServiceResult) -> Hashable:
         return (row.service, row.release, row.state, row.results) if grouped else id(row)
 
-    table = _table(alike(standings, look))
+    table = _table(alike(service_results, look))
     unbounded = console.options.update_width(10 * console.width)
     if console.measure(table, options=unbounded).maximum <= console.width:
         console.print(table)
@@ -53,7 +55,7 @@ def print_standings(console: Console, standings: Sequence[Standing], grouped: bo
     # A path that is folded within a column cannot be copied.
     del table.columns[-1]
     console.print(table)
-    for folder in dict.fromkeys(filter(None, (standing.results for standing in standings))):
+    for folder in dict.fromkeys(filter(None, (result.results for result in service_results))):
         console.print(Text(f"Results: {folder}"), soft_wrap=True)
 
 
@@ -67,7 +69,7 @@ def state_cell(state: str) -> Text:
     return Text(state, style=_COLOURS.get(state, "red"))
 
 
-def _table(groups: Sequence[Sequence[Standing]]) -> Table:
+def _table(groups: Sequence[Sequence[ServiceResult]]) -> Table:
     table = new_table(
         *(Column(name, overflow="fold") for name in ("host", "service", "release", "state")),
         Column("tokens/s", justify="right", no_wrap=True),
@@ -75,17 +77,17 @@ def _table(groups: Sequence[Sequence[Standing]]) -> Table:
         Column("results"),
     )
     for group in groups:
-        standing = group[0]
+        result = group[0]
         shown = [row.figures for row in group if row.is_measured and row.state in _MEASURABLE]
         waits = [figures["median_ttft_ms"] for figures in shown if "median_ttft_ms" in figures]
         table.add_row(
             Text(name_hosts([row.host for row in group], crowded=True)),
-            Text(standing.service),
-            Text(standing.release or "-"),
-            state_cell(standing.state),
+            Text(result.service),
+            Text(result.release or "-"),
+            state_cell(result.state),
             spread(list(map(tokens_per_second, shown)), "{:,.1f}".format),
             spread(waits, "{:,.0f}".format) + " ms" * bool(waits),
-            Text(str(standing.results or "-")),
+            Text(str(result.results or "-")),
         )
     return table
 
@@ -95,15 +97,15 @@ def tokens_per_second(figures: Mapping[str, Any]) -> float:
     return throughput(figures)
 
 
-def proof_lines(standing: Standing, run: str) -> Iterator[str]:
+def proof_lines(result: ServiceResult, run: str) -> Iterator[str]:
     """What the model said, and how it was measured."""
-    proof = standing.proof
+    proof = result.proof
     when = "" if proof["run"] == run else f", as proved in run {proof['run']}"
-    yield f"{standing.service} on {standing.host}{when}:"
+    yield f"{result.service} on {result.host}{when}:"
     for asked in proof.get("answers", []):
         yield f"  asked     {one_line(asked['prompt'])}"
         yield f"  answered  {one_line(asked['answers'][0])}"
-    if figures := standing.figures:
+    if figures := result.figures:
         load = proof["workload"]
         out = f" and {load['output_tokens']} out" if load["output_tokens"] else ""
         yield (

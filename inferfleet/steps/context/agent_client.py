@@ -20,7 +20,7 @@ from inferfleet.fleet import LOCAL
 from inferfleet.fleet.access import Access
 from inferfleet.steps.console import Report
 from inferfleet.steps.deadline import SURVEYING, deadline
-from inferfleet.steps.rpc.connection import Link, LinkLost, Payload, time_limit
+from inferfleet.steps.rpc.connection import Connection, ConnectionLost, Payload, time_limit
 from inferfleet.steps.rpc.zipapp import PYTHON_OPTIONS, first_zipapp, zipapp
 from inferfleet.steps.ssh import reconnect, transport_of
 from inferfleet.steps.ssh.sudo import as_root, opening
@@ -51,7 +51,7 @@ class Agent:
         self.access = access or Access()
         # Runs once the lock is taken. If it fails, so does each call of `lock`.
         self.on_lock: Callable[[], None] | None = None
-        self._link: Link | None = None
+        self._connection: Connection | None = None
         self._wants_lock = False
         self._was_lost = False
         # When the host was last known to be there, and until when it is left alone.
@@ -59,11 +59,11 @@ class Agent:
         self._pauses: tuple[int, ...] = RECONNECT_PAUSES
         self._has_all_code = False
         # Several greenlets may call at once, and one of them makes the link or takes the lock.
-        self._linking, self._locking = RLock(), RLock()
+        self._connecting, self._locking = RLock(), RLock()
 
     def call(
         self,
-        verb: str,
+        request: str,
         payload: Payload | None = None,
         report: Report | None = None,
         **arguments: Any,
@@ -71,28 +71,30 @@ class Agent:
         """Every verb is safe to repeat, so a lost link is made again and the call sent anew."""
         if self.host.state.print_input:
             # Never the arguments, which may hold secrets.
-            logger.info(f"{self.host.print_prefix}>>> inferfleet agent: {verb}")
-        talk = partial(Link.call, verb=verb, arguments=arguments, payload=payload, report=report)
-        with deadline.limit(SURVEYING if verb == "survey" else 1):
-            return self.converse(talk, needs_all_code=MODULES[verb] not in FIRST_MODULES)
+            logger.info(f"{self.host.print_prefix}>>> inferfleet agent: {request}")
+        talk = partial(
+            Connection.call, request=request, arguments=arguments, payload=payload, report=report
+        )
+        with deadline.limit(SURVEYING if request == "survey" else 1):
+            return self.converse(talk, needs_all_code=MODULES[request] not in FIRST_MODULES)
 
-    def converse(self, talk: Callable[[Link], T], needs_all_code: bool = True) -> T:
+    def converse(self, talk: Callable[[Connection], T], needs_all_code: bool = True) -> T:
         """If the link is lost, `talk` starts again on a new one."""
-        with self._linking:
+        with self._connecting:
             self._heard = time.monotonic()
             pauses = self._patience()
-            link = self._linked(pauses, needs_all_code)
+            connection = self._connected(pauses, needs_all_code)
         while True:
             try:
-                return talk(link)
-            except LinkLost as lost:
-                with self._linking:
-                    if self._link is not link:
+                return talk(connection)
+            except ConnectionLost as lost:
+                with self._connecting:
+                    if self._connection is not connection:
                         # Another call has noticed first, and has made a new one or given up.
                         pauses = self._patience()
-                    if self._link in (link, None):
+                    if self._connection in (connection, None):
                         self._recover(lost, pauses)
-                    link = self._linked(pauses, needs_all_code)
+                    connection = self._connected(pauses, needs_all_code)
 
     def lock(self) -> None:
         """Keep other deploys off the host until this run ends."""
@@ -109,16 +111,16 @@ class Agent:
         self._pauses = PATIENT_PAUSES
 
     def close(self) -> None:
-        if self._link:
-            self._heard = max(self._heard, self._link.heard)
-            self._link.close()
-        self._link, self._rests_until = None, 0
+        if self._connection:
+            self._heard = max(self._heard, self._connection.heard)
+            self._connection.close()
+        self._connection, self._rests_until = None, 0
 
     def _keep_pinging(self) -> None:
         while True:
             gevent.sleep(PING_SECONDS)
-            if self._link:
-                self._link.ping()
+            if self._connection:
+                self._connection.ping()
 
     def _claim(self) -> dict[str, Any]:
         return {"run": self.run, "operator": operator()}
@@ -126,22 +128,22 @@ class Agent:
     def _patience(self) -> Iterator[int]:
         """A host that was given up on gets one more try with each call, after its rest."""
         if time.monotonic() < self._rests_until:
-            raise LinkLost("the connection was lost, and the host does not let us in again.")
-        return iter(self._pauses if self._link else [0] * self._was_lost)
+            raise ConnectionLost("the connection was lost, and the host does not let us in again.")
+        return iter(self._pauses if self._connection else [0] * self._was_lost)
 
-    def _linked(self, pauses: Iterator[int], needs_all_code: bool) -> Link:
+    def _connected(self, pauses: Iterator[int], needs_all_code: bool) -> Connection:
         while True:
             try:
-                self._link = self._link or self._start()
+                self._connection = self._connection or self._start()
                 if needs_all_code and not self._has_all_code:
-                    self._link.call("put_code", {}, Payload(len(zipapp()), [zipapp()]))
+                    self._connection.call("put_code", {}, Payload(len(zipapp()), [zipapp()]))
                     self._has_all_code = True
-                return self._link
-            except LinkLost as lost:
+                return self._connection
+            except ConnectionLost as lost:
                 self._recover(lost, pauses)
 
-    def _recover(self, lost: LinkLost, pauses: Iterator[int]) -> None:
-        was_linked = bool(self._link)
+    def _recover(self, lost: ConnectionLost, pauses: Iterator[int]) -> None:
+        was_connected = bool(self._connection)
         self.close()
         away = time.monotonic() - self._heard
         pause, left = next(pauses, None), GIVE_UP_SECONDS - away
@@ -149,31 +151,31 @@ class Agent:
             self._was_lost = self._wants_lock
             self._rests_until = time.monotonic() + REST_SECONDS if away > LAST_TRY_SECONDS else 0
             raise lost
-        if was_linked:
+        if was_connected:
             logger.warning(f"{self.host.print_prefix}{lost} Connecting again.")
         gevent.sleep(min(pause, left))
         if self.host.name != LOCAL:
             with suppress(TimeoutError), time_limit(max(left - pause, LAST_TRY_SECONDS)):
                 reconnect(self.host)
 
-    def _start(self) -> Link:
+    def _start(self) -> Connection:
         if self.host.name == LOCAL:
-            link, first = Link.to_process([sys.executable, *PYTHON_OPTIONS]), ""
+            connection, first = Connection.to_process([sys.executable, *PYTHON_OPTIONS]), ""
         else:
             command = as_root(["sh", "-c", _START, "inferfleet", *PYTHON_OPTIONS])
-            link = Link.over_ssh(transport_of(self.host), command)
+            connection = Connection.over_ssh(transport_of(self.host), command)
             first = opening(self.host, self.access)
         code = zipapp() if self._has_all_code else first_zipapp()
         try:
-            link.send(b"%s%d\n%s" % (first.encode(), len(code), code))
+            connection.send(b"%s%d\n%s" % (first.encode(), len(code), code))
             if self.access.proxy:
-                link.call("use_proxy", {"variables": self.access.proxy})
+                connection.call("use_proxy", {"variables": self.access.proxy})
             if self._wants_lock:
-                link.call("lock", {**self._claim(), "resumes": True})
+                connection.call("lock", {**self._claim(), "resumes": True})
         except Failure:
-            link.close()
+            connection.close()
             raise
-        return link
+        return connection
 
 
 def operator() -> str:

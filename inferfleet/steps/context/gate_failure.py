@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from inferfleet.errors import Failure
-from inferfleet.steps.rpc.connection import LinkLost
+from inferfleet.steps.rpc.connection import ConnectionLost
 
 
 class GateFailure(Failure):
@@ -18,7 +18,7 @@ def gate(name: str) -> Iterator[None]:
     """A failure in here is this gate's, unless one within has claimed it."""
     try:
         yield
-    except (GateFailure, LinkLost):
+    except (GateFailure, ConnectionLost):
         raise
     except Failure as failure:
         raise GateFailure(name, str(failure)) from None

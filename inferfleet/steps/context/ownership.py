@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from inferfleet.errors import Problem
 from inferfleet.plan.host.ownership import describe
-from inferfleet.plan.host.survey import SeenGateway
+from inferfleet.plan.host.survey import ObservedGateway
 from inferfleet.probe.layout import BATCH_SUFFIX, TUNE_SUFFIX
 
 if TYPE_CHECKING:
@@ -97,7 +97,7 @@ class Owned:
             plan.agent.call("adopt", fleet=plan.run.origin, services=services, gateways=gateways)
 
     def _gateway_owner(self, name: str) -> str | None:
-        record = self.plan.seen.gateways.get(name, SeenGateway()).record
+        record = self.plan.seen.gateways.get(name, ObservedGateway()).record
         return record.fleet if record else None
 
     def _clash(self, service: str, subject: str, owner: str) -> Problem:

@@ -20,7 +20,7 @@ from inferfleet.fleet.access import Access
 from inferfleet.plan.host.ownership import Ownership
 from inferfleet.plan.host.survey import Survey
 from inferfleet.plan.templates import Templates
-from inferfleet.results.service_result import Standing
+from inferfleet.results.service_result import ServiceResult
 from inferfleet.results.storage.folder import new_run_id
 from inferfleet.results.terminal.grouping import FEW_HOSTS
 from inferfleet.results.timeline import Clock, Span, span
@@ -54,7 +54,7 @@ Goal = Literal[
 _HARMLESS = ("collect", "install drivers", "check", "report status", "report history", "show logs")
 
 
-class Refusal(PyinfraError):
+class PreflightError(PyinfraError):
     """Ends the run while it is being planned. pyinfra shows no traceback for this kind."""
 
 
@@ -70,7 +70,7 @@ class Run:
     id: str = field(default_factory=new_run_id)
     started: datetime = field(default_factory=lambda: datetime.now(UTC))
     plans: dict[str, "HostPlan"] = field(default_factory=dict)
-    standings: dict[tuple[str, str], Standing] = field(default_factory=dict)
+    service_results: dict[tuple[str, str], ServiceResult] = field(default_factory=dict)
     # The first thing that went wrong on each host.
     failures: dict[str, str] = field(default_factory=dict)
     # The gate at which that was, in a rollout, and the hosts whose link was lost for good.
@@ -159,7 +159,7 @@ class Run:
     def pursue(self, goal: Goal) -> None:
         """All steps act on one survey, which a step with another goal would make untrue."""
         if self.goal not in (None, goal):
-            raise Refusal(f"One run cannot both {self.goal} and {goal}. Make it two runs.")
+            raise PreflightError(f"One run cannot both {self.goal} and {goal}. Make it two runs.")
         self.goal = goal
         if goal not in _HARMLESS:
             self.once("owners", self._refuse_clashes)
@@ -169,7 +169,7 @@ class Run:
         for plan in filter(clashes.get, clashes):
             plan.fail("\n".join(map(str, clashes[plan])))
         if any(clashes.values()):
-            raise Refusal("")
+            raise PreflightError("")
 
     def warn(self, warnings: Iterable[str]) -> None:
         for warning in warnings:
@@ -261,9 +261,9 @@ class HostPlan:
         groups = self.run.file.fleet.groups
         return next(name for name, group in groups.items() if self.host.name in group.hosts)
 
-    def standing(self, service: str) -> Standing:
+    def result(self, service: str) -> ServiceResult:
         key = (self.host.name, service)
-        return self.run.standings.setdefault(key, Standing(*key))
+        return self.run.service_results.setdefault(key, ServiceResult(*key))
 
     def fail(self, failure: Failure | str) -> None:
         self.run.failures.setdefault(self.host.name, str(failure))

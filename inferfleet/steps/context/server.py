@@ -9,7 +9,7 @@ from inferfleet.fleet import Service
 from inferfleet.plan.host.survey import Checkpoint
 from inferfleet.plan.release.deployments import Deployment
 from inferfleet.probe.quality.flaws import Reading
-from inferfleet.results.service_result import Standing
+from inferfleet.results.service_result import ServiceResult
 from inferfleet.steps.context.jobs import run_job
 from inferfleet.steps.context.run import HostPlan
 
@@ -38,7 +38,7 @@ class Server:
 
     @property
     def name(self) -> str:
-        return self.deployment.blueprint.name
+        return self.deployment.spec.name
 
     @property
     def service_name(self) -> str:
@@ -47,11 +47,11 @@ class Server:
 
     @property
     def service(self) -> Service:
-        return self.deployment.blueprint.service
+        return self.deployment.spec.service
 
     @property
-    def standing(self) -> Standing:
-        return self.plan.standing(self.name)
+    def result(self) -> ServiceResult:
+        return self.plan.result(self.name)
 
     @property
     def load(self) -> dict[str, int]:
@@ -75,7 +75,7 @@ class Server:
             "arguments": arguments,
             "restarts": self.restarts,
             "timeout": self.service.rollout.ready_timeout,
-            "failures": self.deployment.blueprint.engine.failures,
+            "failures": self.deployment.spec.engine.failures,
         }
         return run_job(self.plan, self.name, doing, **job)
 

@@ -18,10 +18,10 @@ from inferfleet.fleet import LOCAL
 from inferfleet.plan.host.questions import questions
 from inferfleet.plan.host.survey import Survey
 from inferfleet.probe.layout import SYSTEM_ROOT
-from inferfleet.results.service_result import Standing
+from inferfleet.results.service_result import ServiceResult
 from inferfleet.results.storage.folder import find_results
 from inferfleet.steps.context.agent_client import Agent
-from inferfleet.steps.context.run import HostPlan, Refusal, Run
+from inferfleet.steps.context.run import HostPlan, PreflightError, Run
 
 
 def survey() -> HostPlan:
@@ -31,7 +31,7 @@ def survey() -> HostPlan:
         run.once(("imports", names), partial(run.tasks.spawn, _import_steps, names))
     run = survey_fleet()
     if host.name not in run.plans:
-        raise Refusal("")
+        raise PreflightError("")
     return run.plans[host.name]
 
 
@@ -45,11 +45,15 @@ def _import_steps(names: Iterable[str]) -> None:
 def survey_fleet() -> Run:
     run = Run.current
     if run is None:
-        raise Refusal("This playbook needs a fleet file: run it with inferfleet's inventory.py.")
+        raise PreflightError(
+            "This playbook needs a fleet file: run it with inferfleet's inventory.py."
+        )
     for option in ("serial", "no_wait"):
         if run.options[option]:
             flag = "--" + option.replace("_", "-")
-            raise Refusal(f"Leave out {flag}: hosts must all be staged before any is switched.")
+            raise PreflightError(
+                f"Leave out {flag}: hosts must all be staged before any is switched."
+            )
     run.once("survey", lambda: _survey_all(run))
     return run
 
@@ -117,7 +121,7 @@ def _survey_all(run: Run) -> None:
     state.add_callback_handler(_Timekeeper())
     for name in run.hosts:
         for service in run.file.fleet.services_on(name):
-            run.standings[name, service] = Standing(name, service)
+            run.service_results[name, service] = ServiceResult(name, service)
     connected = [target for target in state.inventory if target in state.active_hosts]
     plans = run.each(lambda target: _survey(run, target), connected)
     run.plans = {plan.host.name: plan for plan in plans if plan}
@@ -140,7 +144,7 @@ def _survey(run: Run, target: Host) -> HostPlan | None:
     plan = HostPlan(run, target, agent, seen)
     plan.note_time("survey", began)
     for name in [*services, *seen.services]:
-        _note_standing(plan, name)
+        _note_result(plan, name)
     if seen.supervisor != "systemd" and target.name != LOCAL and not seen.installed:
         logger.warning(
             f"{target.print_prefix}No systemd, or no root or passwordless sudo: services here run "
@@ -150,8 +154,8 @@ def _survey(run: Run, target: Host) -> HostPlan | None:
     return plan
 
 
-def _note_standing(plan: HostPlan, name: str) -> None:
-    seen, standing = plan.seen.service(name), plan.standing(name)
-    standing.state, standing.release, standing.previous = seen.state, seen.current, seen.previous
-    standing.manifest, standing.proof = seen.manifest, seen.proof or {}
-    standing.results = find_results(standing)
+def _note_result(plan: HostPlan, name: str) -> None:
+    seen, result = plan.seen.service(name), plan.result(name)
+    result.state, result.release, result.previous = seen.state, seen.current, seen.previous
+    result.manifest, result.proof = seen.manifest, seen.proof or {}
+    result.results = find_results(result)

@@ -9,38 +9,44 @@ from pyinfra.api.operation import OperationMeta
 
 from inferfleet.agent.host.lock import OVERTAKEN
 from inferfleet.errors import Failure
-from inferfleet.plan.host.survey import SeenService
-from inferfleet.plan.rollout.rollback import Way, awaits_closing, ended, next_rollout
+from inferfleet.plan.host.survey import ObservedService
+from inferfleet.plan.rollout.rollback import RollbackPlan, awaits_closing, ended, next_rollout
 from inferfleet.plan.rollout.waves import waves
 from inferfleet.results.terminal.grouping import name_hosts
 from inferfleet.steps.context.operations import add_operation, announce
-from inferfleet.steps.context.run import HostPlan, Refusal, Run
+from inferfleet.steps.context.run import HostPlan, PreflightError, Run
 from inferfleet.steps.context.survey import survey_services
-from inferfleet.steps.deploy.host_update import Turn, at_door, in_waves, on_each, require_steady
-from inferfleet.steps.deploy.revert_fleet import Retreat
+from inferfleet.steps.deploy.host_update import (
+    HostUpdate,
+    in_waves,
+    on_each,
+    on_gateway,
+    require_steady,
+)
+from inferfleet.steps.deploy.revert_fleet import FleetRevert
 from inferfleet.steps.driver.upgrade import running_driver
-from inferfleet.steps.gateway.discovery import doors, dropped_gateways
-from inferfleet.steps.service.control import Slot, open_slots
+from inferfleet.steps.gateway.discovery import dropped_gateways, gateways
+from inferfleet.steps.service.control import ServiceControl, unfinished
 
 
-def conduct(
+def coordinate(
     plan: HostPlan,
     title: str,
     kind: str,
-    turn_of: Callable[[HostPlan], Turn],
-    undoes: Way | None = None,
+    update_of: Callable[[HostPlan], HostUpdate],
+    undoes: RollbackPlan | None = None,
 ) -> OperationMeta:
     """Add the operation. `kind` is the playbook, and `undoes` is for a rollback."""
     run = plan.run
 
-    def draft() -> Conductor:
-        turns = (turn_of(run.plans[host]) for host in run.hosts if host in run.plans)
-        conductor = Conductor(run, kind, {turn.plan: turn for turn in turns}, undoes)
-        conductor.announce()
-        return conductor
+    def draft() -> Coordinator:
+        updates = (update_of(run.plans[host]) for host in run.hosts if host in run.plans)
+        coordinator = Coordinator(run, kind, {update.plan: update for update in updates}, undoes)
+        coordinator.announce()
+        return coordinator
 
     fleet = run.once("rollout", draft)
-    fleet.revise(turn_of(plan))
+    fleet.revise(update_of(plan))
     # pyinfra finishes an operation on all hosts before the next begins, so the first host to get
     # here can set the whole fleet going. Each then waits, and reports its own outcome.
     take_part = partial(run.once, "drive", partial(fleet.drive, plan.host.state))
@@ -50,44 +56,46 @@ def conduct(
 
 
 @dataclass(eq=False)
-class Conductor:
+class Coordinator:
     run: Run
     kind: str
     # In the fleet file's order.
-    turns: dict[HostPlan, Turn]
-    undoes: Way | None
+    updates: dict[HostPlan, HostUpdate]
+    undoes: RollbackPlan | None
     # pyinfra's name for the operation, which it derives from the line that adds it.
     operation: str | None = None
 
     def __post_init__(self) -> None:
-        self.faults = {door: door.faults for door in doors(self.run).values() if self.run.serves}
-        self.over = ended(one for plan in self.turns for one in plan.seen.services.values())
+        self.faults = {
+            gateway: gateway.faults for gateway in gateways(self.run).values() if self.run.serves
+        }
+        self.over = ended(one for plan in self.updates for one in plan.seen.services.values())
         self._take_stock()
 
-    def revise(self, turn: Turn) -> None:
+    def revise(self, update: HostUpdate) -> None:
         """The first host drafts every turn, but a playbook may give each host steps of its own."""
-        was_due = bool(self.turns[turn.plan].moves)
-        self.turns[turn.plan] = turn
-        if bool(turn.moves) != was_due:
+        was_due = bool(self.updates[update.plan].actions)
+        self.updates[update.plan] = update
+        if bool(update.actions) != was_due:
             self._take_stock()
 
     def _take_stock(self) -> None:
-        run, plans = self.run, list(self.turns)
-        self.due = [plan for plan in plans if self.turns[plan].moves]
-        busy = [plan for plan in plans if plan in self.due or open_slots(plan)]
-        self.doors = [
-            door
-            for name, door in doors(run).items()
-            if self.faults.get(door) or any(name in plan.services for plan in busy)
+        run, plans = self.run, list(self.updates)
+        self.due = [plan for plan in plans if self.updates[plan].actions]
+        busy = [plan for plan in plans if plan in self.due or unfinished(plan)]
+        self.gateways = [
+            gateway
+            for name, gateway in gateways(run).items()
+            if self.faults.get(gateway) or any(name in plan.services for plan in busy)
         ]
         self.dropped = {plan: dropped_gateways(plan) * run.serves for plan in plans}
         # A gateway's host may be outside the run, and then one of those behind it stands in.
-        due = [door for door, faults in self.faults.items() if faults]
+        due = [gateway for gateway, faults in self.faults.items() if faults]
         keepers = [d.plan if d.plan in plans else run.plans[min(d.routes)] for d in due]
         wanted = {*busy, *keepers}
         self.involved = [plan for plan in plans if plan in wanted or self.dropped[plan]]
         # A rerun goes on with the same rollout, so that one rollback takes back all of it.
-        begun = (slot.checkpoint for plan in busy for slot in open_slots(plan))
+        begun = (control.checkpoint for plan in busy for control in unfinished(plan))
         same = [one.rollout for one in begun if one and one.kind == self.kind]
         going = [rollout for rollout in same if (self.kind, rollout) not in self.over]
         self.id = self.undoes.rollout if self.undoes else min(going, default="")
@@ -95,21 +103,23 @@ class Conductor:
     def enrol(self, host: Host) -> None:
         self.operation = self.operation or host.op_hash_order[-1]
         if self.operation != host.op_hash_order[-1]:
-            raise Refusal("Call roll_out once, from one line: it switches the whole fleet.")
+            raise PreflightError("Call roll_out once, from one line: it switches the whole fleet.")
 
     def announce(self) -> None:
-        for door, faults in self.faults.items():
-            announce(door.plan, [f"set up the gateway of {door.name} ({f})" for f in faults[:1]])
+        for gateway, faults in self.faults.items():
+            announce(
+                gateway.plan, [f"set up the gateway of {gateway.name} ({f})" for f in faults[:1]]
+            )
         for plan, names in self.dropped.items():
             announce(plan, [f"remove the gateway of {name}" for name in names])
-        for plan in (plan for plan in self.involved if plan not in self.due and open_slots(plan)):
+        for plan in (plan for plan in self.involved if plan not in self.due and unfinished(plan)):
             what = "undo" if self.undoes and self.undoes.is_cut_short else "finish"
             announce(plan, [f"{what} a rollout that was cut short"])
         planned = self._waves()
         for number, wave in enumerate(planned, 1):
             when = f", in wave {number} of {len(planned)}" * (len(planned) > 1)
             for plan in wave:
-                announce(plan, [move.description + when for move in self.turns[plan].moves])
+                announce(plan, [action.description + when for action in self.updates[plan].actions])
 
     def drive(self, state: State) -> None:
         run = self.run
@@ -122,34 +132,36 @@ class Conductor:
                 plan.fail(f"not switched, because {name_hosts(failed)} failed.")
             return
         if self.undoes and self.undoes.is_cut_short:
-            Retreat(run, self.involved, self.due, on_demand=self.id).carry_out(self.doors)
+            FleetRevert(run, self.involved, self.due, on_demand=self.id).carry_out(self.gateways)
             return
-        planned, retreat = self._waves(), Retreat(run, self.involved, self.due)
+        planned, revert = self._waves(), FleetRevert(run, self.involved, self.due)
         for number, wave in enumerate(planned, 1):
             run.clock.begin(f"wave {number}")
             if len(planned) > 1:
                 run.say(
                     f"Wave {number} of {len(planned)}: {name_hosts([p.host.name for p in wave])}"
                 )
-            run.each(partial(self._take_turn, retreat), wave)
+            run.each(partial(self._update_host, revert), wave)
             # A release may pass its gates, and then fall at its first real request.
             on_each(_require_steady, [p for p in self.involved if p.host.name not in run.failures])
             if run.failures:
                 run.clock.begin("go back")
-                retreat.carry_out(self.doors)
+                revert.carry_out(self.gateways)
                 return
         run.clock.begin("close the rollout")
         self._finish()
 
     def _waves(self) -> list[list[HostPlan]]:
         """Hosts with nothing to protect go first, all at once: that only adds capacity."""
-        turns = [self.turns[plan] for plan in self.due]
-        serving = {t.plan: [move.slot for move in t.moves] for t in turns if t.interrupts}
+        updates = [self.updates[plan] for plan in self.due]
+        serving = {
+            t.plan: [action.control for action in t.actions] for t in updates if t.interrupts
+        }
         return waves([plan for plan in self.due if plan not in serving]) + in_waves(serving)
 
     def _prepare(self) -> None:
         """Have every lock, and every gateway working, before the first host is touched."""
-        plans = dict.fromkeys([*self.involved, *(door.plan for door in self.doors)])
+        plans = dict.fromkeys([*self.involved, *(gateway.plan for gateway in self.gateways)])
         on_each(_claim, plans)
         if self.run.failures:
             return
@@ -159,10 +171,10 @@ class Conductor:
         if self.run.failures:
             return
         if not (self.id or self.undoes):
-            seen = (one for plan in self.turns for one in plan.seen.services.values())
+            seen = (one for plan in self.updates for one in plan.seen.services.values())
             self.id = next_rollout(seen, clocks, self.run.id)
-        for door in self.doors:
-            at_door(door, door.open)
+        for gateway in self.gateways:
+            on_gateway(gateway, gateway.open)
 
     def _get_ready(self, clocks: list[float], plan: HostPlan) -> None:
         clocks.append(plan.agent.call("read_clock"))
@@ -171,32 +183,39 @@ class Conductor:
         if not self.undoes:
             plan.agent.call("keep_reserve")
 
-    def _take_turn(self, retreat: Retreat, plan: HostPlan) -> None:
-        self.turns[plan].take(lambda slot: slot.open(self.kind, self.id, running_driver(plan)))
+    def _update_host(self, revert: FleetRevert, plan: HostPlan) -> None:
+        self.updates[plan].take(
+            lambda control: control.open(self.kind, self.id, running_driver(plan))
+        )
         # At once, as a release that has failed may be taking requests.
         if plan.host.name in self.run.failures:
-            retreat.put_back(plan)
+            revert.revert_host(plan)
 
     def _finish(self) -> None:
-        for door in self.doors:
-            at_door(door, partial(door.settle, has_succeeded=True))
-            if len(door.routing.keys) > 1:
-                text = f"The gateway of {door.name} accepts the old key while a host still has it."
+        for gateway in self.gateways:
+            on_gateway(gateway, partial(gateway.settle, has_succeeded=True))
+            if len(gateway.routing.keys) > 1:
+                text = (
+                    f"The gateway of {gateway.name} accepts the old key while a host still has it."
+                )
                 self.run.warn([text])
         on_each(self._close, self.involved)
         on_each(self._remove_gateways, self.involved)
 
     def _close(self, plan: HostPlan) -> None:
-        for slot in open_slots(plan):
-            _close(slot, (self.kind, self.id))
+        for control in unfinished(plan):
+            _close(control, (self.kind, self.id))
 
     def _tidy(self, plan: HostPlan) -> None:
         """Close what is left of a rollout that succeeded, so that a failure now cannot undo it."""
-        for slot in open_slots(plan):
-            before = slot.checkpoint
+        for control in unfinished(plan):
+            before = control.checkpoint
             assert before, "the slot is open"
-            if awaits_closing(slot.seen, self.over) and not before.kind == self.kind == "rollback":
-                _close(slot, (before.kind, before.rollout))
+            if (
+                awaits_closing(control.seen, self.over)
+                and not before.kind == self.kind == "rollback"
+            ):
+                _close(control, (before.kind, before.rollout))
 
     def _remove_gateways(self, plan: HostPlan) -> None:
         for name in self.dropped[plan]:
@@ -207,7 +226,7 @@ class Conductor:
 def _claim(plan: HostPlan) -> None:
     """Take the lock, and see that the survey still holds."""
 
-    def facts(seen: SeenService) -> object:
+    def facts(seen: ObservedService) -> object:
         return seen.started, seen.stopped, seen.before and seen.before.rollout
 
     plan.agent.lock()
@@ -219,14 +238,14 @@ def _claim(plan: HostPlan) -> None:
     plan.seen.gateways = now.gateways
 
 
-def _close(slot: Slot, rollout: tuple[str, str]) -> None:
-    before, standing = slot.checkpoint, slot.standing
+def _close(control: ServiceControl, rollout: tuple[str, str]) -> None:
+    before, result = control.checkpoint, control.result
     assert before, "the slot is open"
-    has_changed = before.has_changed(standing.release, standing.proof)
+    has_changed = before.has_changed(result.release, result.proof)
     # A rollback leaves its mark even where it did nothing, so that a second does nothing.
-    slot.close(keep=has_changed or before.kind == "rollback", ended=rollout)
+    control.close(keep=has_changed or before.kind == "rollback", ended=rollout)
 
 
 def _require_steady(plan: HostPlan) -> None:
-    for slot in open_slots(plan):
-        require_steady(slot, "after it had passed its gates")
+    for control in unfinished(plan):
+        require_steady(control, "after it had passed its gates")

@@ -11,18 +11,18 @@ from inferfleet.fleet import Rollout
 from inferfleet.plan.rollout.waves import side_by_side, sizes, waves
 from inferfleet.steps.context.gate_failure import GateFailure, gate
 from inferfleet.steps.context.run import HostPlan
-from inferfleet.steps.gateway.controller import Door
-from inferfleet.steps.rpc.connection import LinkLost
-from inferfleet.steps.service.control import Slot, slot_of
-from inferfleet.steps.service.evidence import bring_evidence, keep_failure
+from inferfleet.steps.gateway.controller import GatewayController
+from inferfleet.steps.rpc.connection import ConnectionLost
+from inferfleet.steps.service.control import ServiceControl, control_of
+from inferfleet.steps.service.evidence import fetch_evidence, keep_failure
 
 
-class Move(ABC):
+class ServiceAction(ABC):
     """What a rollout has to do to one service on one host."""
 
     @property
     @abstractmethod
-    def slot(self) -> Slot: ...
+    def control(self) -> ServiceControl: ...
 
     @property
     @abstractmethod
@@ -32,70 +32,74 @@ class Move(ABC):
     @property
     def interrupts(self) -> bool:
         """Whether it takes something out of service. If not, it need not wait for a wave."""
-        seen = self.slot.seen
+        seen = self.control.seen
         is_cut_short = seen.before and not seen.proof
         return any(replica.answers for replica in seen.replicas) and not is_cut_short
 
     def withdraw(self) -> None:
-        self.slot.drain()
+        self.control.drain()
 
     def stop(self) -> None:
-        self.slot.halt()
+        self.control.halt()
 
     @abstractmethod
-    def bring_back(self) -> None: ...
+    def start(self) -> None: ...
 
 
 @dataclass(frozen=True)
-class Turn:
+class HostUpdate:
     plan: HostPlan
-    moves: Sequence[Move]
+    actions: Sequence[ServiceAction]
     # Done while all of them are stopped, such as a change of driver.
     meanwhile: Callable[[], None] | None = None
 
     @property
     def interrupts(self) -> bool:
-        return any(move.interrupts for move in self.moves)
+        return any(action.interrupts for action in self.actions)
 
-    def take(self, begin: Callable[[Slot], None]) -> None:
+    def take(self, begin: Callable[[ServiceControl], None]) -> None:
         """One after another, so that none is measured while another loads. Stops at a failure."""
-        slots = {name: slot_of(self.plan, name) for name in self.plan.services}
-        slots |= {move.slot.name: move.slot for move in self.moves}
+        controls = {name: control_of(self.plan, name) for name in self.plan.services}
+        controls |= {action.control.name: action.control for action in self.actions}
         try:
-            for slot in slots.values():
-                slot.watch()
-            for together in [self.moves] if self.meanwhile else [[move] for move in self.moves]:
+            for control in controls.values():
+                control.watch()
+            for together in (
+                [self.actions] if self.meanwhile else [[action] for action in self.actions]
+            ):
                 self._make(together, begin)
             # A service that starts can take the memory of one that was fine a moment ago.
-            for slot in slots.values() if len(slots) > 1 else ():
-                require_steady(slot, "while another service started")
+            for control in controls.values() if len(controls) > 1 else ():
+                require_steady(control, "while another service started")
         except Failure as failure:
             fail_host(self.plan, failure)
 
-    def _make(self, moves: Sequence[Move], begin: Callable[[Slot], None]) -> None:
-        for move in moves:
-            self.plan.host.log(move.description)
+    def _make(
+        self, actions: Sequence[ServiceAction], begin: Callable[[ServiceControl], None]
+    ) -> None:
+        for action in actions:
+            self.plan.host.log(action.description)
             with self.plan.timed("checkpoint"):
-                _attempt(move.slot, partial(begin, move.slot))
-            _attempt(move.slot, move.withdraw)
-        for move in moves:
-            _attempt(move.slot, move.stop)
+                _attempt(action.control, partial(begin, action.control))
+            _attempt(action.control, action.withdraw)
+        for action in actions:
+            _attempt(action.control, action.stop)
         if self.meanwhile:
             with gate("driver"):
                 self.meanwhile()
-        for move in moves:
-            _attempt(move.slot, move.bring_back)
+        for action in actions:
+            _attempt(action.control, action.start)
 
 
-def in_waves(slots: Mapping[HostPlan, Sequence[Slot]]) -> list[list[HostPlan]]:
-    """Cut hosts into waves, group by group, as the services in `slots` allow."""
+def in_waves(controls: Mapping[HostPlan, Sequence[ServiceControl]]) -> list[list[HostPlan]]:
+    """Cut hosts into waves, group by group, as the services in `controls` allow."""
     groups: dict[str, list[HostPlan]] = {}
-    for plan in slots:
+    for plan in controls:
         groups.setdefault(plan.group, []).append(plan)
 
     def cut(plans: list[HostPlan]) -> list[list[HostPlan]]:
         everyone = plans[0].run.file.fleet.groups[plans[0].group].hosts
-        settings = [s.settings for plan in plans for s in slots[plan] if s.name in plan.services]
+        settings = [s.settings for plan in plans for s in controls[plan] if s.name in plan.services]
         return waves(plans, *sizes(settings or [Rollout()], len(everyone)))
 
     return side_by_side(map(cut, groups.values()))
@@ -114,28 +118,28 @@ def on_each(work: Callable[[HostPlan], object], plans: Iterable[HostPlan]) -> No
         reachable[0].run.each(attempt, reachable)
 
 
-def at_door(door: Door, work: Callable[[], None]) -> None:
+def on_gateway(gateway: GatewayController, work: Callable[[], None]) -> None:
     def attempt(plan: HostPlan) -> None:
         with gate("gateway"):
             work()
 
-    on_each(attempt, [door.plan])
+    on_each(attempt, [gateway.plan])
 
 
-def require_steady(slot: Slot, when: str) -> None:
+def require_steady(control: ServiceControl, when: str) -> None:
     def look() -> None:
-        if slot.has_exited:
+        if control.has_exited:
             raise GateFailure("stability", f"the engine exited {when}.")
 
-    _attempt(slot, look)
+    _attempt(control, look)
 
 
 def fail_host(plan: HostPlan, failure: Failure) -> None:
     run = plan.run
-    if isinstance(failure, LinkLost):
+    if isinstance(failure, ConnectionLost):
         run.lost.add(plan.host.name)
         for name in plan.services:
-            plan.standing(name).state = "unreachable"
+            plan.result(name).state = "unreachable"
         plan.fail(f"{failure} Run again to finish what was begun.")
         return
     if isinstance(failure, GateFailure):
@@ -143,30 +147,30 @@ def fail_host(plan: HostPlan, failure: Failure) -> None:
     plan.fail(failure)
 
 
-def _attempt(slot: Slot, work: Callable[[], None]) -> None:
+def _attempt(control: ServiceControl, work: Callable[[], None]) -> None:
     try:
         with gate("switch"):
             work()
     except GateFailure as failure:
-        notes = _after_failure(slot, failure)
-        raise GateFailure(failure.gate, f"{slot.name}: {failure}{notes}") from None
+        notes = _after_failure(control, failure)
+        raise GateFailure(failure.gate, f"{control.name}: {failure}{notes}") from None
 
 
-def _after_failure(slot: Slot, failure: GateFailure) -> str:
+def _after_failure(control: ServiceControl, failure: GateFailure) -> str:
     """Fetch the evidence while the host still has it."""
-    standing, notes = slot.standing, []
-    never_came_up = standing.state == "starting"
-    standing.state, standing.gate = "failed", failure.gate
+    result, notes = control.result, []
+    never_came_up = result.state == "starting"
+    result.state, result.gate = "failed", failure.gate
     with suppress(Failure):
-        slot.note("failed", f"gate {failure.gate}")
+        control.note("failed", f"gate {failure.gate}")
     with suppress(Failure):
-        keep_failure(slot.plan, slot.name)
+        keep_failure(control.plan, control.name)
     with suppress(Failure):
-        bring_evidence(slot.plan, slot.name)
-        notes.append(f"Its full log is under {standing.results}.")
+        fetch_evidence(control.plan, control.name)
+        notes.append(f"Its full log is under {result.results}.")
     if never_came_up:
         # Or it would load the model again and again, for nothing.
         with suppress(Failure):
-            slot.call("stop")
-            slot.restarts = None
+            control.call("stop")
+            control.restarts = None
     return "\n" + " ".join(notes) if notes else ""

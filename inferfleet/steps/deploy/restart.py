@@ -7,35 +7,35 @@ from functools import partial
 from pyinfra.api.operation import OperationMeta
 
 from inferfleet.errors import Failure
-from inferfleet.plan.host.survey import Checkpoint, SeenService
-from inferfleet.plan.rollout.rollback import Way, ended, way_back
+from inferfleet.plan.host.survey import Checkpoint, ObservedService
+from inferfleet.plan.rollout.rollback import RollbackPlan, ended, plan_rollback
 from inferfleet.plan.validate.host_problems import install_problems
 from inferfleet.probe.layout import LAST, OPEN
 from inferfleet.steps.context.operations import Change, apply
-from inferfleet.steps.context.run import HostPlan, Refusal, Run
-from inferfleet.steps.deploy.coordinator import conduct
-from inferfleet.steps.deploy.host_update import Move, Turn
+from inferfleet.steps.context.run import HostPlan, PreflightError, Run
+from inferfleet.steps.deploy.coordinator import coordinate
+from inferfleet.steps.deploy.host_update import HostUpdate, ServiceAction
 from inferfleet.steps.driver.upgrade import driver_to_return_to, prepare_return
 from inferfleet.steps.resolve.servers import require_hosts
-from inferfleet.steps.service.control import Slot, open_slots, slot_of
+from inferfleet.steps.service.control import ServiceControl, control_of, unfinished
 
 
 @dataclass(frozen=True)
-class Revival(Move):
+class Restart(ServiceAction):
     """Starts a release that has passed before: an earlier one or, with no `goal`, the same."""
 
-    place: Slot
+    place: ServiceControl
     goal: Checkpoint | None = None
     swaps_driver: bool = False
 
     @property
-    def slot(self) -> Slot:
+    def control(self) -> ServiceControl:
         return self.place
 
     @property
     def is_there(self) -> bool:
         """As after a rollback that was cut short."""
-        seen = self.slot.seen
+        seen = self.control.seen
         is_well = seen.proof and seen.answers and not self.swaps_driver
         return bool(self.goal and is_well and seen.current == self.goal.release)
 
@@ -45,7 +45,7 @@ class Revival(Move):
 
     @property
     def description(self) -> str:
-        name, current = self.slot.name, self.slot.seen.current
+        name, current = self.control.name, self.control.seen.current
         if not self.goal:
             return f"restart release {current} of {name}"
         if self.is_there:
@@ -55,21 +55,21 @@ class Revival(Move):
 
     def withdraw(self) -> None:
         if not self.is_there:
-            self.slot.drain()
+            self.control.drain()
 
     def stop(self) -> None:
         if not self.is_there:
-            self.slot.halt(for_good=self.swaps_driver)
+            self.control.halt(for_good=self.swaps_driver)
 
-    def bring_back(self) -> None:
-        slot, target = self.slot, self.goal or self.slot.checkpoint
+    def start(self) -> None:
+        control, target = self.control, self.goal or self.control.checkpoint
         assert target, "a turn opens the checkpoint first"
         if not self.is_there:
-            slot.await_room(target.manifest)
-            slot.start_from(target, LAST if self.goal else OPEN)
-            slot.check_key(target)
-            slot.note("rolled back" if self.goal else "restarted")
-        slot.admit()
+            control.await_room(target.manifest)
+            control.start_from(target, LAST if self.goal else OPEN)
+            control.check_key(target)
+            control.note("rolled back" if self.goal else "restarted")
+        control.enable()
 
 
 def restart(plan: HostPlan) -> OperationMeta:
@@ -77,79 +77,81 @@ def restart(plan: HostPlan) -> OperationMeta:
     run = plan.run
     run.pursue("restart")
     run.once("check restart", lambda: _refuse_faults(run, _check_restart))
-    return conduct(plan, "Restart", "restart", _restart_turn)
+    return coordinate(plan, "Restart", "restart", _restart_update)
 
 
 def roll_back(plan: HostPlan) -> OperationMeta:
     """Undo the newest rollout, in waves. Secrets stay as they are."""
     run = plan.run
     run.pursue("roll back")
-    way = run.once("way back", lambda: _find_way(run))
-    version = _old_driver(way, plan)
-    fetch = Change(f"download driver {version}", partial(_way_to_driver, plan, version))
+    rollback = run.once("way back", lambda: _find_rollback(run))
+    version = _old_driver(rollback, plan)
+    fetch = Change(f"download driver {version}", partial(_driver_change, plan, version))
     apply(plan, "Stage the driver", [fetch] if version else [])
-    return conduct(plan, "Roll back", "rollback", partial(_rollback_turn, way), way)
+    return coordinate(plan, "Roll back", "rollback", partial(_rollback_update, rollback), rollback)
 
 
-def _restart_turn(plan: HostPlan) -> Turn:
-    return Turn(plan, [Revival(slot_of(plan, name)) for name in plan.services])
+def _restart_update(plan: HostPlan) -> HostUpdate:
+    return HostUpdate(plan, [Restart(control_of(plan, name)) for name in plan.services])
 
 
-def _rollback_turn(way: Way, plan: HostPlan) -> Turn:
-    goals, version = _goals(way, plan), _old_driver(way, plan)
+def _rollback_update(rollback: RollbackPlan, plan: HostPlan) -> HostUpdate:
+    goals, version = _goals(rollback, plan), _old_driver(rollback, plan)
     # A change of driver stops the host's other services too.
     bystanders = [name for name in plan.services if _is_bystander(plan.seen.service(name), version)]
     names = dict.fromkeys([*goals, *bystanders])
-    moves = [Revival(slot_of(plan, name), goals.get(name), bool(version)) for name in names]
+    actions = [Restart(control_of(plan, name), goals.get(name), bool(version)) for name in names]
 
     def meanwhile() -> None:
-        if swap := _way_to_driver(plan, version):
+        if swap := _driver_change(plan, version):
             swap()
 
     # All stop before any starts, as one's earlier release may need the cards of another.
-    return Turn(plan, moves, meanwhile)
+    return HostUpdate(plan, actions, meanwhile)
 
 
-def _is_bystander(seen: SeenService, version: str | None) -> bool:
+def _is_bystander(seen: ObservedService, version: str | None) -> bool:
     was_stopped_for_it = seen.before and seen.before.kind == "rollback" and seen.before.running
     return bool((version and not seen.stopped) or was_stopped_for_it)
 
 
-def _goals(way: Way, plan: HostPlan) -> dict[str, Checkpoint | None]:
-    return {name: goal for (host, name), goal in way.goals.items() if host == plan.host.name}
+def _goals(rollback: RollbackPlan, plan: HostPlan) -> dict[str, Checkpoint | None]:
+    return {name: goal for (host, name), goal in rollback.goals.items() if host == plan.host.name}
 
 
-def _old_driver(way: Way, plan: HostPlan) -> str | None:
+def _old_driver(rollback: RollbackPlan, plan: HostPlan) -> str | None:
     """The one to go back to, if the host has another."""
-    versions = (goal.driver for goal in _goals(way, plan).values() if goal)
+    versions = (goal.driver for goal in _goals(rollback, plan).values() if goal)
     return next((version for version in versions if driver_to_return_to(plan, version)), None)
 
 
-def _way_to_driver(plan: HostPlan, version: str | None) -> Callable[[], None] | None:
+def _driver_change(plan: HostPlan, version: str | None) -> Callable[[], None] | None:
     return plan.run.once(("old driver", plan.host.name), partial(prepare_return, plan, version))
 
 
-def _find_way(run: Run) -> Way:
+def _find_rollback(run: Run) -> RollbackPlan:
     wanted = [(host, name) for host, plan in run.plans.items() for name in plan.services]
-    ours = [(host, slot.name) for host, plan in run.plans.items() for slot in open_slots(plan)]
+    ours = [
+        (host, control.name) for host, plan in run.plans.items() for control in unfinished(plan)
+    ]
     seen = {place: run.plans[place[0]].seen.service(place[1]) for place in (*wanted, *ours)}
-    way = way_back(seen, wanted)
-    _refuse_faults(run, partial(_check_rollback, way))
-    is_done = ("rollback", way.rollout) in ended(seen.values())
-    stay = [f"{name} has no earlier release that has passed." for name in way.newcomers]
-    if not (way.goals or way.is_cut_short or is_done):
+    rollback = plan_rollback(seen, wanted)
+    _refuse_faults(run, partial(_check_rollback, rollback))
+    is_done = ("rollback", rollback.rollout) in ended(seen.values())
+    stay = [f"{name} has no earlier release that has passed." for name in rollback.newcomers]
+    if not (rollback.goals or rollback.is_cut_short or is_done):
         advice = "To undo the last rollout, undo the change in the fleet file and serve."
-        raise Refusal(" ".join([*(stay or ["There is no earlier release."]), advice]))
+        raise PreflightError(" ".join([*(stay or ["There is no earlier release."]), advice]))
     run.warn(f"{text} It stays as it is." for text in stay)
     for (host, name), one in seen.items():
-        is_seen_to = (host, name) in way.goals or (way.is_cut_short and one.before)
+        is_seen_to = (host, name) in rollback.goals or (rollback.is_cut_short and one.before)
         if not (one.proof or one.stopped or is_seen_to):
             run.verdicts.append(f"{host}: {name} has no proof, and is not rolled back. Run serve.")
-    if way.goals or way.is_cut_short:
+    if rollback.goals or rollback.is_cut_short:
         run.notes.append("Undo the change in the fleet file too, or serve will make it again.")
     else:
         run.notes.append("The last rollout has been rolled back already. serve goes forward again.")
-    return way
+    return rollback
 
 
 def _refuse_faults(run: Run, check: Callable[[HostPlan], None]) -> None:
@@ -162,7 +164,7 @@ def _refuse_faults(run: Run, check: Callable[[HostPlan], None]) -> None:
     require_hosts(run)
     run.each(examine, run.plans.values())
     if run.failures:
-        raise Refusal("")
+        raise PreflightError("")
 
 
 def _check_restart(plan: HostPlan) -> None:
@@ -179,12 +181,12 @@ def _check_restart(plan: HostPlan) -> None:
             plan.agent.call("require_secrets", name=name)
 
 
-def _check_rollback(way: Way, plan: HostPlan) -> None:
-    goals = _goals(way, plan)
-    for slot in open_slots(plan) if way.is_cut_short else ():
+def _check_rollback(rollback: RollbackPlan, plan: HostPlan) -> None:
+    goals = _goals(rollback, plan)
+    for control in unfinished(plan) if rollback.is_cut_short else ():
         # Once it has passed, clients count on its key.
-        if slot.seen.proof and slot.checkpoint and slot.checkpoint.release:
-            _require(slot, "require_key", OPEN)
+        if control.seen.proof and control.checkpoint and control.checkpoint.release:
+            _require(control, "require_key", OPEN)
     for name, goal in goals.items():
         seen = plan.seen.service(name)
         _require_no_batch(name, seen)
@@ -192,7 +194,7 @@ def _check_rollback(way: Way, plan: HostPlan) -> None:
             raise Failure(
                 f"{name} has no earlier release here. Leave this host out with --exclude."
             )
-        _require(slot_of(plan, name), "check_return", OPEN if goal is seen.before else LAST)
+        _require(control_of(plan, name), "check_return", OPEN if goal is seen.before else LAST)
         if seen.manifest.get("gateway") and not goal.manifest.get("gateway"):
             plan.run.warn([f"{name} goes back to before its gateway, which will have no replicas."])
         for other, holder in plan.seen.services.items():
@@ -200,26 +202,26 @@ def _check_rollback(way: Way, plan: HostPlan) -> None:
                 raise Failure(
                     f'release {goal.release} of {name} needs {clash}, which "{other}" has.'
                 )
-    if old := driver_to_return_to(plan, _old_driver(way, plan)):
+    if old := driver_to_return_to(plan, _old_driver(rollback, plan)):
         for problem in install_problems(old, plan.services):
             raise Failure(str(problem))
 
 
-def _require(slot: Slot, verb: str, which: str) -> None:
+def _require(control: ServiceControl, verb: str, which: str) -> None:
     try:
-        slot.call(verb, which=which)
+        control.call(verb, which=which)
     except Failure as failure:
         advice = "Undo the change in the fleet file, and serve."
-        raise Failure(f"{slot.name}: {failure} {advice}") from None
+        raise Failure(f"{control.name}: {failure} {advice}") from None
 
 
-def _clash(goal: Checkpoint, holder: SeenService) -> str | None:
+def _clash(goal: Checkpoint, holder: ObservedService) -> str | None:
     cards = {card for replica in goal.manifest.get("cards", []) for card in replica}
     clashes = [f"card {card}" for replica in holder.cards for card in replica if card in cards]
     clashes += [f"port {port}" for port in holder.ports if port in goal.manifest.get("ports", [])]
     return next(iter(clashes), None)
 
 
-def _require_no_batch(name: str, seen: SeenService) -> None:
+def _require_no_batch(name: str, seen: ObservedService) -> None:
     if seen.paused_by:
         raise Failure(f"{seen.paused_by} has paused {name}. Wait until it has ended.")

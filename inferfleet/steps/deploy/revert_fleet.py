@@ -3,48 +3,48 @@
 from dataclasses import dataclass, field
 from functools import partial
 
-from inferfleet.plan.host.survey import SeenService
+from inferfleet.plan.host.survey import ObservedService
 from inferfleet.results.terminal.grouping import name_hosts
 from inferfleet.steps.context.run import HostPlan, Run
-from inferfleet.steps.deploy.host_update import at_door, in_waves, on_each
-from inferfleet.steps.deploy.revert_host import Undoing
-from inferfleet.steps.gateway.controller import Door
+from inferfleet.steps.deploy.host_update import in_waves, on_each, on_gateway
+from inferfleet.steps.deploy.revert_host import HostRevert
+from inferfleet.steps.gateway.controller import GatewayController
 from inferfleet.steps.install.integrity import look_for_damage
-from inferfleet.steps.service.control import Slot, open_slots
-from inferfleet.steps.service.evidence import bring_evidence
+from inferfleet.steps.service.control import ServiceControl, unfinished
+from inferfleet.steps.service.evidence import fetch_evidence
 
 
 @dataclass(eq=False)
-class Retreat:
+class FleetRevert:
     run: Run
     involved: list[HostPlan]
     # Those that were to be changed.
     due: list[HostPlan]
     # The rollout, if it is `rollback` that asks for this and no gate has failed.
     on_demand: str | None = None
-    _undone: dict[HostPlan, Undoing] = field(default_factory=dict)
+    _undone: dict[HostPlan, HostRevert] = field(default_factory=dict)
 
-    def put_back(self, plan: HostPlan) -> None:
+    def revert_host(self, plan: HostPlan) -> None:
         if self._is_left(plan):
-            self._undone[plan] = Undoing(plan, open_slots(plan), self._is_alone, self.on_demand)
+            self._undone[plan] = HostRevert(plan, unfinished(plan), self._is_alone, self.on_demand)
             self._undone[plan].carry_out()
 
-    def carry_out(self, doors: list[Door]) -> None:
+    def carry_out(self, gateways: list[GatewayController]) -> None:
         """Hosts that are out of service first. The others go back in waves."""
         run, culprits = self.run, list(self.run.failures)
         for name in dict.fromkeys(run.gates.values()):
             hosts = [host for host, failed in run.gates.items() if failed == name]
             run.verdicts.append(f'The rollout stopped at gate "{name}" on {name_hosts(hosts)}.')
         first = [p for p in self.involved if p.host.name in culprits or _is_out_of_service(p)]
-        run.each(self.put_back, first)
-        switched = {p: open_slots(p) for p in reversed(self.involved) if self._is_left(p)}
+        run.each(self.revert_host, first)
+        switched = {p: unfinished(p) for p in reversed(self.involved) if self._is_left(p)}
         for wave in in_waves(switched):
-            run.each(self.put_back, wave)
+            run.each(self.revert_host, wave)
             # If the old release no longer starts on a sound host, going on would empty the fleet.
             if any(self._undone[plan].is_stuck and self._undone[plan].has_acted for plan in wave):
                 break
-        for door in doors:
-            at_door(door, partial(door.settle, has_succeeded=False))
+        for gateway in gateways:
+            on_gateway(gateway, partial(gateway.settle, has_succeeded=False))
         for plan in self.involved:
             self._account_for(plan, f"because {name_hosts(culprits)} failed.")
         # pyinfra gives a failed host no later step, so what did pass is fetched now.
@@ -53,13 +53,15 @@ class Retreat:
 
     def _is_left(self, plan: HostPlan) -> bool:
         is_settled = plan in self._undone or plan.host.name in self.run.lost
-        return not is_settled and bool(open_slots(plan))
+        return not is_settled and bool(unfinished(plan))
 
-    def _is_alone(self, slot: Slot) -> bool:
+    def _is_alone(self, control: ServiceControl) -> bool:
         """Whether the service's other hosts are left on a release from before this rollout."""
-        others = (p for p in self.run.plans.values() if slot.name in p.services and p != slot.plan)
-        releases = {_old_release(plan.seen.service(slot.name)) for plan in others}
-        return bool(self.on_demand or releases - {None, slot.standing.release})
+        others = (
+            p for p in self.run.plans.values() if control.name in p.services and p != control.plan
+        )
+        releases = {_old_release(plan.seen.service(control.name)) for plan in others}
+        return bool(self.on_demand or releases - {None, control.result.release})
 
     def _account_for(self, plan: HostPlan, because: str) -> None:
         """Say what the host runs. It is a success only if it has what was asked for."""
@@ -70,25 +72,25 @@ class Retreat:
             plan.fail("it could not be put back as it was.")
         elif undone and undone.has_acted and not self.on_demand:
             plan.fail(f"put back, {because}")
-        elif not undone and (slots := open_slots(plan)):
+        elif not undone and (controls := unfinished(plan)):
             plan.fail("not put back, because the old release no longer passes on another host.")
-            outcomes[host] = [f"{s.name} keeps release {s.standing.release}." for s in slots]
+            outcomes[host] = [f"{s.name} keeps release {s.result.release}." for s in controls]
         elif not undone and plan in self.due:
             plan.fail(f"not switched, {because}")
-            running = (one for one in map(plan.standing, plan.services) if one.release)
+            running = (one for one in map(plan.result, plan.services) if one.release)
             outcomes[host] = [f"{s.service} is untouched, on release {s.release}." for s in running]
 
     def _fetch_results(self, plan: HostPlan) -> None:
-        for standing in map(plan.standing, plan.services):
-            if standing.proof.get("run") == self.run.id and not standing.results:
-                bring_evidence(plan, standing.service)
+        for result in map(plan.result, plan.services):
+            if result.proof.get("run") == self.run.id and not result.results:
+                fetch_evidence(plan, result.service)
 
 
 def _is_out_of_service(plan: HostPlan) -> bool:
-    return any(s.standing.state != "serving" for s in open_slots(plan) if s.name in plan.services)
+    return any(s.result.state != "serving" for s in unfinished(plan) if s.name in plan.services)
 
 
-def _old_release(seen: SeenService) -> str | None:
+def _old_release(seen: ObservedService) -> str | None:
     if seen.before:
         return seen.before.release if seen.before.running else None
     return seen.current if seen.running else None

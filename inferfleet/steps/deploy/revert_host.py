@@ -8,7 +8,7 @@ from functools import partial
 import gevent
 
 from inferfleet.errors import Failure
-from inferfleet.plan.host.survey import Checkpoint, SeenService
+from inferfleet.plan.host.survey import Checkpoint, ObservedService
 from inferfleet.probe.layout import OPEN
 from inferfleet.results.storage.folder import find_results
 from inferfleet.steps.console import progress
@@ -17,12 +17,12 @@ from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.deploy.host_update import fail_host
 from inferfleet.steps.driver.upgrade import prepare_return
 from inferfleet.steps.quality.baselines import measure_baseline
-from inferfleet.steps.rpc.connection import LinkLost
-from inferfleet.steps.service.control import Slot
-from inferfleet.steps.service.evidence import bring_evidence
+from inferfleet.steps.rpc.connection import ConnectionLost
+from inferfleet.steps.service.control import ServiceControl
+from inferfleet.steps.service.evidence import fetch_evidence
 
 
-class Undoing:
+class HostRevert:
     """`is_alone` says of a slot that its service's other hosts are left on another release.
 
     `on_demand` is the rollout, if it is `rollback` that asks for this.
@@ -31,13 +31,13 @@ class Undoing:
     def __init__(
         self,
         plan: HostPlan,
-        slots: Sequence[Slot],
-        is_alone: Callable[[Slot], bool],
+        controls: Sequence[ServiceControl],
+        is_alone: Callable[[ServiceControl], bool],
         on_demand: str | None,
     ) -> None:
         self.plan, self.is_alone = plan, is_alone
         self.ended = ("rollback", on_demand) if on_demand else None
-        self.before = {slot: slot.checkpoint for slot in slots if slot.checkpoint}
+        self.before = {control: control.checkpoint for control in controls if control.checkpoint}
         self.has_failed = plan.host.name in plan.run.failures
         self.is_stuck = False
         # Whether anything that was in service has been stopped.
@@ -45,36 +45,38 @@ class Undoing:
 
     def carry_out(self) -> None:
         try:
-            self._put_back()
-        except LinkLost as lost:
+            self._revert()
+        except ConnectionLost as lost:
             fail_host(self.plan, lost)
             self._stuck("it was lost while being put back. Run again when it answers.")
         except Failure as failure:
             self._stuck(f"it could not be put back: {failure}")
 
-    def _put_back(self) -> None:
-        swap = self._way_to_old_driver()
-        actions = {slot: self._choose(slot, bool(swap)) for slot in self.before}
-        leaving = [slot for slot, action in actions.items() if action != self._keep]
-        for slot in leaving:
-            self._withdraw(slot)
-        for slot in leaving:
+    def _revert(self) -> None:
+        swap = self._old_driver_change()
+        actions = {control: self._choose(control, bool(swap)) for control in self.before}
+        leaving = [control for control, action in actions.items() if action != self._keep]
+        for control in leaving:
+            self._withdraw(control)
+        for control in leaving:
             self.has_acted = True
-            slot.halt(for_good=bool(swap) or actions[slot] != self._restart)
+            control.halt(for_good=bool(swap) or actions[control] != self._restart)
         if swap:
             self._try(swap, "its driver could not be put back")
-        for slot, action in actions.items():
+        for control, action in actions.items():
             self._try(
-                partial(self._finish, slot, action), f"{slot.name} could not be put back", slot
+                partial(self._finish, control, action),
+                f"{control.name} could not be put back",
+                control,
             )
 
-    def _way_to_old_driver(self) -> Callable[[], None] | None:
+    def _old_driver_change(self) -> Callable[[], None] | None:
         if any(map(self._is_all_there_is, self.before)):
             return None
         version = next(filter(None, (before.driver for before in self.before.values())), None)
         try:
             swap = prepare_return(self.plan, version)
-        except LinkLost:
+        except ConnectionLost:
             raise
         except Failure as failure:
             if not self.has_failed:
@@ -87,148 +89,152 @@ class Undoing:
         swap()
         self._say(f"it has driver {version} as before.")
 
-    def _choose(self, slot: Slot, swaps_driver: bool) -> Callable[[Slot], None]:
-        before, now = self.before[slot], slot.look()
-        before = self.before[slot] = now.before or before
+    def _choose(
+        self, control: ServiceControl, swaps_driver: bool
+    ) -> Callable[[ServiceControl], None]:
+        before, now = self.before[control], control.look()
+        before = self.before[control] = now.before or before
         is_same = now.current == before.release and before.has_same_secrets and not swaps_driver
         is_untouched = now.started == before.state.get("started")
-        has_passed = now.proof and slot.standing.state != "failed"
+        has_passed = now.proof and control.result.state != "failed"
         if before.running and before.release:
             is_well = now.running and (is_untouched or has_passed)
             return self._keep if is_same and is_well else self._restart
         if before.replaced_in:
-            return self._keep if self._is_all_there_is(slot) else self._hand_back
+            return self._keep if self._is_all_there_is(control) else self._hand_back
         is_first = before.release in (None, now.current)
         # A service that comes back may need its cards and ports.
         is_in_the_way = any(other.name not in self.plan.services for other in self.before)
-        stays = is_first and not (swaps_driver or is_in_the_way or self.is_alone(slot))
+        stays = is_first and not (swaps_driver or is_in_the_way or self.is_alone(control))
         return self._keep if stays else self._leave_stopped
 
-    def _is_all_there_is(self, slot: Slot) -> bool:
+    def _is_all_there_is(self, control: ServiceControl) -> bool:
         """It has passed, and the server that it replaced cannot be started again."""
-        has_replaced = (slot.look().before or self.before[slot]).replaced_in
+        has_replaced = (control.look().before or self.before[control]).replaced_in
         return bool(
-            has_replaced and not slot.settings.restores and slot.standing.state == "serving"
+            has_replaced and not control.settings.restores and control.result.state == "serving"
         )
 
-    def _withdraw(self, slot: Slot) -> None:
-        standing = slot.standing
-        if standing.release != self.before[slot].release:
-            standing.tried = standing.release
-        if standing.state == "serving" and not standing.results:
-            standing.state = "rolled back"
+    def _withdraw(self, control: ServiceControl) -> None:
+        result = control.result
+        if result.release != self.before[control].release:
+            result.tried = result.release
+        if result.state == "serving" and not result.results:
+            result.state = "rolled back"
             with suppress(Failure):
-                bring_evidence(self.plan, slot.name)
-            standing.state = "serving"
-        self._at_gateway(slot.drain)
+                fetch_evidence(self.plan, control.name)
+            result.state = "serving"
+        self._at_gateway(control.drain)
 
     def _at_gateway(self, work: Callable[[], None]) -> None:
         """A gateway that is out of reach must not keep the hosts on a release that has failed."""
         try:
             work()
-        except LinkLost:
+        except ConnectionLost:
             raise
         except Failure as failure:
             self.plan.fail(failure)
             self._say(f"Run again to bring the gateway up to date: {failure}")
 
-    def _finish(self, slot: Slot, action: Callable[[Slot], None]) -> None:
+    def _finish(self, control: ServiceControl, action: Callable[[ServiceControl], None]) -> None:
         try:
-            action(slot)
-        except LinkLost:
+            action(control)
+        except ConnectionLost:
             raise
         except Failure:
             # The disk may have filled in the midst of it, and a second try gets the reserve.
             if action != self._restart or not self.plan.agent.call("is_nearly_full"):
                 raise
-            slot.halt()
-            action(slot)
-        slot.close(ended=self.ended)
+            control.halt()
+            action(control)
+        control.close(ended=self.ended)
 
-    def _keep(self, slot: Slot) -> None:
-        before, now = self.before[slot], slot.look()
+    def _keep(self, control: ServiceControl) -> None:
+        before, now = self.before[control], control.look()
         is_untouched = now.running and now.started == before.state.get("started")
         if now.answers and (now.proof or (is_untouched and before.proof)):
-            self._at_gateway(slot.admit)
+            self._at_gateway(control.enable)
         if is_untouched and now.answers and now.proof:
-            slot.standing.state, slot.standing.proof = "serving", now.proof
-        self._say(f"{slot.name} {_condition(now, before)}")
+            control.result.state, control.result.proof = "serving", now.proof
+        self._say(f"{control.name} {_condition(now, before)}")
 
-    def _restart(self, slot: Slot) -> None:
-        before = self.before[slot]
-        slot.log(f"putting back release {before.release}")
+    def _restart(self, control: ServiceControl) -> None:
+        before = self.before[control]
+        control.log(f"putting back release {before.release}")
         try:
-            slot.await_room(before.manifest)
-        except LinkLost:
+            control.await_room(before.manifest)
+        except ConnectionLost:
             raise
         except Failure as failure:
             # It is still the best hope.
-            slot.log(str(failure))
-        slot.start_from(before, OPEN)
+            control.log(str(failure))
+        control.start_from(before, OPEN)
         try:
-            slot.check_key(before)
+            control.check_key(before)
         except GateFailure as failure:
             # It served like this before, and there is nothing else to go back to.
-            self._say(f"{slot.name}: {failure}")
+            self._say(f"{control.name}: {failure}")
         if self.ended:
             # After a failed gate, the results to read are those of the release that failed.
-            slot.standing.results = find_results(slot.standing)
-        if slot.standing.gate == "slowdown":
+            control.result.results = find_results(control.result)
+        if control.result.gate == "slowdown":
             # If it is the host that has become slower, the next rollout will not be blamed.
-            measure_baseline(slot, before)
+            measure_baseline(control, before)
         if before.proof:
-            self._at_gateway(slot.admit)
-        slot.note("put back")
+            self._at_gateway(control.enable)
+        control.note("put back")
         how = "and has been verified" if before.proof else "which never had a proof"
-        self._say(f"{slot.name} is back on release {before.release}, {how}.")
+        self._say(f"{control.name} is back on release {before.release}, {how}.")
 
-    def _leave_stopped(self, slot: Slot) -> None:
-        before = self.before[slot]
+    def _leave_stopped(self, control: ServiceControl) -> None:
+        before = self.before[control]
         if before.release:
-            slot.go_back()
-            slot.standing.release, slot.standing.manifest = before.release, before.manifest
-        slot.note("stopped")
-        self._say(f"{slot.name} is stopped, as it was not serving before.")
+            control.go_back()
+            control.result.release, control.result.manifest = before.release, before.manifest
+        control.note("stopped")
+        self._say(f"{control.name} is stopped, as it was not serving before.")
 
-    def _hand_back(self, slot: Slot) -> None:
-        if not (command := slot.settings.restores):
-            slot.close(ended=self.ended)
+    def _hand_back(self, control: ServiceControl) -> None:
+        if not (command := control.settings.restores):
+            control.close(ended=self.ended)
             raise Failure("start the server that it replaced by hand, or set rollout.restores.")
         ports, deadline = (
-            self.before[slot].replaced_ports,
-            time.monotonic() + slot.settings.ready_timeout,
+            self.before[control].replaced_ports,
+            time.monotonic() + control.settings.ready_timeout,
         )
-        if complaint := slot.call("restore", command=command):
+        if complaint := control.call("restore", command=command):
             raise Failure(complaint)
-        with progress(f"[{self.plan.host.name}] {slot.name}: restoring"):
+        with progress(f"[{self.plan.host.name}] {control.name}: restoring"):
             while not self.plan.agent.call("are_listening", ports=ports):
                 if time.monotonic() > deadline:
                     raise Failure(f"rollout.restores has run, but nothing listens on {ports[0]}.")
                 gevent.sleep(0.5)
-        slot.note("handed back")
-        self._say(f"{slot.name} is stopped, and the server that it replaced was started again.")
+        control.note("handed back")
+        self._say(f"{control.name} is stopped, and the server that it replaced was started again.")
 
-    def _try(self, work: Callable[[], None], what: str, slot: Slot | None = None) -> None:
+    def _try(
+        self, work: Callable[[], None], what: str, control: ServiceControl | None = None
+    ) -> None:
         """What goes wrong with one must not keep the host's other services down."""
         try:
             work()
-        except LinkLost:
+        except ConnectionLost:
             raise
         except Failure as failure:
-            is_back = slot and self._answers_as_before(slot)
-            if slot and slot.standing.state != "serving":
-                slot.standing.state = "unproven" if is_back else "failed"
-            if slot and is_back:
+            is_back = control and self._answers_as_before(control)
+            if control and control.result.state != "serving":
+                control.result.state = "unproven" if is_back else "failed"
+            if control and is_back:
                 self.is_stuck = True
-                back = f"{slot.name} answers on release {self.before[slot].release} again"
+                back = f"{control.name} answers on release {self.before[control].release} again"
                 self._say(f"{back}, but putting it back did not finish: {failure}")
             else:
                 self._stuck(f"{what}: {failure}")
 
-    def _answers_as_before(self, slot: Slot) -> bool:
+    def _answers_as_before(self, control: ServiceControl) -> bool:
         with suppress(Failure):
-            now = slot.look()
-            return now.answers and now.current == self.before[slot].release
+            now = control.look()
+            return now.answers and now.current == self.before[control].release
         return False
 
     def _say(self, text: str) -> None:
@@ -239,7 +245,7 @@ class Undoing:
         self._say(f"STUCK: {text}")
 
 
-def _condition(now: SeenService, before: Checkpoint) -> str:
+def _condition(now: ObservedService, before: Checkpoint) -> str:
     if not now.running:
         return "is stopped, and has no earlier release to go back to."
     if not now.proof and before.proof and now.current == before.release:

@@ -8,17 +8,17 @@ from pyinfra.api.operation import OperationMeta
 from inferfleet.plan.release.drift import differences
 from inferfleet.results.terminal.grouping import name_hosts
 from inferfleet.results.terminal.table import plain
-from inferfleet.steps.context.run import HostPlan, Refusal, Run
-from inferfleet.steps.deploy.coordinator import conduct
-from inferfleet.steps.deploy.host_update import Turn
-from inferfleet.steps.deploy.start import ProvingStep, Retirement, Task
+from inferfleet.steps.context.run import HostPlan, PreflightError, Run
+from inferfleet.steps.deploy.coordinator import coordinate
+from inferfleet.steps.deploy.host_update import HostUpdate
+from inferfleet.steps.deploy.start import Decommission, Deploy, Gate
 from inferfleet.steps.driver.upgrade import swap_driver
 from inferfleet.steps.resolve.servers import servers
-from inferfleet.steps.service.control import slot_of
+from inferfleet.steps.service.control import control_of
 from inferfleet.steps.service.lifecycle import adopt
 
 
-def roll_out(plan: HostPlan, prove: Sequence[ProvingStep] = ()) -> OperationMeta:
+def roll_out(plan: HostPlan, prove: Sequence[Gate] = ()) -> OperationMeta:
     """Start what has changed, wait until it generates, and pass it through `prove` in order.
 
     If any host fails, all that were switched are put back.
@@ -26,21 +26,21 @@ def roll_out(plan: HostPlan, prove: Sequence[ProvingStep] = ()) -> OperationMeta
     run = plan.run
     run.pursue("serve")
     if not all(getattr(step, "__name__", "").isidentifier() for step in prove):
-        raise Refusal(
+        raise PreflightError(
             "A proof records its steps by name: write each with def, not lambda or partial."
         )
     adopt(plan)
-    added = conduct(plan, "Roll out", "serve", partial(_turn, prove))
+    added = coordinate(plan, "Roll out", "serve", partial(_update, prove))
     run.once("differences", partial(_show_differences, run))
     return added
 
 
-def _turn(prove: Sequence[ProvingStep], plan: HostPlan) -> Turn:
-    tasks = [task for server in servers(plan) if (task := Task(server, prove)).is_due]
+def _update(prove: Sequence[Gate], plan: HostPlan) -> HostUpdate:
+    deploys = [deploy for server in servers(plan) if (deploy := Deploy(server, prove)).is_due]
     # First, as the others may need their cards and ports.
-    leaving = [Retirement(slot_of(plan, name)) for name in plan.dropped]
-    swaps = any(task.server.deployment.new_driver for task in tasks)
-    return Turn(plan, [*leaving, *tasks], partial(_swap_if_due, plan) if swaps else None)
+    leaving = [Decommission(control_of(plan, name)) for name in plan.dropped]
+    swaps = any(deploy.server.deployment.new_driver for deploy in deploys)
+    return HostUpdate(plan, [*leaving, *deploys], partial(_swap_if_due, plan) if swaps else None)
 
 
 def _swap_if_due(plan: HostPlan) -> None:

@@ -13,7 +13,7 @@ from inferfleet.plan.validate.checks import takes_over
 from inferfleet.probe.layout import items_of
 from inferfleet.steps.context.gate_failure import GateFailure, gate
 from inferfleet.steps.context.server import Server
-from inferfleet.steps.deploy.host_update import Move
+from inferfleet.steps.deploy.host_update import ServiceAction
 from inferfleet.steps.driver.upgrade import running_driver
 from inferfleet.steps.install.staging import supervisord_item, write_release
 from inferfleet.steps.quality.baselines import (
@@ -25,24 +25,24 @@ from inferfleet.steps.quality.baselines import (
 )
 from inferfleet.steps.quality.gates import check_after_load
 from inferfleet.steps.service.api_keys import key_warning
-from inferfleet.steps.service.control import Slot, slot_of
+from inferfleet.steps.service.control import ServiceControl, control_of
 
 PROOF_FORMAT = 1
 
 # Passes by returning, and fails by raising Failure.
-ProvingStep = Callable[[Server], None]
+Gate = Callable[[Server], None]
 
 
 @dataclass(frozen=True)
-class Task(Move):
+class Deploy(ServiceAction):
     """A server that is not yet as it should be, and the steps that must prove it."""
 
     server: Server
-    prove: Sequence[ProvingStep]
+    prove: Sequence[Gate]
 
     @property
-    def slot(self) -> Slot:
-        return slot_of(self.server.plan, self.server.name)
+    def control(self) -> ServiceControl:
+        return control_of(self.server.plan, self.server.name)
 
     @property
     def step_names(self) -> list[str]:
@@ -69,7 +69,7 @@ class Task(Move):
     @property
     def interrupts(self) -> bool:
         if self.takes_over:
-            return not self.slot.seen.before
+            return not self.control.seen.before
         return self.needs_proof and super().interrupts
 
     @property
@@ -86,27 +86,29 @@ class Task(Move):
         return f"wait for {name}, which runs but does not answer"
 
     def withdraw(self) -> None:
-        server, slot = self.server, self.slot
+        server, control = self.server, self.control
         if problem := obstacle(server.deployment):
             raise GateFailure("cards", str(problem))
         if self.start_reason:
-            server.plan.agent.call("require_staged", **start_order(server))
+            server.plan.agent.call("require_staged", **start_request(server))
         if self.needs_proof:
-            slot.drain()
-        server.before = before = slot.checkpoint
+            control.drain()
+        server.before = before = control.checkpoint
         server.is_changed = bool(before) and self._differs_from_before()
         if before and server.is_changed and self.needs_proof:
             self._complete_proof_of(before)
 
     def _complete_proof_of(self, before: Checkpoint) -> None:
         """While the old release runs, find out what the gates need and its proof does not say."""
-        slot, service, seen = self.slot, self.server.service, self.server.deployment.seen
-        still_runs = slot.restarts is not None and seen.answers and seen.current == before.release
+        control, service, seen = self.control, self.server.service, self.server.deployment.seen
+        still_runs = (
+            control.restarts is not None and seen.answers and seen.current == before.release
+        )
         if not (before.proof and still_runs and seen.started == before.state.get("started")):
             return
         steps = set(self.step_names)
         if "check_answers" in steps:
-            find_routes(slot, before)
+            find_routes(control, before)
         needs_speed = (
             "benchmark" in steps
             and service.rollout.max_slowdown is not None
@@ -118,78 +120,78 @@ class Task(Move):
             and bool(steps & {"warm_up", "benchmark"})
             and bool(before.proof.get("samples"))
             and service.task == "generate"
-            and before.manifest["model"]["id"] == self.server.deployment.blueprint.model.id
+            and before.manifest["model"]["id"] == self.server.deployment.spec.model.id
             and not stored_under_load(service, before.proof)
         )
         if needs_speed or needs_replies:
-            measure_baseline(slot, before, for_speed=needs_speed)
+            measure_baseline(control, before, for_speed=needs_speed)
 
     def stop(self) -> None:
-        server, slot = self.server, self.slot
+        server, control = self.server, self.control
         if not self.start_reason:
             return
         with server.plan.timed("switch"):
             # Or a reboot would start it on half a driver.
-            slot.halt(for_good=bool(server.deployment.new_driver))
+            control.halt(for_good=bool(server.deployment.new_driver))
             if self.takes_over:
                 command, ports = server.service.rollout.replaces, list(server.service.ports)
-                slot.complaint = slot.call("replace", command=command, ports=ports)
+                control.complaint = control.call("replace", command=command, ports=ports)
 
-    def bring_back(self) -> None:
-        server, slot = self.server, self.slot
-        deployment, standing = server.deployment, server.standing
+    def start(self) -> None:
+        server, control = self.server, self.control
+        deployment, result = server.deployment, server.result
         if self.start_reason:
             with server.plan.timed("switch"):
                 self._switch()
         elif deployment.seen.exposed:
-            slot.call("close_ports")
+            control.call("close_ports")
         elif not deployment.seen.proof and not deployment.seen.answers:
             # An interrupted run started it, and it has yet to come up.
-            standing.state = "starting"
-        server.restarts = slot.restarts or server.restarts
+            result.state = "starting"
+        server.restarts = control.restarts or server.restarts
         if self.needs_proof:
             self._begin_proof()
         await_ready(server)
-        slot.note_outage("until_ready")
+        control.note_outage("until_ready")
         if self.needs_proof:
             # While it counts as starting, so that one that is open to all is stopped.
             _check_key(server)
-            standing.state = "unproven"
+            result.state = "unproven"
             for name, step in zip(self.step_names, self.prove, strict=True):
                 with server.plan.timed(name.replace("_", " ")), gate(name):
                     _pass_through(step, server)
             check_after_load(server)
             with server.plan.timed("store the proof"):
-                slot.call("set_proof", release=deployment.release.id, proof=server.proof)
-                slot.note("passed")
-        standing.state = "serving"
-        slot.admit()
+                control.call("set_proof", release=deployment.release.id, proof=server.proof)
+                control.note("passed")
+        result.state = "serving"
+        control.enable()
 
     def _differs_from_before(self) -> bool:
-        before, deployment = self.slot.checkpoint, self.server.deployment
+        before, deployment = self.control.checkpoint, self.server.deployment
         now = (deployment.release.id, running_driver(self.server.plan))
         return bool(deployment.new_driver or (before and now != (before.release, before.driver)))
 
     def _switch(self) -> None:
-        server, slot = self.server, self.slot
-        deployment, manifest = server.deployment, server.deployment.blueprint.manifest()
+        server, control = self.server, self.control
+        deployment, manifest = server.deployment, server.deployment.spec.manifest()
         if server.is_replanned and not deployment.release_is_in_place:
             write_release(server)
-        slot.await_room(manifest)
+        control.await_room(manifest)
         with gate("start"):
-            server.standing.previous = server.plan.agent.call("switch", **start_order(server))
-        slot.started(deployment.release.id, manifest)
-        slot.note("started", self.start_reason)
+            server.result.previous = server.plan.agent.call("switch", **start_request(server))
+        control.started(deployment.release.id, manifest)
+        control.note("started", self.start_reason)
 
     def _begin_proof(self) -> None:
         """Until the new proof is stored the host has none, so a run cut short is finished later."""
         server, deployment = self.server, self.server.deployment
-        self.slot.call("set_proof", release=deployment.release.id, proof=None)
+        self.control.call("set_proof", release=deployment.release.id, proof=None)
         server.proof.update(
             format=PROOF_FORMAT,
             key=deployment.proof_key,
             release=deployment.release.id,
-            driver=deployment.blueprint.hardware.driver,
+            driver=deployment.spec.hardware.driver,
             run=server.plan.run.id,
             began=datetime.now(UTC).isoformat(timespec="seconds"),
             steps=self.step_names,
@@ -197,39 +199,39 @@ class Task(Move):
             caveats=deployment.launches[0].caveats,
             ready_timeout=server.service.rollout.ready_timeout,
         )
-        server.standing.proof, server.standing.results = server.proof, None
+        server.result.proof, server.result.results = server.proof, None
 
 
 @dataclass(frozen=True)
-class Retirement(Move):
+class Decommission(ServiceAction):
     """A service that has left the fleet file. It is stopped, and stays installed."""
 
-    place: Slot
+    place: ServiceControl
 
     @property
-    def slot(self) -> Slot:
+    def control(self) -> ServiceControl:
         return self.place
 
     @property
     def description(self) -> str:
-        return f"stop {self.slot.name}, which has left the fleet file"
+        return f"stop {self.control.name}, which has left the fleet file"
 
     def stop(self) -> None:
-        self.slot.halt(for_good=True)
+        self.control.halt(for_good=True)
 
-    def bring_back(self) -> None:
-        self.slot.note("stopped", "it has left the fleet file")
+    def start(self) -> None:
+        self.control.note("stopped", "it has left the fleet file")
 
 
 def _check_key(server: Server) -> None:
     if server.service.api_key:
         with gate("api_key"):
             are_open = server.probe("try_without_key", "asking", dialect=server.proof["dialect"])
-        if warning := key_warning(server.deployment.blueprint.manifest(), are_open):
+        if warning := key_warning(server.deployment.spec.manifest(), are_open):
             server.warn(warning)
 
 
-def _pass_through(step: ProvingStep, server: Server) -> None:
+def _pass_through(step: Gate, server: Server) -> None:
     try:
         step(server)
     except Failure:
@@ -242,24 +244,24 @@ def _pass_through(step: ProvingStep, server: Server) -> None:
 def await_ready(server: Server) -> None:
     deployment = server.deployment
     request = {
-        "fixed_length": deployment.blueprint.engine.fixed_length,
+        "fixed_length": deployment.spec.engine.fixed_length,
         "extra": server.service.request,
         "quirks": deployment.launches[0].dialect,
     }
     with server.plan.timed("wait until ready"), gate("start"):
         server.proof["dialect"] = server.probe("ready", "starting", **request)
-        if deployment.blueprint.cards and (
+        if deployment.spec.cards and (
             complaint := server.plan.agent.call("stray_complaint", name=server.name)
         ):
             raise Failure(complaint)
     server.log("ready")
 
 
-def start_order(server: Server) -> dict[str, Any]:
+def start_request(server: Server) -> dict[str, Any]:
     """What the agent needs to know to start a staged release."""
     deployment, tool = server.deployment, supervisord_item(server.plan)
-    needs = items_of(deployment.blueprint.manifest()) + ([("tools", tool)] if tool else [])
-    pin = deployment.blueprint.environment.pin
+    needs = items_of(deployment.spec.manifest()) + ([("tools", tool)] if tool else [])
+    pin = deployment.spec.environment.pin
     return {
         "name": server.name,
         "release": deployment.release.id,

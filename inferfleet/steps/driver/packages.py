@@ -12,12 +12,12 @@ from inferfleet.fleet.versions import agree, is_release_of
 from inferfleet.plan.host.drivers import Driver, choose_version
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.install import os_packages
-from inferfleet.steps.rpc.connection import LinkLost
+from inferfleet.steps.rpc.connection import ConnectionLost
 from inferfleet.steps.rpc.worker import work
 
 
 @dataclass(frozen=True)
-class Order:
+class PackageChanges:
     """Packages with their exact versions, and those of another version that must go."""
 
     wanted: dict[str, str | None]
@@ -25,7 +25,7 @@ class Order:
     preferences: str | None = None
 
 
-def download(plan: HostPlan, driver: Driver) -> Order:
+def download(plan: HostPlan, driver: Driver) -> PackageChanges:
     """All that can be done while the old driver is in use."""
     installed = driver.packages
     is_in_place = driver.installed and not driver.missing_additions
@@ -35,7 +35,7 @@ def download(plan: HostPlan, driver: Driver) -> Order:
     )
     if is_in_place and is_right and has_module and all(p.whole for p in installed.values()):
         # It has only to be loaded, and that must work when the repository is out of reach.
-        return Order({}, [])
+        return PackageChanges({}, [])
     _add_repository(plan, driver)
     recipe = driver.recipe
     order = _order(plan, driver, [*recipe.packages], list(installed), recipe.if_offered)
@@ -61,7 +61,7 @@ def _offers(plan: HostPlan, driver: Driver, names: Iterable[str]) -> dict[str, l
     return os_packages.offered(plan, names, driver.source.url if on_apt else driver.vendor.name)
 
 
-def install(plan: HostPlan, driver: Driver, order: Order) -> None:
+def install(plan: HostPlan, driver: Driver, order: PackageChanges) -> None:
     manager = driver.system.manager
     if order.wanted:
         plan.agent.call("hold", manager=manager, names=[], release=list(driver.packages))
@@ -108,7 +108,7 @@ def _fetch_keys(plan: HostPlan, urls: list[str]) -> list[str]:
     for url in urls:
         try:
             keys.append(plan.agent.call("fetch_key", url=url))
-        except LinkLost:
+        except ConnectionLost:
             raise
         except Failure as failure:
             reason = reason or str(failure)
@@ -125,7 +125,7 @@ def _order(
     names: list[str],
     installed: list[str],
     if_offered: tuple[str, ...] = (),
-) -> Order:
+) -> PackageChanges:
     source, on_apt = driver.source, driver.system.manager == "apt"
     everything = dict.fromkeys([*names, *installed, *if_offered, *driver.missing_tools])
     offers = _offers(plan, driver, everything)
@@ -152,12 +152,14 @@ def _order(
             unwanted.append(name)
     wanted |= dict.fromkeys(driver.missing_tools)
     if not on_apt:
-        return Order(wanted, unwanted)
+        return PackageChanges(wanted, unwanted)
     pins = {
         "patterns": driver.vendor.questions["packages"],
         "versions": [first, f"{_bare(first)}-*"],
     }
-    return Order(wanted, unwanted, plan.agent.call("prefer", name=driver.vendor.name, **pins))
+    return PackageChanges(
+        wanted, unwanted, plan.agent.call("prefer", name=driver.vendor.name, **pins)
+    )
 
 
 def _is_replaced(name: str, driver: Driver) -> bool:

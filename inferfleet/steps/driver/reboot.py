@@ -8,7 +8,7 @@ import gevent
 from inferfleet.errors import Failure
 from inferfleet.steps.console import progress
 from inferfleet.steps.context.run import HostPlan
-from inferfleet.steps.rpc.connection import LinkLost
+from inferfleet.steps.rpc.connection import ConnectionLost
 from inferfleet.steps.ssh import reconnect
 
 # A server with terabytes of memory takes a quarter of an hour.
@@ -26,7 +26,7 @@ def reboot(plan: HostPlan) -> None:
             plan.agent.close()
             gevent.sleep(PAUSE)
             reconnect(plan.host)
-            with suppress(LinkLost):
+            with suppress(ConnectionLost):
                 if plan.agent.call("boot_id") != before:
                     plan.agent.call("await_boot")
                     return

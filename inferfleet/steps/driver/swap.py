@@ -14,12 +14,12 @@ from inferfleet.steps.console import progress
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.context.survey import survey_again
 from inferfleet.steps.driver import packages
-from inferfleet.steps.driver.packages import Order
+from inferfleet.steps.driver.packages import PackageChanges
 from inferfleet.steps.driver.reboot import reboot
-from inferfleet.steps.rpc.connection import LinkLost
+from inferfleet.steps.rpc.connection import ConnectionLost
 
 
-def swap(plan: HostPlan, driver: Driver, order: Order) -> None:
+def swap(plan: HostPlan, driver: Driver, order: PackageChanges) -> None:
     recipe, may_reboot = driver.recipe, driver.accelerator.reboot and plan.host.name != LOCAL
     modules = [*recipe.unload, *recipe.blacklist]
     stuck = plan.agent.call("unload", services=driver.vendor.holders, modules=modules)
@@ -37,7 +37,7 @@ def swap(plan: HostPlan, driver: Driver, order: Order) -> None:
     if not stuck:
         try:
             return _load(plan, driver)
-        except LinkLost:
+        except ConnectionLost:
             raise
         except Failure as failure:
             if not may_reboot:
@@ -63,7 +63,7 @@ def settle(plan: HostPlan, driver: Driver) -> None:
             step()
         except Failure as failure:
             # The driver works, so these need not keep a fleet from serving.
-            if isinstance(failure, LinkLost) or not plan.run.serves:
+            if isinstance(failure, ConnectionLost) or not plan.run.serves:
                 raise
             plan.run.warn([f"{plan.host.print_prefix}Driver {driver.wanted}: {failure}"])
     if look_again(plan, driver).lacks_fabric:

@@ -10,11 +10,11 @@ from inferfleet.plan.host.drivers import Driver
 from inferfleet.steps.context.operations import Change, apply
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.driver import packages, swap
-from inferfleet.steps.driver.packages import Order
+from inferfleet.steps.driver.packages import PackageChanges
 from inferfleet.steps.install.staging import try_runtime, write_release
 from inferfleet.steps.preflight import check_drivers
 from inferfleet.steps.resolve.servers import driver_of, is_serving, replan, servers
-from inferfleet.steps.rpc.connection import LinkLost
+from inferfleet.steps.rpc.connection import ConnectionLost
 
 
 def stage_driver(plan: HostPlan) -> OperationMeta:
@@ -53,7 +53,7 @@ def swap_driver(plan: HostPlan) -> None:
             for server in (one for one in servers(plan) if one.deployment.has_new_runtime):
                 write_release(server)
                 try_runtime(server)
-    except LinkLost:
+    except ConnectionLost:
         raise
     except Failure as failure:
         raise Failure(f"cannot serve on driver {old.wanted}: {failure}") from None
@@ -114,7 +114,7 @@ def _driver(plan: HostPlan) -> Driver:
     return driver
 
 
-def _download(plan: HostPlan) -> Order:
+def _download(plan: HostPlan) -> PackageChanges:
     work = partial(packages.download, plan, _driver(plan))
     return plan.run.once(("driver", plan.host.name), work)
 
@@ -122,12 +122,12 @@ def _download(plan: HostPlan) -> Order:
 def _prepare_swap(plan: HostPlan) -> None:
     _download(plan)
     old = _driver(plan)
-    if not (old.runs_its_packages and packages.is_offered(plan, _way_back(old))):
+    if not (old.runs_its_packages and packages.is_offered(plan, _driver_revert(old))):
         cause = f"The repository cannot put driver {old.loaded} back"
         plan.run.warn([f"{plan.host.print_prefix}{cause}, so a failed swap would stop serving."])
 
 
-def _way_back(old: Driver) -> Driver:
+def _driver_revert(old: Driver) -> Driver:
     return old.asking(driver=old.running)
 
 

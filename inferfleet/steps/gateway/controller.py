@@ -9,12 +9,19 @@ import gevent
 from gevent.lock import RLock
 
 from inferfleet.errors import Failure
-from inferfleet.plan.gateway.routing import NO_KEY, Front, Member, Routing, server_prefix, unit_of
-from inferfleet.plan.host.survey import SeenGateway, SeenService
+from inferfleet.plan.gateway.routing import (
+    NO_KEY,
+    Backend,
+    Listener,
+    Routing,
+    server_prefix,
+    unit_of,
+)
+from inferfleet.plan.host.survey import ObservedGateway, ObservedService
 from inferfleet.probe.layout import GatewayFolder, digest_of
 from inferfleet.steps.console import progress
 from inferfleet.steps.context.run import HostPlan
-from inferfleet.steps.rpc.connection import LinkLost
+from inferfleet.steps.rpc.connection import ConnectionLost
 
 POLL_SECONDS = 0.2
 
@@ -30,7 +37,7 @@ class Route:
 class Wanted:
     """What the fleet file asks of a gateway. Only `serve` goes by it."""
 
-    front: Front
+    front: Listener
     key: str | None = field(repr=False)
     pem: str | None = field(repr=False)
 
@@ -40,7 +47,7 @@ class Wanted:
 
 
 @dataclass(eq=False)
-class Door:
+class GatewayController:
     # The plan of the gateway's own host.
     plan: HostPlan
     name: str
@@ -55,8 +62,8 @@ class Door:
         self.routing = self._opening()
 
     @property
-    def seen(self) -> SeenGateway:
-        return self.plan.seen.gateways.get(self.name) or SeenGateway()
+    def seen(self) -> ObservedGateway:
+        return self.plan.seen.gateways.get(self.name) or ObservedGateway()
 
     @property
     def faults(self) -> list[str]:
@@ -102,7 +109,7 @@ class Door:
                 gevent.sleep(POLL_SECONDS)
         return int(left)
 
-    def admit(self, host: str, seen: SeenService) -> None:
+    def enable(self, host: str, seen: ObservedService) -> None:
         """Send requests to what the host runs now, if that is made to stand behind a gateway."""
         member = self._member(host, seen)
         if member:
@@ -157,11 +164,11 @@ class Door:
         absent = [host for host in run.hosts if host not in run.plans]
         return routing.without_old_keys(absent, self.wanted.digest)
 
-    def _member(self, host: str, seen: SeenService) -> Member | None:
+    def _member(self, host: str, seen: ObservedService) -> Backend | None:
         manifest = seen.manifest
         if not manifest.get("gateway"):
             return None
-        return Member(
+        return Backend(
             address=self.routes[host].address,
             ports=manifest["ports"],
             health_route=manifest["health_route"],
@@ -169,7 +176,7 @@ class Door:
             tls=manifest.get("tls", False),
         )
 
-    def _knows(self, member: Member) -> bool:
+    def _knows(self, member: Backend) -> bool:
         return member.key in (NO_KEY, *self.seen.keys, self.wanted and self.wanted.digest)
 
     def _is_whole(self, routing: Routing) -> bool:
@@ -192,7 +199,7 @@ class Door:
             plan.agent.call("admit_gateway", name=self.name, addresses=addresses)
             self._admitted[host] = addresses
 
-    def _require_reach(self, member: Member) -> None:
+    def _require_reach(self, member: Backend) -> None:
         self._call("require_reach", member=member.model_dump(), key=self.wanted and self.wanted.key)
 
     def _change(self, edit: Callable[[Routing], Routing]) -> None:
@@ -219,6 +226,6 @@ class Door:
     def _call(self, verb: str, **arguments: Any) -> Any:
         try:
             return self.plan.agent.call(verb, name=self.name, **arguments)
-        except LinkLost as lost:
+        except ConnectionLost as lost:
             # Or it would pass for the loss of the host whose turn it is.
             raise Failure(f"its gateway on {self.plan.host.name} is out of reach: {lost}") from None

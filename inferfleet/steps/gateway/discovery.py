@@ -8,22 +8,22 @@ from inferfleet.errors import Failure, Problem, SettingError
 from inferfleet.fleet import LOCAL, Gateway
 from inferfleet.fleet.secrets import read_secrets, read_tls
 from inferfleet.plan.gateway import haproxy
-from inferfleet.plan.gateway.routing import Front
+from inferfleet.plan.gateway.routing import Listener
 from inferfleet.plan.host.ownership import describe
 from inferfleet.plan.ids import content_id
 from inferfleet.probe.service.endpoint import in_use
-from inferfleet.steps.context.run import HostPlan, Refusal, Run
+from inferfleet.steps.context.run import HostPlan, PreflightError, Run
 from inferfleet.steps.context.survey import survey_outsider
-from inferfleet.steps.gateway.controller import Door, Route, Wanted
+from inferfleet.steps.gateway.controller import GatewayController, Route, Wanted
 from inferfleet.steps.ssh import address_of
 
 
-def doors(run: Run) -> dict[str, Door]:
+def gateways(run: Run) -> dict[str, GatewayController]:
     """By service, for the gateways that this run's hosts stand behind or hold."""
-    return run.once("doors", lambda: dict(_doors(run)))
+    return run.once("doors", lambda: dict(_controllers(run)))
 
 
-def door_of(run: Run, name: str, follows_file: bool) -> Door | None:
+def gateway_of(run: Run, name: str, follows_file: bool) -> GatewayController | None:
     """Unless it `follows_file`, a gateway is taken as it is, and is None when it does not run."""
     service = run.file.fleet.services[name]
     hosts = [plan for plan in run.plans.values() if name in plan.services]
@@ -38,14 +38,14 @@ def door_of(run: Run, name: str, follows_file: bool) -> Door | None:
         if not follows_file and not (seen and seen.record and seen.running):
             return None
         wanted = _wanted(plan, name, gateway) if follows_file else None
-        return Door(plan, name, _routes(plan, gateway, service.bind, hosts), wanted)
+        return GatewayController(plan, name, _routes(plan, gateway, service.bind, hosts), wanted)
 
 
 def gateway_problems(run: Run) -> Iterator[tuple[str, Problem]]:
     """Each with the host that it is to be reported for."""
     for name, service in run.file.fleet.services.items():
         try:
-            _planned_door(run, name)
+            _planned_gateway(run, name)
         except Failure as failure:
             assert service.gateway, "a service without a gateway has no door to fail"
             own = [host for host, plan in run.plans.items() if name in plan.services]
@@ -59,21 +59,21 @@ def dropped_gateways(plan: HostPlan) -> list[str]:
     return [name for name in ours if name not in plan.gateways]
 
 
-def _planned_door(run: Run, name: str) -> Door | None:
-    return run.once(("door", name), lambda: door_of(run, name, follows_file=True))
+def _planned_gateway(run: Run, name: str) -> GatewayController | None:
+    return run.once(("door", name), lambda: gateway_of(run, name, follows_file=True))
 
 
-def _doors(run: Run) -> Iterator[tuple[str, Door]]:
+def _controllers(run: Run) -> Iterator[tuple[str, GatewayController]]:
     for name, service in run.file.fleet.services.items():
         try:
-            door = _planned_door(run, name) if run.serves else door_of(run, name, False)
+            gateway = _planned_gateway(run, name) if run.serves else gateway_of(run, name, False)
         except Failure as failure:
             # In an emergency, a gateway that is down must not stand in the way of a rollback.
             if run.serves or not service.gateway or service.gateway.host in run.hosts:
-                raise Refusal(str(failure)) from None
+                raise PreflightError(str(failure)) from None
             run.warn([f"{failure} Going on without draining."])
         else:
-            yield from [(name, door)] if door else []
+            yield from [(name, gateway)] if gateway else []
 
 
 def _host_of(run: Run, gateway: Gateway) -> HostPlan:
@@ -93,7 +93,7 @@ def _wanted(plan: HostPlan, name: str, gateway: Gateway) -> Wanted:
     variable = ENGINES[service.engine].key_variable
     key = read_secrets(service, variable).get(variable)
     pem = read_tls(gateway.tls) if gateway.tls else None
-    front = Front(bind=gateway.bind, port=gateway.front_port, tls=pem and content_id(pem))
+    front = Listener(bind=gateway.bind, port=gateway.front_port, tls=pem and content_id(pem))
     return Wanted(front, key, pem)
 
 

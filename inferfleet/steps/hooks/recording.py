@@ -57,19 +57,19 @@ def _host_record(run: Run, host: str) -> dict[str, Any]:
         "timeline": plan and sorted(plan.timeline, key=lambda span: span["began"]),
         "bytes_from": plan and dict(+plan.received),
         "services": {
-            standing.service: {
-                "state": standing.state,
-                "release": standing.release,
-                "previous": standing.previous,
-                "tried": standing.tried,
-                **{key: standing.manifest.get(key) for key in ("engine", "runtime", "model")},
-                "cards": standing.manifest.get("cards", []),
-                "packages": standing.packages,
-                "out_of_service": standing.out_of_service or None,
-                "results": standing.results and standing.results.name,
+            result.service: {
+                "state": result.state,
+                "release": result.release,
+                "previous": result.previous,
+                "tried": result.tried,
+                **{key: result.manifest.get(key) for key in ("engine", "runtime", "model")},
+                "cards": result.manifest.get("cards", []),
+                "packages": result.packages,
+                "out_of_service": result.out_of_service or None,
+                "results": result.results and result.results.name,
             }
-            for standing in run.standings.values()
-            if standing.host == host and not run.tunings
+            for result in run.service_results.values()
+            if result.host == host and not run.tunings
         },
     }
 

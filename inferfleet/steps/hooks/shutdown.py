@@ -16,7 +16,7 @@ from pyinfra.api.state import StateStage
 
 from inferfleet.errors import Failure
 from inferfleet.steps.console import Log, clear_bars, take_over_log
-from inferfleet.steps.context.run import Refusal, Run
+from inferfleet.steps.context.run import PreflightError, Run
 from inferfleet.steps.hooks.pyinfra_patches import take_shortcuts
 from inferfleet.steps.hooks.recording import record_run
 from inferfleet.steps.hooks.ssh_patch import share_bastions
@@ -24,7 +24,7 @@ from inferfleet.steps.hooks.summary import (
     show_history,
     show_problems,
     show_report,
-    show_standings,
+    show_results,
     show_status,
     show_summary_as_json,
 )
@@ -114,7 +114,7 @@ def _conclude(run: Run, log: Log, ending: BaseException | None) -> int:
     elif run.goal == "show logs":
         verdict = None if run.interrupted_by else verdict
     elif executed or (run.dry and not verdict and not run.serves):
-        show_standings(run)
+        show_results(run)
     show_problems(run, verdict)
     if unexpected and ending:
         raise ending
@@ -127,7 +127,7 @@ def _verdict(run: Run, cause: object, executed: bool) -> tuple[str | None, bool]
         undo = ", or rollback to undo it" * run.serves
         advice = _AFTER_INTERRUPTION.get(run.goal, f"Run it again to finish what was begun{undo}.")
         return f"Interrupted. {advice if executed else UNCHANGED}", False
-    if isinstance(cause, Refusal | Failure) and not executed:
+    if isinstance(cause, PreflightError | Failure) and not executed:
         return f"{cause}\n{UNCHANGED}".strip(), False
     if type(cause) is PyinfraError and state.initialised and state.failed_hosts:
         # "No hosts remaining!", which adds nothing to the failures themselves.

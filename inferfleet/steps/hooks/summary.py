@@ -15,7 +15,7 @@ from inferfleet.errors import Failure, Problem
 from inferfleet.fleet.parsing.text import save_text
 from inferfleet.plan.host.ownership import marked
 from inferfleet.results.control_codes import printable
-from inferfleet.results.service_result import Standing
+from inferfleet.results.service_result import ServiceResult
 from inferfleet.results.storage.folder import REPORT
 from inferfleet.results.terminal.curl import curl_line
 from inferfleet.results.terminal.grouping import alike, name_hosts
@@ -32,7 +32,7 @@ from inferfleet.results.terminal.table import (
     failure_lines,
     plain,
     plain_console,
-    print_standings,
+    print_results,
     proof_lines,
 )
 from inferfleet.steps.console import console
@@ -124,35 +124,35 @@ def show_summary_as_json(run: Run, verdict: str | None, exit_status: int) -> Non
     print(json.dumps(summary, indent=2), file=_output(run).file)
 
 
-def _in_order(run: Run) -> list[Standing]:
-    return sorted(run.standings.values(), key=lambda row: run.hosts.index(row.host))
+def _in_order(run: Run) -> list[ServiceResult]:
+    return sorted(run.service_results.values(), key=lambda row: run.hosts.index(row.host))
 
 
-def _other_fleet(run: Run, row: Standing) -> str | None:
+def _other_fleet(run: Run, row: ServiceResult) -> str | None:
     plan = run.plans.get(row.host)
     return plan.owned.other_owner(row.service) if plan else None
 
 
-def _marked(run: Run, row: Standing) -> str:
+def _marked(run: Run, row: ServiceResult) -> str:
     return plain(marked(row.service, _other_fleet(run, row)))
 
 
-def show_standings(run: Run) -> None:
-    standings, out = _in_order(run), _output(run)
+def show_results(run: Run) -> None:
+    service_results, out = _in_order(run), _output(run)
     if run.goal == "install drivers":
         for hosts in alike(run.hosts, run.drivers.get if run.is_crowded else str):
             out.print(plain(f"{name_hosts(hosts)}: driver {run.drivers.get(hosts[0]) or 'none'}"))
-    elif standings and run.goal != "tune":
+    elif service_results and run.goal != "tune":
         out.print()
-        rows = [replace(row, service=_marked(run, row)) for row in standings]
-        print_standings(out, rows, run.is_crowded)
+        rows = [replace(row, service=_marked(run, row)) for row in service_results]
+        print_results(out, rows, run.is_crowded)
     if run.goal in ("tune", "benchmark"):
         _show_measurements(run, out)
     if run.results:
         out.print(f"Report: {run.results.folder / REPORT}", soft_wrap=True)
     if run.verdicts:
         return
-    for line in _advice(run, standings) if run.serves else run.notes:
+    for line in _advice(run, service_results) if run.serves else run.notes:
         out.print(printable(line), soft_wrap=True)
 
 
@@ -167,9 +167,11 @@ def _show_measurements(run: Run, out: Console) -> None:
         print_verdicts(out, run.results)
 
 
-def _advice(run: Run, standings: list[Standing]) -> Iterator[str]:
+def _advice(run: Run, service_results: list[ServiceResult]) -> Iterator[str]:
     fleet = run.file.fleet
-    serving = [row for row in standings if row.state == "serving" and row.host not in run.failures]
+    serving = [
+        row for row in service_results if row.state == "serving" and row.host not in run.failures
+    ]
     examples = [
         (service, example)
         for name, service in fleet.services.items()

@@ -20,7 +20,7 @@ from inferfleet.plan.software.models import CONVERTED_FILE, Model
 from inferfleet.plan.software.runtimes import conda_platform
 from inferfleet.probe.layout import SUPERVISOR_PREFIX
 from inferfleet.steps.context.run import HostPlan, Run
-from inferfleet.steps.install.transfer import Content, Entry, Parcel, describe
+from inferfleet.steps.install.transfer import Artifact, Content, Entry, describe
 from inferfleet.steps.resolve.models import model_pin, service_of
 from inferfleet.steps.resolve.pins import hub_files
 from inferfleet.steps.resolve.sources import (
@@ -36,9 +36,9 @@ UV = f"uv-{version('uv')}"
 SUPERVISOR = SUPERVISOR_PREFIX + version("supervisor")
 
 
-def conda_parcel(
+def conda_artifact(
     plan: HostPlan, service: Service, item: str, packages: Sequence[str], pin: RuntimePin | None
-) -> Parcel:
+) -> Artifact:
     machine = plan.seen.machine
     request = {
         "packages": tuple(packages),
@@ -47,29 +47,31 @@ def conda_parcel(
         "prefix": str(plan.seen.layout.stored("runtimes", item)),
     }
 
-    def build() -> Parcel:
+    def build() -> Artifact:
         paths = package_files(plan.run.file, service, pin.conda) if pin else {}
         verify(pin.conda if pin else [], paths)
         folder = work(item, "build_environment", **request, archives=list(map(str, paths.values())))
         entries = work(item, "list_environment", folder=folder)
-        return Parcel("runtimes", item, entries, lambda names: {n: Path(folder, n) for n in names})
+        return Artifact(
+            "runtimes", item, entries, lambda names: {n: Path(folder, n) for n in names}
+        )
 
     return plan.run.once(tuple(request.values()), build)
 
 
-def wheels_parcel(file: FleetFile, service: Service, item: str, pin: RuntimePin) -> Parcel:
+def wheels_artifact(file: FleetFile, service: Service, item: str, pin: RuntimePin) -> Artifact:
     entries = [_entry(file, blob, blob.url) for blob in pin.all_wheels]
     locate = _by_name(pin.all_wheels, lambda blobs: package_files(file, service, blobs))
-    return Parcel("packages", item, entries, locate)
+    return Artifact("packages", item, entries, locate)
 
 
-def image_parcel(file: FleetFile, item: str, pin: ImagePin) -> Parcel:
+def image_artifact(file: FleetFile, item: str, pin: ImagePin) -> Artifact:
     blobs = list({blob.name: blob for blob in [pin.config, *pin.layers]}.values())
     locate = _by_name(blobs, lambda some: image_files(file, some))
-    return Parcel("packages", item, [_entry(file, blob, None) for blob in blobs], locate)
+    return Artifact("packages", item, [_entry(file, blob, None) for blob in blobs], locate)
 
 
-def model_parcel(run: Run, name: str, model: Model, companion: str | None = None) -> Parcel:
+def model_artifact(run: Run, name: str, model: Model, companion: str | None = None) -> Artifact:
     service, pin = service_of(run, name, companion), model_pin(run, name, companion)
 
     def blobs() -> Sequence[Blob]:
@@ -81,13 +83,13 @@ def model_parcel(run: Run, name: str, model: Model, companion: str | None = None
 
     if model.selection.convert:
         folder = _convert(model, blobs(), locate)
-        return _parcel_of("models", model.id, {CONVERTED_FILE: Path(folder, CONVERTED_FILE)})
+        return _artifact_of("models", model.id, {CONVERTED_FILE: Path(folder, CONVERTED_FILE)})
     wanted = (not pin and _as_a_host_has_it(run, model.id)) or blobs()
     hub = work(service.model.name, "hub_access") if model.commit else {}
     base = hub and f"{hub['endpoint']}/{service.model.location}/resolve/{model.commit}"
     entries = [_entry(run.file, b, f"{base}/{quote(b.name)}" if base else None) for b in wanted]
     headers = {site_of(hub["endpoint"]): hub["headers"]} if hub else {}
-    return Parcel("models", model.id, entries, _by_name(wanted, locate), headers)
+    return Artifact("models", model.id, entries, _by_name(wanted, locate), headers)
 
 
 def _as_a_host_has_it(run: Run, item: str) -> list[Blob]:
@@ -114,7 +116,7 @@ def verify(blobs: Sequence[Blob], paths: Mapping[str, Path]) -> None:
             raise Failure(f"{message} Replace or delete that, and run again.")
 
 
-def supervisord_parcel() -> Parcel:
+def supervisord_artifact() -> Artifact:
     """It is pure Python, so the controller's own copy runs on any host."""
     folder = Path(str(files("supervisor")))
     paths = {
@@ -122,10 +124,10 @@ def supervisord_parcel() -> Parcel:
         for path in sorted(folder.rglob("*"))
         if path.is_file() and not {"tests", "__pycache__"} & {*path.relative_to(folder).parts}
     }
-    return _parcel_of("tools", SUPERVISOR, paths)
+    return _artifact_of("tools", SUPERVISOR, paths)
 
 
-def uv_parcel(target: Target) -> Parcel:
+def uv_artifact(target: Target) -> Artifact:
     """The controller's own copy where that runs on the host, else that release from an index."""
     program: Content = Path(uv.find_uv_bin())
     if (sys.platform, platform.machine()) != ("linux", target.arch):
@@ -133,14 +135,14 @@ def uv_parcel(target: Target) -> Parcel:
         found = work(UV, "resolve_wheels", requirements={"uv": UV.replace("-", "==")}, **request)
         with zipfile.ZipFile(work(UV, "fetch", blobs=[found["uv"]])[0]) as wheel:
             program = wheel.read(f"{UV}.data/scripts/uv")
-    return _parcel_of("tools", UV, {"uv": program}, executable=True)
+    return _artifact_of("tools", UV, {"uv": program}, executable=True)
 
 
-def _parcel_of(
+def _artifact_of(
     store: str, item: str, contents: Mapping[str, Content], executable: bool = False
-) -> Parcel:
+) -> Artifact:
     entries = [describe(name, content, executable) for name, content in contents.items()]
-    return Parcel(store, item, entries, lambda names: contents)
+    return Artifact(store, item, entries, lambda names: contents)
 
 
 def _entry(file: FleetFile, blob: Blob, url: str | None) -> Entry:

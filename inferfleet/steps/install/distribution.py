@@ -16,8 +16,8 @@ from inferfleet.fleet import LOCAL
 from inferfleet.plan.software.wheels import is_built
 from inferfleet.steps.console import progress
 from inferfleet.steps.context.run import HostPlan
-from inferfleet.steps.install.transfer import Parcel, upload
-from inferfleet.steps.rpc.connection import LinkLost
+from inferfleet.steps.install.transfer import Artifact, upload
+from inferfleet.steps.rpc.connection import ConnectionLost
 from inferfleet.steps.ssh import address_of
 
 # After so many hosts have failed to serve it, a host turns to the controller.
@@ -28,22 +28,22 @@ PATIENCE_SECONDS = 10
 CRAWL_BYTES_PER_SECOND = 10**6
 
 
-def deliver(plan: HostPlan, service: str, parcel: Parcel) -> None:
+def deliver(plan: HostPlan, service: str, artifact: Artifact) -> None:
     """`service` is the one that needs it, by which pruning knows whose it is."""
     # The URL of a wheel that the controller has built gives only its source.
-    entries = [one | {"url": None} if is_built(one.get("url")) else one for one in parcel.entries]
-    missing = plan.agent.call("begin", **parcel.where, service=service, entries=entries)
+    entries = [one | {"url": None} if is_built(one.get("url")) else one for one in artifact.entries]
+    missing = plan.agent.call("begin", **artifact.where, service=service, entries=entries)
     if missing is None:
         return
-    relay = plan.run.once(("relay", parcel), partial(_Relay.among, plan, parcel))
+    distribute = plan.run.once(("relay", artifact), partial(_Distribution.among, plan, artifact))
     if any(entry.get("url") for entry in entries if entry["name"] in missing):
-        _try(plan, parcel, "the internet", "download", headers=parcel.headers)
-    relay.complete(plan)
+        _try(plan, artifact, "the internet", "download", headers=artifact.headers)
+    distribute.complete(plan)
 
 
 @dataclass(eq=False)
-class _Relay:
-    parcel: Parcel
+class _Distribution:
+    artifact: Artifact
     # The hosts that have it, and to how many each is sending it now.
     holders: list[HostPlan]
     sending: Counter[HostPlan] = field(default_factory=Counter)
@@ -52,13 +52,15 @@ class _Relay:
     changed: Event = field(default_factory=Event)
 
     @classmethod
-    def among(cls, plan: HostPlan, parcel: Parcel) -> "_Relay":
+    def among(cls, plan: HostPlan, artifact: Artifact) -> "_Distribution":
         others = (one for one in plan.run.plans.values() if one.host.name != LOCAL)
-        return cls(parcel, [one for one in others if parcel.item in one.seen.stores[parcel.store]])
+        return cls(
+            artifact, [one for one in others if artifact.item in one.seen.stores[artifact.store]]
+        )
 
     def complete(self, plan: HostPlan) -> None:
         refused: set[HostPlan] = set()
-        while plan.agent.call("finish", **self.parcel.where):
+        while plan.agent.call("finish", **self.artifact.where):
             holder = self._wait_for_source(plan, refused)
             if holder is None:
                 return self._upload(plan)
@@ -98,7 +100,7 @@ class _Relay:
             credential = run.once("credential", _new_credential)
             if port := run.once(("share", name), partial(_share, holder, credential)):
                 source = {"address": address_of(name), "port": port, "credential": credential}
-                _try(plan, self.parcel, name, "pull", **source)
+                _try(plan, self.artifact, name, "pull", **source)
         finally:
             self.sending[holder] -= 1
             self._wake()
@@ -106,8 +108,8 @@ class _Relay:
     def _upload(self, plan: HostPlan) -> None:
         self.uploads[plan] = plan.received["controller"]
         try:
-            upload(plan, self.parcel)
-            plan.agent.call("finish", **self.parcel.where)
+            upload(plan, self.artifact)
+            plan.agent.call("finish", **self.artifact.where)
             self._enrol(plan)
         finally:
             del self.uploads[plan]
@@ -133,14 +135,14 @@ def _share(holder: HostPlan, credential: str) -> int | None:
         return None
 
 
-def _try(plan: HostPlan, parcel: Parcel, source: str, verb: str, **arguments: Any) -> None:
+def _try(plan: HostPlan, artifact: Artifact, source: str, verb: str, **arguments: Any) -> None:
     """A source that fails is no fault, as long as there is another."""
     try:
-        with progress(f"[{plan.host.name}] {parcel.item}") as report:
-            size = plan.agent.call(verb, report=report, **parcel.where, **arguments)
-    except LinkLost:
+        with progress(f"[{plan.host.name}] {artifact.item}") as report:
+            size = plan.agent.call(verb, report=report, **artifact.where, **arguments)
+    except ConnectionLost:
         raise
     except Failure as failure:
-        plan.host.log(f"did not get {parcel.item} from {source}: {failure}")
+        plan.host.log(f"did not get {artifact.item} from {source}: {failure}")
     else:
         plan.received["internet" if verb == "download" else "hosts"] += size

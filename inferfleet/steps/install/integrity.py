@@ -15,10 +15,10 @@ def look_for_damage(plan: HostPlan) -> None:
     """After the host has been put back, since hashing a large model takes minutes."""
     wanted = {s.name: s.deployment for s in servers(plan)} if plan.run.serves else {}
     suspects = []
-    for standing in (one for one in map(plan.standing, plan.services) if one.gate in _GATES):
-        name, own = standing.service, items_of(standing.manifest)
-        tried = items_of(wanted[name].blueprint.manifest()) if name in wanted else []
-        is_back = standing.state == "serving"
+    for result in (one for one in map(plan.result, plan.services) if one.gate in _GATES):
+        name, own = result.service, items_of(result.manifest)
+        tried = items_of(wanted[name].spec.manifest()) if name in wanted else []
+        is_back = result.state == "serving"
         # A model that has just passed with the earlier release is whole.
         cleared = [item for item in own if is_back and item[0] == "models"]
         suspects += [item for item in (*tried, *own) if item not in cleared]

@@ -6,7 +6,7 @@ from inferfleet.errors import Failure
 from inferfleet.steps.context.operations import add_operation, announce
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.resolve.servers import servers
-from inferfleet.steps.rpc.connection import LinkLost
+from inferfleet.steps.rpc.connection import ConnectionLost
 
 
 def prune(plan: HostPlan) -> OperationMeta:
@@ -23,7 +23,7 @@ def _prune(plan: HostPlan) -> None:
     try:
         with plan.timed("prune"):
             deleted = plan.agent.call("prune", names=list(plan.services))
-    except LinkLost:
+    except ConnectionLost:
         raise
     except Failure as failure:
         plan.run.warn([f"{plan.host.print_prefix}Could not delete old releases: {failure}"])

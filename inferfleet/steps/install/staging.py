@@ -21,7 +21,7 @@ from inferfleet.steps.install.integrity import find_damage
 from inferfleet.steps.install.transfer import send_release
 from inferfleet.steps.resolve.servers import is_serving, servers
 from inferfleet.steps.resolve.sources import in_bundle
-from inferfleet.steps.rpc.connection import LinkLost
+from inferfleet.steps.rpc.connection import ConnectionLost
 
 
 def install_runtimes(plan: HostPlan) -> OperationMeta:
@@ -40,7 +40,7 @@ def write_releases(plan: HostPlan) -> OperationMeta:
 
 
 def runtime_changes(plan: HostPlan) -> list[Change]:
-    closes_ports = any(s.deployment.blueprint.closed_ports == "required" for s in servers(plan))
+    closes_ports = any(s.deployment.spec.closed_ports == "required" for s in servers(plan))
     names = host_packages(plan.services, plan.seen, closes_ports) if servers(plan) else []
     if (
         plan.gateways
@@ -49,7 +49,7 @@ def runtime_changes(plan: HostPlan) -> list[Change]:
     ):
         names.append("haproxy")
     for server in servers(plan):
-        wanted = toolchain_packages(server.deployment.blueprint, plan.seen)
+        wanted = toolchain_packages(server.deployment.spec, plan.seen)
         names += [name for name in wanted if name not in names]
     changes = [Change(f"install {name}", partial(_add_package, plan, name)) for name in names]
     changes += [
@@ -104,22 +104,22 @@ def write_release(server: Server) -> None:
 
 
 def try_runtime(server: Server) -> None:
-    plan, blueprint = server.plan, server.deployment.blueprint
-    release, script = server.deployment.release.id, blueprint.trial(plan.seen.layout)
+    plan, spec = server.plan, server.deployment.spec
+    release, script = server.deployment.release.id, spec.trial(plan.seen.layout)
     try:
         with progress(f"[{plan.host.name}] {server.name}: importing"):
             output = plan.agent.call(
                 "try_runtime", name=server.name, release=release, script=script
             )
-    except LinkLost:
+    except ConnectionLost:
         raise
     except Failure:
-        runtimes = (item for item in items_of(blueprint.manifest()) if item[0] == "runtimes")
+        runtimes = (item for item in items_of(spec.manifest()) if item[0] == "runtimes")
         if damage := find_damage(plan, runtimes):
             raise Failure(damage) from None
         raise
     try:
-        check_trial(server.service, blueprint.engine, blueprint.environment, output)
+        check_trial(server.service, spec.engine, spec.environment, output)
     except SettingError as error:
         raise Failure(str(error)) from None
 
@@ -159,29 +159,29 @@ def _add_package(plan: HostPlan, name: str) -> None:
 
 
 def _install_supervisord(plan: HostPlan) -> None:
-    deliver(plan, "", plan.run.once("supervisord", artifacts.supervisord_parcel))
+    deliver(plan, "", plan.run.once("supervisord", artifacts.supervisord_artifact))
 
 
 def _fetch_model(server: Server, item: str) -> None:
-    run, blueprint = server.plan.run, server.deployment.blueprint
-    companion = blueprint.companion_called(item)
-    model = blueprint.companions[companion] if companion else blueprint.model
-    make = partial(artifacts.model_parcel, run, server.service_name, model, companion)
-    parcel = run.once(("fetch", item), make)
-    deliver(server.plan, server.name, parcel)
+    run, spec = server.plan.run, server.deployment.spec
+    companion = spec.companion_called(item)
+    model = spec.companions[companion] if companion else spec.model
+    make = partial(artifacts.model_artifact, run, server.service_name, model, companion)
+    artifact = run.once(("fetch", item), make)
+    deliver(server.plan, server.name, artifact)
 
 
 def _build(server: Server, item: str) -> None:
     plan, service = server.plan, server.service
-    run, environment = plan.run, server.deployment.blueprint.environment
+    run, environment = plan.run, server.deployment.spec.environment
     pin = environment.pin
     if item == environment.base or not (pin and pin.python):
         wanted = environment.packages or ["python"]
-        deliver(plan, server.name, artifacts.conda_parcel(plan, service, item, wanted, pin))
+        deliver(plan, server.name, artifacts.conda_artifact(plan, service, item, wanted, pin))
         return
     target = target_of(plan.seen.machine)
-    deliver(plan, "", run.once(("uv", target.arch), partial(artifacts.uv_parcel, target)))
-    wheels = partial(artifacts.wheels_parcel, run.file, service, item, pin)
+    deliver(plan, "", run.once(("uv", target.arch), partial(artifacts.uv_artifact, target)))
+    wheels = partial(artifacts.wheels_artifact, run.file, service, item, pin)
     deliver(plan, server.name, run.once(("wheels", item), wheels))
     rounds = [[wheel.name for wheel in pin.dependencies], *([wheel.name] for wheel in pin.wheels)]
     with progress(f"[{plan.host.name}] {item}") as report:
@@ -200,7 +200,7 @@ def _build(server: Server, item: str) -> None:
 
 def _get_image(server: Server, item: str) -> None:
     plan, image = server.plan, server.service.runtime.image
-    pin = server.deployment.blueprint.environment.pin
+    pin = server.deployment.spec.environment.pin
     if not (image and pin and pin.image):
         plan.agent.call("pull_image", item=item, source=str(image), site=None)
         return
@@ -212,8 +212,8 @@ def _get_image(server: Server, item: str) -> None:
     if refusal is None:
         return
     plan.host.log(f"did not pull {image}: {refusal}")
-    parcel = partial(artifacts.image_parcel, plan.run.file, item, pin.image)
-    deliver(plan, server.name, plan.run.once(("image", item), parcel))
+    artifact = partial(artifacts.image_artifact, plan.run.file, item, pin.image)
+    deliver(plan, server.name, plan.run.once(("image", item), artifact))
     layers = [layer.name for layer in pin.image.layers]
     with progress(f"[{plan.host.name}] {item}: loading"):
         plan.agent.call("load_image", item=item, config=pin.image.config.name, layers=layers)

@@ -12,7 +12,7 @@ from inferfleet.plan.ids import sha256
 from inferfleet.plan.release.spec import File, Release
 from inferfleet.steps.console import Report, progress
 from inferfleet.steps.context.run import HostPlan
-from inferfleet.steps.rpc.connection import Link, LinkLost, Payload
+from inferfleet.steps.rpc.connection import Connection, ConnectionLost, Payload
 
 BLOCK = 1 << 18
 # A host's refusal is heard only at the end of a request, so none is longer than it must be.
@@ -24,7 +24,7 @@ Entry = dict[str, Any]
 
 
 @dataclass(frozen=True, eq=False)
-class Parcel:
+class Artifact:
     """An item of a host's store: what it holds, and where the controller gets that."""
 
     store: str
@@ -45,28 +45,30 @@ def describe(name: str, content: Content, executable: bool = False) -> Entry:
     return {"name": name, "size": _size(content), "sha256": digest, "executable": executable}
 
 
-def upload(plan: HostPlan, parcel: Parcel) -> None:
+def upload(plan: HostPlan, artifact: Artifact) -> None:
     """Send what the host's draft lacks. A link that drops is made again, and the rest sent."""
-    sizes = {entry["name"]: entry.get("size", 0) for entry in parcel.entries}
-    contents = parcel.locate(list(plan.agent.call("finish", **parcel.where)))
+    sizes = {entry["name"]: entry.get("size", 0) for entry in artifact.entries}
+    contents = artifact.locate(list(plan.agent.call("finish", **artifact.where)))
 
-    def send_the_rest(link: Link) -> None:
-        missing = link.call("finish", parcel.where)
+    def send_the_rest(connection: Connection) -> None:
+        missing = connection.call("finish", artifact.where)
         tally = _Tally(plan, report, sum(sizes[name] - start for name, start in missing.items()))
         for files in _batches(missing, sizes):
             pieces = [(contents[name], start, sizes[name]) for name, start in files.items()]
             try:
-                link.call("put", parcel.where | {"files": files}, _payload(pieces, tally))
-            except LinkLost:
+                connection.call("put", artifact.where | {"files": files}, _payload(pieces, tally))
+            except ConnectionLost:
                 raise
             except Failure as failure:
                 raise Failure(f"{failure}{_blame(str(failure), files, contents)}") from None
 
-    with progress(f"[{plan.host.name}] {parcel.item}") as report:
+    with progress(f"[{plan.host.name}] {artifact.item}") as report:
         try:
             plan.agent.converse(send_the_rest)
-        except LinkLost as lost:
-            raise LinkLost(f"{lost} The host keeps what it has: run again to resume.") from None
+        except ConnectionLost as lost:
+            raise ConnectionLost(
+                f"{lost} The host keeps what it has: run again to resume."
+            ) from None
 
 
 def send_release(plan: HostPlan, name: str, release: Release) -> None:

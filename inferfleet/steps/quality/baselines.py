@@ -13,8 +13,8 @@ from inferfleet.probe.llm.client import Dialect
 from inferfleet.probe.quality.flaws import Reading, pooled
 from inferfleet.probe.stats.summary import throughput
 from inferfleet.steps.quality.routes import answered, routes_to_try
-from inferfleet.steps.rpc.connection import LinkLost
-from inferfleet.steps.service.control import Slot
+from inferfleet.steps.rpc.connection import ConnectionLost
+from inferfleet.steps.service.control import ServiceControl
 
 
 def as_baseline(service: Service, attempts: Sequence[Summary]) -> dict[str, Any] | None:
@@ -58,27 +58,27 @@ def is_comparable(service: Service, before: Checkpoint) -> bool:
     return has_as_many and task == service.task
 
 
-def measure_baseline(slot: Slot, before: Checkpoint, for_speed: bool = True) -> None:
+def measure_baseline(control: ServiceControl, before: Checkpoint, for_speed: bool = True) -> None:
     """Measure the checkpoint's release, which runs, on the fleet file's workload.
 
     Unless it is `for_speed`, the replies to a warm-up are enough.
     """
-    service, proof = slot.plan.services[slot.name], before.proof
+    service, proof = control.plan.services[control.name], before.proof
     if not proof:
         return
     dialect = {**proof["dialect"], "extra": service.request}
     request: dict[str, Any] = {"dialect": dialect, "load": service.load}
     try:
-        with slot.plan.timed("baseline"):
-            loads = [slot.probe("warm_up", "warming up the old release", before, **request)]
+        with control.plan.timed("baseline"):
+            loads = [control.probe("warm_up", "warming up the old release", before, **request)]
             if for_speed:
                 request |= {"words": loads[0]["prompt_words"], "proof": None}
                 doing = "measuring the old release"
-                loads.append(slot.probe("benchmark", doing, before, **request))
-    except LinkLost:
+                loads.append(control.probe("benchmark", doing, before, **request))
+    except ConnectionLost:
         raise
     except Failure as failure:
-        slot.log(f"cannot measure release {before.release}: {failure}")
+        control.log(f"cannot measure release {before.release}: {failure}")
         return
     if loads[-1]["failed"]:
         return
@@ -86,25 +86,25 @@ def measure_baseline(slot: Slot, before: Checkpoint, for_speed: bool = True) -> 
     proof["under_load"] = as_under_load(service, readings)
     if baseline := as_baseline(service, loads[1:]):
         proof["baseline"] = baseline
-        slot.log(f"release {before.release} does {baseline['throughput']:,.1f} tokens/s now")
-    slot.call("store_proof", proof=proof)
+        control.log(f"release {before.release} does {baseline['throughput']:,.1f} tokens/s now")
+    control.call("store_proof", proof=proof)
 
 
-def find_routes(slot: Slot, before: Checkpoint) -> None:
+def find_routes(control: ServiceControl, before: Checkpoint) -> None:
     """Ask the checkpoint's release, which runs, unless its proof says which routes it answers."""
     if not (proof := before.proof) or "routes" in proof:
         return
     routes = routes_to_try(before.manifest["engine"], proof["dialect"])
     request = {"dialect": proof["dialect"], "routes": routes, "required": []}
     try:
-        errors = slot.probe("try_routes", "asking the old release", before, **request)
-    except LinkLost:
+        errors = control.probe("try_routes", "asking the old release", before, **request)
+    except ConnectionLost:
         raise
     except Failure as failure:
-        slot.log(f"cannot ask release {before.release}: {failure}")
+        control.log(f"cannot ask release {before.release}: {failure}")
         return
     proof["routes"] = answered(errors)
-    slot.call("store_proof", proof=proof)
+    control.call("store_proof", proof=proof)
 
 
 def _workload_id(service: Service) -> str:

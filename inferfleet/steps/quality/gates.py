@@ -11,7 +11,7 @@ from inferfleet.plan.rollout.speed import (
     unlike_lengths,
     unmeasured_limits,
 )
-from inferfleet.plan.workloads.benches import rig_settings
+from inferfleet.plan.workloads.benches import runner_settings
 from inferfleet.probe.masking import mask
 from inferfleet.probe.quality.flaws import Reading, pooled
 from inferfleet.probe.quality.scoring import complaint, quoted
@@ -128,7 +128,7 @@ def _measure(
     request = {
         "proof": server.proof["key"],
         "words": server.proof.get("warm_up", {}).get("prompt_words"),
-        **rig_settings(server.service, server.deployment.blueprint.hardware.kind),
+        **runner_settings(server.service, server.deployment.spec.hardware.kind),
         **_load(server),
     }
     summary: dict[str, Any] = server.probe("benchmark", "measuring", **request)

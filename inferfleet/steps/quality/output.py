@@ -3,7 +3,7 @@
 from typing import Any
 
 from inferfleet.probe.masking import mask
-from inferfleet.probe.quality.flaws import Reading, doubt_in, fault_in, pooled
+from inferfleet.probe.quality.flaws import Reading, fault_in, pooled, warning_in
 from inferfleet.probe.quality.questions import garble_complaint, show_samples
 from inferfleet.probe.quality.scoring import known_words, loops, quoted
 from inferfleet.steps.context.gate_failure import gate
@@ -50,9 +50,9 @@ def check_under_load(server: Server) -> None:
 
 def warn_of_flaws(server: Server) -> None:
     if "under_load" in server.proof and (
-        doubt := doubt_in(pooled(server.readings), _earlier_reading(server))
+        warning := warning_in(pooled(server.readings), _earlier_reading(server))
     ):
-        server.warn(f"{doubt} A sound model may do that on random words, so it passes.")
+        server.warn(f"{warning} A sound model may do that on random words, so it passes.")
 
 
 def _earlier_reading(server: Server) -> Reading | None:
@@ -69,7 +69,7 @@ def _proof_of_same_model(server: Server) -> dict[str, Any] | None:
         return None
     # An adapter is another model on the same weights.
     adapters = {proof["dialect"]["extra"].get("model") for proof in (before.proof, server.proof)}
-    is_same = before.manifest["model"]["id"] == server.deployment.blueprint.model.id
+    is_same = before.manifest["model"]["id"] == server.deployment.spec.model.id
     return before.proof if is_same and len(adapters) == 1 else None
 
 

@@ -14,18 +14,18 @@ from inferfleet.plan.host.drivers import Driver
 from inferfleet.plan.host.placement import Placing, place, uses_cards
 from inferfleet.plan.release.deployments import Deployment
 from inferfleet.plan.release.preview import hardware_of
-from inferfleet.plan.release.spec import Blueprint
+from inferfleet.plan.release.spec import ReleaseSpec
 from inferfleet.plan.software.runtimes import plan_environment
 from inferfleet.plan.validate.checks import (
-    check_blueprint,
     check_ports,
     check_runtime,
     check_sharing,
+    check_spec,
     takes_over,
 )
 from inferfleet.plan.validate.toolchain import check_toolchain, toolchain_for
 from inferfleet.results.terminal.grouping import name_hosts
-from inferfleet.steps.context.run import HostPlan, Refusal, Run
+from inferfleet.steps.context.run import HostPlan, PreflightError, Run
 from inferfleet.steps.context.server import Server
 from inferfleet.steps.resolve.lockfile import accelerator_of, runtime_pin
 from inferfleet.steps.resolve.models import find_companions, find_model
@@ -58,7 +58,9 @@ def stage_instead(run: Run, step: str, find: Callable[[], dict[str, list[Server]
     """Have the staging steps prepare for the servers of a batch or of a trial."""
     wanted = run.once(("servers", step), find)
     if run.once("servers", lambda: wanted) is not wanted:
-        raise Refusal(f"Call {step} before the steps that stage, or they stage the wrong release.")
+        raise PreflightError(
+            f"Call {step} before the steps that stage, or they stage the wrong release."
+        )
 
 
 def planned(run: Run) -> dict[str, Planned]:
@@ -67,7 +69,7 @@ def planned(run: Run) -> dict[str, Planned]:
 
 def _plan_fleet(run: Run) -> dict[str, list[Server]]:
     if not any(plan.services or plan.gateways or plan.dropped for plan in run.plans.values()):
-        raise Refusal("The fleet file gives these hosts no service.")
+        raise PreflightError("The fleet file gives these hosts no service.")
     require_hosts(run)
     refuse(run, {host: found.problems for host, found in planned(run).items()})
     return {host: found.servers for host, found in planned(run).items()}
@@ -85,7 +87,7 @@ def refuse(run: Run, problems: Mapping[str, Sequence[Problem]]) -> None:
             run.plans[host].fail("\n".join(errors))
     require_hosts(run)
     if run.failures:
-        raise Refusal("")
+        raise PreflightError("")
 
 
 def require_hosts(run: Run) -> None:
@@ -94,7 +96,7 @@ def require_hosts(run: Run) -> None:
     for host in absent:
         allowed = [service.rollout.max_unreachable for service in fleet.services_on(host).values()]
         if sum(other in fleet.hosts[host].hosts for other in absent) > min(allowed, default=0):
-            raise Refusal(_ALL_MUST_ANSWER if not any(allowed) else _TOO_MANY_ABSENT)
+            raise PreflightError(_ALL_MUST_ANSWER if not any(allowed) else _TOO_MANY_ABSENT)
     if absent:
         run.warn([f"Going on without {name_hosts(absent)}, as rollout.max_unreachable allows."])
 
@@ -110,10 +112,10 @@ def _plan_host(plan: HostPlan) -> Planned:
     for name in plan.services:
         try:
             with run.file.at("services", name):
-                blueprint = _blueprint(plan, name, hardware)
+                spec = _spec(plan, name, hardware)
                 with run.file.at("services"):
-                    check_sharing([*(one.deployment.blueprint for one in found.servers), blueprint])
-                server, warnings = _server(plan, name, blueprint)
+                    check_sharing([*(one.deployment.spec for one in found.servers), spec])
+                server, warnings = _server(plan, name, spec)
         except Failure as failure:
             found.problems.append(Problem.of("service", str(failure)))
         else:
@@ -131,8 +133,8 @@ def replan(plan: HostPlan) -> None:
             hardware = hardware_on(plan)
             with run.file.at("services"):
                 cards = _place(plan, hardware)[server.name]
-            blueprint = replace(server.deployment.blueprint, hardware=hardware, cards=cards)
-            server.become(server_of(plan, server.name, blueprint))
+            spec = replace(server.deployment.spec, hardware=hardware, cards=cards)
+            server.become(server_of(plan, server.name, spec))
 
 
 def for_services(
@@ -140,7 +142,7 @@ def for_services(
 ) -> dict[str, list[T]]:
     """Take `step` for each of the named services on each host, and refuse if any of them fails."""
     if len(run.plans) < len(run.hosts):
-        raise Refusal(_ALL_MUST_ANSWER)
+        raise PreflightError(_ALL_MUST_ANSWER)
     results: dict[str, list[T]] = {host: [] for host in run.plans}
     for host, plan in run.plans.items():
         for name in (name for name in plan.services if name in names):
@@ -150,7 +152,7 @@ def for_services(
             except Failure as failure:
                 plan.fail(failure)
     if run.failures:
-        raise Refusal("")
+        raise PreflightError("")
     return results
 
 
@@ -188,14 +190,14 @@ def hardware_on(plan: HostPlan) -> Hardware:
         return driver.hardware()
 
 
-def blueprint_of(plan: HostPlan, name: str, on_empty_host: bool = False) -> Blueprint:
+def spec_of(plan: HostPlan, name: str, on_empty_host: bool = False) -> ReleaseSpec:
     """With `on_empty_host`, it gets the cards that it would get if nothing were running."""
-    return _blueprint(plan, name, hardware_on(plan), on_empty_host)
+    return _spec(plan, name, hardware_on(plan), on_empty_host)
 
 
-def _blueprint(
+def _spec(
     plan: HostPlan, name: str, hardware: Hardware, on_empty_host: bool = False
-) -> Blueprint:
+) -> ReleaseSpec:
     run, service, seen = plan.run, plan.services[name], plan.seen
     check_runtime(service, seen)
     with run.file.at("services"):
@@ -210,25 +212,25 @@ def _blueprint(
     model, container = find_model(plan, name), seen.system.chosen_engine
     parts = (name, service, hardware, environment, model, files, placing[name], container)
     toolchain = toolchain_for(environment, seen.toolchains.get(name))
-    own = Blueprint(*parts, run.templates, find_companions(plan, name), toolchain)
+    own = ReleaseSpec(*parts, run.templates, find_companions(plan, name), toolchain)
     # Equal hosts share one, and so what is worked out from it.
-    known: list[Blueprint] = run.once(("blueprints", name), list)
+    known: list[ReleaseSpec] = run.once(("blueprints", name), list)
     if own not in known:
         known.append(own)
     return known[known.index(own)]
 
 
-def server_of(plan: HostPlan, name: str, blueprint: Blueprint) -> Server:
-    server, warnings = _server(plan, name, blueprint)
+def server_of(plan: HostPlan, name: str, spec: ReleaseSpec) -> Server:
+    server, warnings = _server(plan, name, spec)
     plan.run.warn(warnings)
     return server
 
 
-def _server(plan: HostPlan, name: str, blueprint: Blueprint) -> tuple[Server, list[str]]:
-    run, variable, driver = plan.run, blueprint.engine.key_variable, driver_of(plan)
-    secrets = run.once(("secrets", name), lambda: read_secrets(blueprint.service, variable))
-    doubts = [*check_blueprint(blueprint), *check_ports(blueprint, plan.seen, plan.dropped)]
-    doubts += check_toolchain(blueprint, plan.seen)
+def _server(plan: HostPlan, name: str, spec: ReleaseSpec) -> tuple[Server, list[str]]:
+    run, variable, driver = plan.run, spec.engine.key_variable, driver_of(plan)
+    secrets = run.once(("secrets", name), lambda: read_secrets(spec.service, variable))
+    warnings = [*check_spec(spec), *check_ports(spec, plan.seen, plan.dropped)]
+    warnings += check_toolchain(spec, plan.seen)
     new_driver = driver.wanted if driver and driver.needs_install else None
-    deployment = Deployment(blueprint, secrets, plan.seen, new_driver)
-    return Server(plan, deployment), run.file.warnings(name, doubts)
+    deployment = Deployment(spec, secrets, plan.seen, new_driver)
+    return Server(plan, deployment), run.file.warnings(name, warnings)

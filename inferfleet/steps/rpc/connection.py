@@ -16,7 +16,7 @@ import paramiko
 from gevent.lock import Semaphore
 from gevent.queue import Queue
 
-from inferfleet.agent.rpc.handlers import ASIDE
+from inferfleet.agent.rpc.handlers import CONCURRENT
 from inferfleet.agent.rpc.wire import MARK
 from inferfleet.errors import Failure
 from inferfleet.steps.console import Report
@@ -27,10 +27,10 @@ MAX_MESSAGE = 256 << 20
 # Each piece of a long request must go out within SILENCE_SECONDS.
 PIECE = 1 << 17
 
-_LINK_ERRORS = (OSError, EOFError, paramiko.SSHException)
+_CONNECTION_ERRORS = (OSError, EOFError, paramiko.SSHException)
 
 
-class LinkLost(Failure):
+class ConnectionLost(Failure):
     pass
 
 
@@ -49,16 +49,16 @@ def tune_transport(transport: paramiko.Transport) -> None:
     transport.set_keepalive(15)
 
 
-class Link:
+class Connection:
     def __init__(
         self, stream: socket.socket | paramiko.Channel, process: "subprocess.Popen[bytes] | None"
     ) -> None:
         self.stream = stream
         self.process = process
         self._buffer = bytearray()
-        self._sending, self._turn = Semaphore(), Semaphore()
+        self._sending, self._in_order = Semaphore(), Semaphore()
         # The replies to each request that has no outcome yet. They are read while there is one.
-        self._inboxes: dict[int, Queue[dict[str, Any] | LinkLost]] = {}
+        self._inboxes: dict[int, Queue[dict[str, Any] | ConnectionLost]] = {}
         self._reader: gevent.Greenlet[..., None] | None = None
         self._ids = count()
         self._stray_output: deque[str] = deque(maxlen=10)
@@ -67,7 +67,7 @@ class Link:
         stream.settimeout(SILENCE_SECONDS)
 
     @classmethod
-    def to_process(cls, argv: list[str]) -> "Link":
+    def to_process(cls, argv: list[str]) -> "Connection":
         ours, theirs = socket.socketpair()
         with theirs:
             theirs.setblocking(True)
@@ -79,35 +79,35 @@ class Link:
         return cls(ours, process)
 
     @classmethod
-    def over_ssh(cls, transport: paramiko.Transport, command: str) -> "Link":
+    def over_ssh(cls, transport: paramiko.Transport, command: str) -> "Connection":
         try:
             with time_limit(SILENCE_SECONDS):
                 tune_transport(transport)
                 channel = transport.open_session()
                 channel.set_combine_stderr(True)
                 channel.exec_command(command)
-        except _LINK_ERRORS as error:
-            raise LinkLost(f"the connection was lost ({error}).") from None
+        except _CONNECTION_ERRORS as error:
+            raise ConnectionLost(f"the connection was lost ({error}).") from None
         return cls(channel, None)
 
     def call(
         self,
-        verb: str,
+        request: str,
         arguments: dict[str, Any],
         payload: Payload | None = None,
         report: Report | None = None,
         take_piece: Callable[[Any], None] | None = None,
     ) -> Any:
         """Calls take turns, but for the verbs that the agent answers aside."""
-        number, inbox = next(self._ids), Queue[dict[str, Any] | LinkLost]()
+        number, inbox = next(self._ids), Queue[dict[str, Any] | ConnectionLost]()
         size = payload and payload.size
-        request = {"id": number, "verb": verb, "arguments": arguments, "size": size}
-        with nullcontext() if verb in ASIDE else self._turn:
+        message = {"id": number, "request": request, "arguments": arguments, "size": size}
+        with nullcontext() if request in CONCURRENT else self._in_order:
             try:
                 with self._sending:
                     self._inboxes[number] = inbox
                     self._reader = self._reader or gevent.spawn(self._sort_replies)
-                    self._send_request(request, payload)
+                    self._send_request(message, payload)
                 return _outcome(inbox, report, take_piece)
             finally:
                 self._inboxes.pop(number, None)
@@ -119,7 +119,7 @@ class Link:
                     self.stream.sendall(data[start : start + PIECE])
         except TimeoutError:
             raise _silent() from None
-        except _LINK_ERRORS:
+        except _CONNECTION_ERRORS:
             # Whatever the other end said before it went explains more than a broken pipe does.
             if self._reader:
                 self._reader.join()
@@ -129,12 +129,12 @@ class Link:
     def ping(self) -> None:
         """A sign of life, unless a request is going out, which is one. A call will find a fault."""
         if not self._sending.locked():
-            with self._sending, suppress(*_LINK_ERRORS), time_limit(SILENCE_SECONDS):
+            with self._sending, suppress(*_CONNECTION_ERRORS), time_limit(SILENCE_SECONDS):
                 self.stream.sendall(b"\n")
 
     def close(self) -> None:
         """Hang up. The other end finishes what it is doing, which is not waited for long."""
-        with suppress(*_LINK_ERRORS), time_limit(2):
+        with suppress(*_CONNECTION_ERRORS), time_limit(2):
             self.stream.close()
         if self.process:
             with suppress(subprocess.TimeoutExpired):
@@ -161,7 +161,7 @@ class Link:
                     del self._inboxes[reply["id"]]
                 # Or the pieces of a long answer would pile up.
                 gevent.sleep(0)
-        except LinkLost as lost:
+        except ConnectionLost as lost:
             for inbox in self._inboxes.values():
                 inbox.put(lost)
 
@@ -181,7 +181,7 @@ class Link:
                 received = self.stream.recv(1 << 16)
             except TimeoutError:
                 raise _silent() from None
-            except _LINK_ERRORS:
+            except _CONNECTION_ERRORS:
                 received = b""
             if not received or searched > MAX_MESSAGE:
                 raise self._lost()
@@ -191,10 +191,10 @@ class Link:
         del self._buffer[: end + 1]
         return line
 
-    def _lost(self) -> LinkLost:
+    def _lost(self) -> ConnectionLost:
         if self._stray_output:
-            return LinkLost("the connection ended with: " + "\n".join(self._stray_output))
-        return LinkLost("the connection was lost.")
+            return ConnectionLost("the connection ended with: " + "\n".join(self._stray_output))
+        return ConnectionLost("the connection was lost.")
 
 
 @contextmanager
@@ -208,16 +208,16 @@ def time_limit(seconds: float) -> Iterator[None]:
             raise TimeoutError("timed out") if expired is timer else expired from None
 
 
-def _silent() -> LinkLost:
-    return LinkLost(f"the connection was lost: nothing came for {SILENCE_SECONDS:g} s.")
+def _silent() -> ConnectionLost:
+    return ConnectionLost(f"the connection was lost: nothing came for {SILENCE_SECONDS:g} s.")
 
 
 def _outcome(
-    inbox: "Queue[dict[str, Any] | LinkLost]",
+    inbox: "Queue[dict[str, Any] | ConnectionLost]",
     report: Report | None,
     take_piece: Callable[[Any], None] | None,
 ) -> Any:
-    while not isinstance(reply := inbox.get(), LinkLost):
+    while not isinstance(reply := inbox.get(), ConnectionLost):
         if "result" in reply:
             return reply["result"]
         if "error" in reply:

@@ -5,18 +5,18 @@ from typing import Any
 
 from inferfleet.errors import Failure
 from inferfleet.steps.console import progress
-from inferfleet.steps.rpc.connection import Link, LinkLost
+from inferfleet.steps.rpc.connection import Connection, ConnectionLost
 
 
-def work(title: str, verb: str, **arguments: Any) -> Any:
-    """`verb` is one of those in artifacts/__main__.py."""
-    link = Link.to_process([sys.executable, "-P", "-m", "inferfleet.artifacts"])
+def work(title: str, request: str, **arguments: Any) -> Any:
+    """`request` is one of those in artifacts/__main__.py."""
+    connection = Connection.to_process([sys.executable, "-P", "-m", "inferfleet.artifacts"])
     try:
         with progress(title) as report:
-            return link.call(verb, arguments, report=report)
-    except LinkLost as lost:
+            return connection.call(request, arguments, report=report)
+    except ConnectionLost as lost:
         raise Failure(f"the process for {title} died; was memory short? {lost}") from None
     finally:
-        if link.process:
-            link.process.kill()
-        link.close()
+        if connection.process:
+            connection.process.kill()
+        connection.close()

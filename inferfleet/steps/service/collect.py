@@ -32,8 +32,8 @@ def _drive(run: Run) -> None:
     if receivers and len(earlier) == 1 and not run.failures and all(r.is_same for r in receivers):
         shutil.rmtree(RESULTS / run.id)
         run.worth_recording = False
-        for standing in filter(lambda one: one.results, run.standings.values()):
-            standing.results = next(iter(earlier))
+        for result in filter(lambda one: one.results, run.service_results.values()):
+            result.results = next(iter(earlier))
         run.notes.append("Nothing is new.")
     elif receivers:
         sent, held = (sum(getattr(r, key) for r in receivers) / 1e3 for key in ("sent", "held"))
@@ -51,17 +51,17 @@ def _from_host(plan: HostPlan) -> list[Receiver]:
 
 
 def _of_service(plan: HostPlan, name: str) -> Receiver:
-    run, standing = plan.run, plan.standing(name)
+    run, result = plan.run, plan.result(name)
     found = plan.agent.call("measurements", name=name)
     proof, bench = found["proof"], found["bench"]
-    is_bench = bench.get("release") == standing.release and bench["run"] > proof.get("run", "")
-    standing.proof = bench if is_bench else proof
-    folder = service_folder(run.id, standing)
-    receiver = Receiver(folder, earlier_folder(standing))
+    is_bench = bench.get("release") == result.release and bench["run"] > proof.get("run", "")
+    result.proof = bench if is_bench else proof
+    folder = service_folder(run.id, result)
+    receiver = Receiver(folder, earlier_folder(result))
     fetch(plan, name, receiver, proof=proof.get("key"), bench=is_bench, failure=True)
-    write_summary(folder, standing)
+    write_summary(folder, result)
     receiver.compare("summary.json")
-    standing.results = RESULTS / run.id
+    result.results = RESULTS / run.id
     if failure := found["failure"]:
         what = f'release {failure.get("release")} failed gate "{failure.get("gate")}"'
         where = f"in run {failure.get('measured_in')}: {folder / 'failed'}"

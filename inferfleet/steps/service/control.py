@@ -12,35 +12,37 @@ from inferfleet.accelerators.base import listed
 from inferfleet.engines import ENGINES
 from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import Accelerator, Rollout
-from inferfleet.plan.host.survey import Checkpoint, SeenReplica, SeenService
+from inferfleet.plan.host.survey import Checkpoint, ObservedReplica, ObservedService
 from inferfleet.probe.layout import OPEN
-from inferfleet.results.service_result import Standing
+from inferfleet.results.service_result import ServiceResult
 from inferfleet.results.storage.folder import find_results
 from inferfleet.steps.console import progress
 from inferfleet.steps.context.gate_failure import gate
 from inferfleet.steps.context.jobs import run_job
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.context.survey import survey_services
-from inferfleet.steps.gateway.controller import Door
-from inferfleet.steps.gateway.discovery import doors
+from inferfleet.steps.gateway.controller import GatewayController
+from inferfleet.steps.gateway.discovery import gateways
 from inferfleet.steps.service.api_keys import key_warning
 
 # An engine's workers take a while to give back its cards, and a server of the user's its port.
 FREE_SECONDS = 120
 
 
-def slot_of(plan: HostPlan, name: str) -> "Slot":
-    return plan.run.once(("slot", plan.host.name, name), lambda: Slot(plan, name))
+def control_of(plan: HostPlan, name: str) -> "ServiceControl":
+    return plan.run.once(("slot", plan.host.name, name), lambda: ServiceControl(plan, name))
 
 
-def open_slots(plan: HostPlan) -> list["Slot"]:
+def unfinished(plan: HostPlan) -> list["ServiceControl"]:
     """This fleet's services on the host that a rollout has begun on, and not finished."""
-    slots = (slot_of(plan, name) for name in dict.fromkeys([*plan.owned.services, *plan.services]))
-    return [slot for slot in slots if slot.checkpoint]
+    controls = (
+        control_of(plan, name) for name in dict.fromkeys([*plan.owned.services, *plan.services])
+    )
+    return [control for control in controls if control.checkpoint]
 
 
 @dataclass(eq=False)
-class Slot:
+class ServiceControl:
     plan: HostPlan
     name: str
     # Its open checkpoint, whether this run has taken it or one that was cut short.
@@ -56,12 +58,12 @@ class Slot:
         self.checkpoint = self.seen.before
 
     @property
-    def seen(self) -> SeenService:
+    def seen(self) -> ObservedService:
         return self.plan.seen.service(self.name)
 
     @property
-    def standing(self) -> Standing:
-        return self.plan.standing(self.name)
+    def result(self) -> ServiceResult:
+        return self.plan.result(self.name)
 
     @property
     def settings(self) -> Rollout:
@@ -70,13 +72,13 @@ class Slot:
         return service.rollout if service else Rollout()
 
     @property
-    def door(self) -> Door | None:
-        return doors(self.plan.run).get(self.name) if self.name in self.plan.services else None
+    def gateway(self) -> GatewayController | None:
+        return gateways(self.plan.run).get(self.name) if self.name in self.plan.services else None
 
-    def call(self, verb: str, **arguments: Any) -> Any:
-        return self.plan.agent.call(verb, name=self.name, **arguments)
+    def call(self, request: str, **arguments: Any) -> Any:
+        return self.plan.agent.call(request, name=self.name, **arguments)
 
-    def look(self) -> SeenService:
+    def look(self) -> ObservedService:
         return survey_services(self.plan).service(self.name)
 
     def log(self, text: str) -> None:
@@ -84,7 +86,7 @@ class Slot:
 
     def note(self, event: str, detail: str | None = None) -> None:
         """Add to the host's history."""
-        self.call("note", event=event, release=self.standing.release, detail=detail)
+        self.call("note", event=event, release=self.result.release, detail=detail)
 
     def open(self, kind: str, rollout: str, driver: str | None) -> None:
         facts = {
@@ -103,10 +105,10 @@ class Slot:
         timeout, service = self.settings.drain_timeout, self.plan.services.get(self.name)
         # Before a takeover, the user's own server may have the ports.
         ports = self.seen.manifest.get("ports") or list(service.ports if service else ())
-        if self.door:
+        if self.gateway:
             self._go_out()
         with self.plan.timed("drain"), gate("gateway"):
-            left = self.door.drain(self.plan.host.name, timeout) if self.door else 0
+            left = self.gateway.drain(self.plan.host.name, timeout) if self.gateway else 0
             if not left:
                 with progress(f"[{self.plan.host.name}] {self.name}: draining") as report:
                     left = self.call("await_requests", report=report, ports=ports, timeout=timeout)
@@ -120,7 +122,7 @@ class Slot:
         self._go_out()
         with progress(f"[{self.plan.host.name}] {self.name}: stopping, by force after 120 s"):
             self.call("stop" if for_good else "halt")
-        self.standing.state = "stopped" if for_good else "switching"
+        self.result.state = "stopped" if for_good else "switching"
 
     def await_room(self, manifest: Mapping[str, Any]) -> None:
         """See that the cards and the ports of the release that is to start are free."""
@@ -140,8 +142,8 @@ class Slot:
 
     def started(self, release: str | None, manifest: dict[str, Any]) -> None:
         self.restarts = [0] * len(manifest["ports"])
-        standing = self.standing
-        standing.state, standing.release, standing.manifest = "starting", release, manifest
+        result = self.result
+        result.state, result.release, result.manifest = "starting", release, manifest
 
     def go_back(self, which: str = OPEN) -> None:
         if self.call("go_back", which=which, old_secrets=which == OPEN):
@@ -154,16 +156,16 @@ class Slot:
             self.go_back(which)
             self.call("start_again")
         self.started(checkpoint.release, checkpoint.manifest)
-        self.standing.proof, self.standing.previous = {}, self.look().previous
+        self.result.proof, self.result.previous = {}, self.look().previous
         if not (proof := checkpoint.proof):
-            self.standing.state = "unproven"
+            self.result.state = "unproven"
             return
         with self.plan.timed("verify"), gate("verification"):
             self.probe("verify", "verifying", checkpoint, proof=proof)
         self.call("set_proof", release=checkpoint.release, proof=proof)
-        self.standing.state, self.standing.proof = "serving", proof
-        if not (self.standing.tried or self.standing.gate):
-            self.standing.results = find_results(self.standing)
+        self.result.state, self.result.proof = "serving", proof
+        if not (self.result.tried or self.result.gate):
+            self.result.results = find_results(self.result)
 
     def check_key(self, runs: Checkpoint) -> None:
         """See that a release which has been started again still turns away strangers."""
@@ -183,16 +185,16 @@ class Slot:
         job = {"task": task, "arguments": arguments, "timeout": timeout, **watch}
         return run_job(self.plan, self.name, doing, **job)
 
-    def admit(self) -> None:
-        if self.door:
+    def enable(self) -> None:
+        if self.gateway:
             with self.plan.timed("admit"), gate("gateway"):
-                self.door.admit(self.plan.host.name, self.look())
+                self.gateway.enable(self.plan.host.name, self.look())
         self.note_outage("until_proved")
 
     def note_outage(self, until: str) -> None:
         if self._out_since is not None:
             seconds = self.plan.run.clock.now - self._out_since
-            self.standing.out_of_service[until] = round(seconds, 3)
+            self.result.out_of_service[until] = round(seconds, 3)
 
     def _go_out(self) -> None:
         if self._out_since is None and self.seen.answers:
@@ -212,8 +214,8 @@ class Slot:
             for now, before in zip(self._replicas(), self.restarts, strict=False)
         )
 
-    def _replicas(self) -> list[SeenReplica]:
-        return [SeenReplica(answers=False, **state) for state in self.call("replica_states")]
+    def _replicas(self) -> list[ObservedReplica]:
+        return [ObservedReplica(answers=False, **state) for state in self.call("replica_states")]
 
     def _busy_cards(self) -> set[int]:
         kind = self.plan.run.file.fleet.groups[self.plan.group].accelerator.kind

@@ -13,7 +13,7 @@ from inferfleet.steps.context.run import HostPlan
 def require_serving(plan: HostPlan) -> None:
     """Make the run fail unless each of the host's services answers, with a proved release."""
     plan.run.pursue("report status")
-    states = {name: plan.standing(name).state for name in plan.services}
+    states = {name: plan.result(name).state for name in plan.services}
     states |= {name: "another fleet's" for name in states if plan.owned.other_owner(name)}
     if wrong := [f"{name} is {state}" for name, state in states.items() if state != "serving"]:
         plan.fail(", ".join(wrong) + ".")
@@ -84,5 +84,5 @@ def _ending_gateways(plan: HostPlan, verb: str, names: list[str]) -> list[Change
 
 def _end(plan: HostPlan, verb: str, name: str, state: str) -> None:
     plan.agent.call(verb, name=name)
-    plan.standing(name).state = state
-    plan.agent.call("note", name=name, event=state, release=plan.standing(name).release)
+    plan.result(name).state = state
+    plan.agent.call("note", name=name, event=state, release=plan.result(name).release)

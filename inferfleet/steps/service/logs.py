@@ -11,7 +11,7 @@ from pyinfra import logger
 from inferfleet.errors import Failure, suggest
 from inferfleet.results.terminal.streams import is_output_closed
 from inferfleet.results.terminal.table import printable
-from inferfleet.steps.context.run import HostPlan, Refusal
+from inferfleet.steps.context.run import HostPlan, PreflightError
 from inferfleet.steps.context.survey import survey_fleet
 
 POLL_SECONDS = 0.5
@@ -24,11 +24,11 @@ def follow_logs(services: Collection[str], backlog: int, follow: bool) -> None:
     run.pursue("show logs")
     known = [*run.file.fleet.services, *(n for p in run.plans.values() for n in p.seen.services)]
     for name in (name for name in services if name not in known):
-        raise Refusal(f'There is no service "{name}". {suggest(name, dict.fromkeys(known))}')
+        raise PreflightError(f'There is no service "{name}". {suggest(name, dict.fromkeys(known))}')
     if not any(
         name in p.seen.services for p in run.plans.values() for name in services or p.services
     ):
-        raise Refusal("Nothing is installed on these hosts, so there is no log. Run serve.")
+        raise PreflightError("Nothing is installed on these hosts, so there is no log. Run serve.")
     colours = dict(zip(run.plans, cycle(_COLOURS), strict=False))
 
     def show(plan: HostPlan) -> None:

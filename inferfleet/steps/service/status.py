@@ -8,7 +8,7 @@ from typing import Any
 
 from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet.secrets import read_secrets
-from inferfleet.plan.host.survey import SeenGateway, SeenReplica, SeenService
+from inferfleet.plan.host.survey import ObservedGateway, ObservedReplica, ObservedService
 from inferfleet.plan.release.deployments import Deployment
 from inferfleet.plan.release.drift import Drift, file_drift, host_drift
 from inferfleet.probe.stats.summary import throughput
@@ -17,8 +17,8 @@ from inferfleet.steps.context.run import HostPlan, Run
 from inferfleet.steps.context.survey import survey_fleet
 from inferfleet.steps.deadline import Overdue, deadline
 from inferfleet.steps.driver.upgrade import loaded_driver
-from inferfleet.steps.gateway.discovery import door_of, dropped_gateways
-from inferfleet.steps.resolve.servers import blueprint_of, driver_of
+from inferfleet.steps.gateway.discovery import dropped_gateways, gateway_of
+from inferfleet.steps.resolve.servers import driver_of, spec_of
 
 
 def report_status() -> None:
@@ -110,7 +110,7 @@ def _ask(plan: HostPlan, name: str, proof: dict[str, Any]) -> list[dict[str, Any
         return [{"error": f"its answer {overdue}"}] * len(plan.seen.service(name).replicas)
 
 
-def _state(seen: SeenService, replica: SeenReplica) -> str:
+def _state(seen: ObservedService, replica: ObservedReplica) -> str:
     """One replica's, which need not be that of the others."""
     return seen.state if seen.stopped else seen.model_copy(update={"replicas": [replica]}).state
 
@@ -144,7 +144,7 @@ def _drift(plan: HostPlan, name: str) -> Iterator[Drift]:
     try:
         with plan.run.file.at("services", name):
             # A batch has its cards for now.
-            blueprint = blueprint_of(plan, name, on_empty_host=bool(seen.paused_by))
+            spec = spec_of(plan, name, on_empty_host=bool(seen.paused_by))
             driver = driver_of(plan)
     except Failure as failure:
         yield Drift("unknown", f"it cannot be compared with the fleet file: {failure}")
@@ -152,9 +152,9 @@ def _drift(plan: HostPlan, name: str) -> Iterator[Drift]:
     secrets = None
     # A cron job need not have them.
     with suppress(SettingError):
-        secrets = read_secrets(blueprint.service, blueprint.engine.key_variable)
+        secrets = read_secrets(spec.service, spec.engine.key_variable)
     new_driver = driver.wanted if driver and driver.needs_install else None
-    wanted = Deployment(blueprint, secrets or {}, plan.seen, new_driver)
+    wanted = Deployment(spec, secrets or {}, plan.seen, new_driver)
     yield from file_drift(wanted, knows_secrets=secrets is not None)
 
 
@@ -163,7 +163,7 @@ def _gateways(plan: HostPlan) -> Iterator[GatewayStatus]:
 
 
 def _gateway(plan: HostPlan, name: str) -> GatewayStatus:
-    seen = plan.seen.gateways.get(name) or SeenGateway()
+    seen = plan.seen.gateways.get(name) or ObservedGateway()
     up = sum(status.startswith("UP") for status in seen.servers.values())
     state = "serving" if 0 < up == len(seen.servers) else "degraded" if up else "no replicas"
     if not seen.running:
@@ -181,8 +181,8 @@ def _gateway(plan: HostPlan, name: str) -> GatewayStatus:
 
 def _gateway_faults(run: Run, name: str) -> list[str]:
     try:
-        door = door_of(run, name, follows_file=True)
+        gateway = gateway_of(run, name, follows_file=True)
     except Failure:
         # Most likely for lack of its secrets, without which the rest can still be compared.
-        door = door_of(run, name, follows_file=False)
-    return door.faults if door else []
+        gateway = gateway_of(run, name, follows_file=False)
+    return gateway.faults if gateway else []

@@ -14,7 +14,7 @@ from pyinfra.api.exceptions import ConnectError
 
 from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import Ssh
-from inferfleet.steps.rpc.connection import LinkLost
+from inferfleet.steps.rpc.connection import ConnectionLost
 from inferfleet.steps.ssh.config import settings_for
 from inferfleet.steps.ssh.host_keys import load_host_key
 from inferfleet.steps.ssh.routes import DEFAULT_KNOWN_HOSTS as DEFAULT_KNOWN_HOSTS
@@ -68,7 +68,7 @@ def transport_of(host: Host) -> paramiko.Transport:
     transport: paramiko.Transport | None = client and client.get_transport()
     # After a refused login it is still active, but would open no channel.
     if transport is None or not transport.is_authenticated():
-        raise LinkLost("the connection was lost, and the host does not let us in again.")
+        raise ConnectionLost("the connection was lost, and the host does not let us in again.")
     return transport
 
 

@@ -1,4 +1,4 @@
-"""Reads ssh_config as OpenSSH does. tests/unit/test_ssh.py holds it to `ssh -G`.
+"""Reads ssh_config as OpenSSH does. tests/unit/steps/test_ssh.py holds it to `ssh -G`.
 
 That command may be missing, and costs a process for each host. paramiko's reader differs from it
 in Include, in Match, in tokens, and in which of ProxyJump and ProxyCommand counts.

@@ -9,19 +9,19 @@ from pyinfra.api.operation import OperationMeta
 
 from inferfleet.errors import Failure
 from inferfleet.fleet.inputs.prompts import batch_notes
-from inferfleet.plan.workloads.batches import BatchBlueprint, find_room, prompts_of
+from inferfleet.plan.workloads.batches import BatchSpec, find_room, prompts_of
 from inferfleet.probe.layout import BATCH_SUFFIX
 from inferfleet.results.storage.batch_outputs import Outputs
 from inferfleet.steps.context.operations import announce, call_off_after_failure, together
-from inferfleet.steps.context.run import HostPlan, Refusal, Run
+from inferfleet.steps.context.run import HostPlan, PreflightError, Run
 from inferfleet.steps.resolve.servers import (
-    blueprint_of,
     driver_of,
     for_services,
     server_of,
+    spec_of,
     stage_instead,
 )
-from inferfleet.steps.workloads.batch_host import Share
+from inferfleet.steps.workloads.batch_host import BatchShard
 
 
 @dataclass(eq=False)
@@ -29,7 +29,7 @@ class _Job:
     """One service's batch, over all of its hosts."""
 
     outputs: Outputs
-    shares: list[Share] = field(default_factory=list)
+    shards: list[BatchShard] = field(default_factory=list)
     # Hosts that still hold an earlier run's batch, of which nothing is needed any more.
     leftovers: list[HostPlan] = field(default_factory=list)
 
@@ -38,8 +38,8 @@ def check_batch(plan: HostPlan) -> None:
     """Plan each service that has a `batch`, so that the staging steps prepare for that."""
     run = plan.run
     run.pursue("run a batch")
-    shares = [share for job in _jobs(run) for share in job.shares]
-    by_host = {host: [s.server for s in shares if s.plan.host.name == host] for host in run.plans}
+    shards = [shard for job in _jobs(run) for shard in job.shards]
+    by_host = {host: [s.server for s in shards if s.plan.host.name == host] for host in run.plans}
     stage_instead(run, "check_batch", lambda: by_host)
 
 
@@ -47,7 +47,7 @@ def run_batch(plan: HostPlan) -> OperationMeta:
     """Run the prompts that have no output yet, and write all outputs in the input's order."""
     check_batch(plan)
     run, jobs = plan.run, _jobs(plan.run)
-    announce(plan, [s.description for job in jobs for s in job.shares if s.plan is plan])
+    announce(plan, [s.description for job in jobs for s in job.shards if s.plan is plan])
     announce(plan, ["remove what an earlier batch left" for job in jobs if plan in job.leftovers])
     return together(plan, "Run the batch", partial(_drive, run, jobs, plan.host.state), bool(jobs))
 
@@ -57,46 +57,48 @@ def _jobs(run: Run) -> list[_Job]:
 
 
 def _plan(run: Run) -> list[_Job]:
-    def draft(plan: HostPlan, name: str) -> BatchBlueprint:
+    def draft(plan: HostPlan, name: str) -> BatchSpec:
         if (driver := driver_of(plan)) and driver.needs_install:
             raise Failure(f"it does not have driver {driver.wanted}. Run drivers or serve first.")
-        return BatchBlueprint.of(blueprint_of(plan, name, on_empty_host=True))
+        return BatchSpec.of(spec_of(plan, name, on_empty_host=True))
 
     names = [name for name, service in run.file.fleet.services.items() if service.batch]
     drafts = {name: for_services(run, draft, [name]) for name in names}
     if not any(found for by_host in drafts.values() for found in by_host.values()):
-        raise Refusal("No service on these hosts has a batch. Add batch: {input: FILE} to one.")
-    run.standings.clear()
+        raise PreflightError(
+            "No service on these hosts has a batch. Add batch: {input: FILE} to one."
+        )
+    run.service_results.clear()
     jobs = (_plan_job(run, name, by_host) for name, by_host in drafts.items())
     return list(filter(None, jobs))
 
 
-def _plan_job(run: Run, name: str, drafts: dict[str, list[BatchBlueprint]]) -> _Job | None:
-    blueprints = {host: found[0] for host, found in drafts.items() if found}
-    if not blueprints:
+def _plan_job(run: Run, name: str, drafts: dict[str, list[BatchSpec]]) -> _Job | None:
+    specs = {host: found[0] for host, found in drafts.items() if found}
+    if not specs:
         return None
-    any_one = next(iter(blueprints.values()))
+    any_one = next(iter(specs.values()))
     try:
         with run.file.at("services", name):
             prompts = prompts_of(any_one.service, any_one.batch)
     except Failure as failure:
-        raise Refusal(str(failure)) from None
+        raise PreflightError(str(failure)) from None
     run.warn(f"{name}: {note}" for note in batch_notes(prompts))
-    outputs = Outputs(name, prompts, [blueprint.recipe for blueprint in blueprints.values()])
+    outputs = Outputs(name, prompts, [spec.recipe for spec in specs.values()])
     outputs.adopt_earlier()
     if outputs.complete_file:
         run.notes.append(f"{name}: nothing is missing from {outputs.complete_file}")
     if not outputs.missing_count:
-        plans = (run.plans[host] for host in blueprints)
+        plans = (run.plans[host] for host in specs)
         leftovers = [plan for plan in plans if plan.seen.service(any_one.name).is_batch]
         is_settled = outputs.complete_file and not leftovers
         return None if is_settled else _Job(outputs, leftovers=leftovers)
 
-    def share(plan: HostPlan, name: str) -> Share:
-        blueprint, pausing = find_room(blueprints[plan.host.name], plan.seen)
-        return Share(server_of(plan, name, blueprint), outputs, pausing)
+    def shard(plan: HostPlan, name: str) -> BatchShard:
+        spec, pausing = find_room(specs[plan.host.name], plan.seen)
+        return BatchShard(server_of(plan, name, spec), outputs, pausing)
 
-    return _Job(outputs, list(chain.from_iterable(for_services(run, share, [name]).values())))
+    return _Job(outputs, list(chain.from_iterable(for_services(run, shard, [name]).values())))
 
 
 def _drive(run: Run, jobs: list[_Job], state: State) -> None:
@@ -119,16 +121,16 @@ def _clear_leftover(name: str, plan: HostPlan) -> None:
 
 def _run_job(run: Run, job: _Job) -> None:
     outputs = job.outputs
-    run.each(Share.catch_up, job.shares)
-    missing, able = outputs.missing, [share for share in job.shares if share.is_reachable]
+    run.each(BatchShard.catch_up, job.shards)
+    missing, able = outputs.missing, [shard for shard in job.shards if shard.is_reachable]
     # Dealt like cards, so that long prompts that lie together do not all go to one host.
-    for turn, share in enumerate(able):
-        share.keys = missing[turn :: len(able)]
-    run.each(Share.work, able)
-    figures = {share.plan.host.name: share.figures for share in job.shares if share.figures}
+    for turn, shard in enumerate(able):
+        shard.keys = missing[turn :: len(able)]
+    run.each(BatchShard.work, able)
+    figures = {shard.plan.host.name: shard.figures for shard in job.shards if shard.figures}
     path = outputs.write(run.id, {"hosts": figures})
     # Only now that the outputs are safe here may the hosts forget them.
-    run.each(Share.clear_away, able)
+    run.each(BatchShard.clear_away, able)
     total, lacking = len(outputs.prompts), outputs.missing_count
     note = f"{outputs.service}: {total - lacking:,} of {total:,} outputs are in {path}"
     run.notes.append(note + (f"\nRun again for the other {lacking:,}." if lacking else ""))

@@ -14,13 +14,13 @@ from inferfleet.steps.console import progress
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.context.server import Server
 from inferfleet.steps.context.survey import survey_services
-from inferfleet.steps.deploy.start import start_order
-from inferfleet.steps.rpc.connection import LinkLost, Payload
-from inferfleet.steps.service.evidence import bring_home
+from inferfleet.steps.deploy.start import start_request
+from inferfleet.steps.rpc.connection import ConnectionLost, Payload
+from inferfleet.steps.service.evidence import fetch_files
 
 
 @dataclass(eq=False)
-class Share:
+class BatchShard:
     server: Server
     outputs: Outputs
     # The services that are stopped while it runs.
@@ -49,7 +49,7 @@ class Share:
 
     def catch_up(self) -> None:
         """Wait for what an interrupted run left going, and take its outputs."""
-        self.server.standing.state = "done"
+        self.server.result.state = "done"
         with self._failing_the_host():
             self.plan.agent.lock()
             if self.server.deployment.seen.current:
@@ -59,13 +59,13 @@ class Share:
     def work(self) -> None:
         if not self.keys:
             return
-        server, standing = self.server, self.server.standing
-        standing.state, standing.release = "batch running", server.deployment.release.id
-        standing.manifest = server.deployment.blueprint.manifest()
+        server, result = self.server, self.server.result
+        result.state, result.release = "batch running", server.deployment.release.id
+        result.manifest = server.deployment.spec.manifest()
         with self._failing_the_host():
             self._require_no_newcomer()
             server.log(f"running {len(self.keys):,} prompts")
-            self.plan.agent.call("install", **start_order(server))
+            self.plan.agent.call("install", **start_request(server))
             self._send_prompts()
             with self.plan.timed("batch"):
                 outcome = self._follow(self._job())
@@ -90,8 +90,8 @@ class Share:
         if errors:
             self.plan.fail(f"{self.outputs.service}: " + "\n".join(errors))
         has_failed = self.plan.host.name in self.plan.run.failures
-        self.server.standing.state = "failed" if has_failed else "done"
-        bring_home(self.server)
+        self.server.result.state = "failed" if has_failed else "done"
+        fetch_files(self.server)
 
     def clear_away(self) -> None:
         """The user's prompts and outputs do not stay on the host."""
@@ -105,8 +105,8 @@ class Share:
             yield
         except Failure as failure:
             self.is_reachable = False
-            is_lost = isinstance(failure, LinkLost)
-            self.server.standing.state = "unreachable" if is_lost else "failed"
+            is_lost = isinstance(failure, ConnectionLost)
+            self.server.result.state = "unreachable" if is_lost else "failed"
             self.plan.fail(f"{self.outputs.service}: {failure}")
 
     def _job(self) -> dict[str, Any]:
@@ -117,7 +117,7 @@ class Share:
             "prompts": len(self.keys),
             "may_stop": bool(service.batch and service.batch.stop_service),
             "timeout": service.rollout.ready_timeout,
-            "failures": self.server.deployment.blueprint.engine.failures,
+            "failures": self.server.deployment.spec.engine.failures,
         }
 
     def _follow(self, job: dict[str, Any] | None) -> Any:
@@ -147,7 +147,7 @@ class Share:
             self.plan.host.log(f"{name} is back")
         if replicas := list(filter(None, outcome["figures"])):
             self.figures = _pooled(replicas)
-            self.server.standing.proof = {"benchmark": self.figures, "key": None}
+            self.server.result.proof = {"benchmark": self.figures, "key": None}
 
     def _refused(self) -> list[str]:
         if not (keys := [key for key in self.keys if not self.outputs.has(key)]):

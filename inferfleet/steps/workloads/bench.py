@@ -15,14 +15,14 @@ from inferfleet.engines.settings import plain_env
 from inferfleet.errors import Failure
 from inferfleet.fleet import Service
 from inferfleet.fleet.inputs.samples import Samples
-from inferfleet.plan.workloads.benches import bench_dialect, bench_plan, rig_settings, samples_of
+from inferfleet.plan.workloads.benches import bench_dialect, bench_plan, runner_settings, samples_of
 from inferfleet.probe.llm.client import Dialect
 from inferfleet.steps.context.jobs import run_job
 from inferfleet.steps.context.operations import announce, together
-from inferfleet.steps.context.run import HostPlan, Refusal, Run
+from inferfleet.steps.context.run import HostPlan, PreflightError, Run
 from inferfleet.steps.install.transfer import send_files
-from inferfleet.steps.rpc.connection import LinkLost, Payload
-from inferfleet.steps.service.evidence import bring_evidence
+from inferfleet.steps.rpc.connection import ConnectionLost, Payload
+from inferfleet.steps.service.evidence import fetch_evidence
 
 
 def run_bench(plan: HostPlan) -> OperationMeta:
@@ -83,7 +83,7 @@ class Measuring:
 
     def _run(self, task: str, about: dict[str, Any], **arguments: Any) -> dict[str, Any]:
         plan, service = self.plan, self.service
-        engine = plan.standing(self.name).manifest.get("engine")
+        engine = plan.result(self.name).manifest.get("engine")
         kind = plan.run.file.fleet.groups[plan.group].accelerator.kind
         record = {
             "run": plan.run.id,
@@ -94,7 +94,7 @@ class Measuring:
         }
         job = {
             "task": task,
-            "arguments": {"record": record, **rig_settings(service, kind, engine), **arguments},
+            "arguments": {"record": record, **runner_settings(service, kind, engine), **arguments},
             "restarts": self.restarts,
             "timeout": service.rollout.ready_timeout,
             "failures": ENGINES.get(engine or "", ENGINES[service.engine]).failures,
@@ -115,26 +115,26 @@ def _read_inputs(run: Run) -> None:
     """So that a fault in one is found before any host gets load."""
     names = dict.fromkeys(name for plan in run.plans.values() for name in plan.services)
     if not names:
-        raise Refusal("The fleet file gives these hosts no service." * (not run.failures))
+        raise PreflightError("The fleet file gives these hosts no service." * (not run.failures))
     try:
         for name in names:
             user_samples(run, name)
             with run.file.at("services", name):
                 attachments(run.file.fleet.services[name], for_bench=True)
     except Failure as failure:
-        raise Refusal(str(failure)) from None
+        raise PreflightError(str(failure)) from None
 
 
 def _bench_host(plan: HostPlan) -> None:
     """One service after another, so that none is measured while another has load."""
     plan.run.worth_recording = True
     for name in plan.services:
-        standing = plan.standing(name)
-        standing.proof, standing.results = {}, None
+        result = plan.result(name)
+        result.proof, result.results = {}, None
         try:
             _bench(plan, name)
-        except LinkLost as lost:
-            standing.state = "unreachable"
+        except ConnectionLost as lost:
+            result.state = "unreachable"
             plan.fail(f"{lost} The benchmark goes on there: fetch it with collect.")
             return
         except Failure as failure:
@@ -142,7 +142,7 @@ def _bench_host(plan: HostPlan) -> None:
 
 
 def _bench(plan: HostPlan, name: str) -> None:
-    seen, service, standing = plan.seen.service(name), plan.services[name], plan.standing(name)
+    seen, service, result = plan.seen.service(name), plan.services[name], plan.result(name)
     proof = seen.proof or seen.passed
     if not (proof and seen.answers):
         raise Failure(f"it is {seen.state}, so there is nothing to measure. Run serve first.")
@@ -154,15 +154,15 @@ def _bench(plan: HostPlan, name: str) -> None:
     try:
         with plan.run.file.at("services", name):
             record = measuring.own_command() if service.bench.command else measuring.benchmark()
-    except LinkLost:
+    except ConnectionLost:
         raise
     except Failure:
-        standing.state = "failed"
+        result.state = "failed"
         with suppress(Failure):
             record = plan.agent.call("measurements", name=name)["bench"]
-            standing.proof = record if record.get("run") == plan.run.id else {}
-            bring_evidence(plan, name, bench=bool(standing.proof))
+            result.proof = record if record.get("run") == plan.run.id else {}
+            fetch_evidence(plan, name, bench=bool(result.proof))
         raise
-    standing.proof = record
-    bring_evidence(plan, name, bench=True)
+    result.proof = record
+    fetch_evidence(plan, name, bench=True)
     require_no_failures(record)

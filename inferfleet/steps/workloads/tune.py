@@ -13,12 +13,12 @@ from inferfleet.errors import Failure, SettingError
 from inferfleet.plan.workloads.tuning import Candidate, candidates
 from inferfleet.results.analysis.tuning import Trial, Tuning
 from inferfleet.steps.context.operations import announce, call_off_after_failure, together
-from inferfleet.steps.context.run import HostPlan, Refusal, Run
+from inferfleet.steps.context.run import HostPlan, PreflightError, Run
 from inferfleet.steps.context.server import Server
-from inferfleet.steps.resolve.servers import blueprint_of, driver_of, for_services, stage_instead
-from inferfleet.steps.rpc.connection import LinkLost
+from inferfleet.steps.resolve.servers import driver_of, for_services, spec_of, stage_instead
+from inferfleet.steps.rpc.connection import ConnectionLost
 from inferfleet.steps.workloads.bench import user_samples
-from inferfleet.steps.workloads.tune_host import Loan
+from inferfleet.steps.workloads.tune_host import TuneLease
 
 # Enough to rank by. The winner is then measured with all of bench.repeats.
 SCREENING_REPEATS = 2
@@ -31,9 +31,9 @@ class _Job:
     """One service's tuning, over all of its hosts."""
 
     tuning: Tuning
-    loans: list[Loan]
+    leases: list[TuneLease]
     waiting: deque[Candidate] = field(default_factory=deque)
-    judge: Loan | None = None
+    judge: TuneLease | None = None
 
 
 def check_tuning(plan: HostPlan) -> None:
@@ -42,9 +42,9 @@ def check_tuning(plan: HostPlan) -> None:
     run.pursue("tune")
 
     def trial_servers() -> dict[str, list[Server]]:
-        loans = [loan for job in _jobs(run) for loan in job.loans]
+        leases = [lease for job in _jobs(run) for lease in job.leases]
         return {
-            host: [loan.server(Candidate()) for loan in loans if loan.plan is other]
+            host: [lease.server(Candidate()) for lease in leases if lease.plan is other]
             for host, other in run.plans.items()
         }
 
@@ -56,8 +56,8 @@ def tune(plan: HostPlan) -> OperationMeta:
     check_tuning(plan)
     run, jobs = plan.run, _jobs(plan.run)
     for job in jobs:
-        for loan in (loan for loan in job.loans if loan.plan is plan):
-            pausing = f", stopping {loan.name} meanwhile" * loan.pauses
+        for lease in (lease for lease in job.leases if lease.plan is plan):
+            pausing = f", stopping {lease.name} meanwhile" * lease.pauses
             announce(plan, [f"try its share of {len(job.waiting)} candidates{pausing}"])
     return together(plan, "Tune", partial(_drive, run, jobs, plan.host.state))
 
@@ -68,14 +68,18 @@ def _jobs(run: Run) -> list[_Job]:
 
 def _plan(run: Run) -> list[_Job]:
     names = [name for name, service in run.file.fleet.services.items() if service.tune]
-    by_name = {name: for_services(run, _loan, [name]) for name in names}
-    loans = ([loan for some in by_host.values() for loan in some] for by_host in by_name.values())
-    if not (jobs := [_plan_job(run, some) for some in loans if some]):
-        raise Refusal("No service on these hosts has a tune. Add tune: {args: {FLAG: [A, B]}}.")
+    by_name = {name: for_services(run, _lease, [name]) for name in names}
+    leases = (
+        [lease for some in by_host.values() for lease in some] for by_host in by_name.values()
+    )
+    if not (jobs := [_plan_job(run, some) for some in leases if some]):
+        raise PreflightError(
+            "No service on these hosts has a tune. Add tune: {args: {FLAG: [A, B]}}."
+        )
     return jobs
 
 
-def _loan(plan: HostPlan, name: str) -> Loan:
+def _lease(plan: HostPlan, name: str) -> TuneLease:
     service, own = plan.services[name], plan.seen.service(name)
     if (driver := driver_of(plan)) and driver.needs_install:
         raise Failure(f"it does not have driver {driver.wanted}. Run drivers or serve first.")
@@ -91,17 +95,17 @@ def _loan(plan: HostPlan, name: str) -> Loan:
             f"true to stop {name} for the trials and bring it back.",
             "tune",
         )
-    loan = Loan(plan, blueprint_of(plan, name, on_empty_host=True))
-    loan.server(Candidate())
+    lease = TuneLease(plan, spec_of(plan, name, on_empty_host=True))
+    lease.server(Candidate())
     candidates(service)
     user_samples(plan.run, name)
-    return loan
+    return lease
 
 
-def _plan_job(run: Run, loans: list[Loan]) -> _Job:
+def _plan_job(run: Run, leases: list[TuneLease]) -> _Job:
     """What does not fit the first host is dropped here, with nothing started."""
-    first = loans[0]
-    job = _Job(Tuning(first.name), loans)
+    first = leases[0]
+    job = _Job(Tuning(first.name), leases)
     releases = {first.server(Candidate()).deployment.release.id}
     for candidate in candidates(first.current.service):
         try:
@@ -114,12 +118,12 @@ def _plan_job(run: Run, loans: list[Loan]) -> _Job:
         releases.add(release)
     if not job.waiting:
         why = "".join(f"\n  {one.candidate}: {one.outcome}" for one in job.tuning.trials[:10])
-        raise Refusal(f"{first.name} has no candidate but its current settings.{why}")
+        raise PreflightError(f"{first.name} has no candidate but its current settings.{why}")
     if run.dry or run.will_prompt:
         for trial in job.tuning.trials:
             run.say(f"{first.name}: {trial.candidate}: {trial.outcome}")
     # A host that got no candidate would be stopped for nothing.
-    del loans[len(job.waiting) :]
+    del leases[len(job.waiting) :]
     return job
 
 
@@ -129,69 +133,69 @@ def _drive(run: Run, jobs: list[_Job], state: State) -> None:
         return
     for job in jobs:
         run.tunings.append(job.tuning)
-        run.each(partial(_screen, job), job.loans)
+        run.each(partial(_screen, job), job.leases)
         # What a host that failed was trying goes to one that is left.
-        while job.waiting and (able := [loan for loan in job.loans if _is_able(loan)]):
+        while job.waiting and (able := [lease for lease in job.leases if _is_able(lease)]):
             _work_off(job, able[0])
-        run.each(partial(_finish, job), job.loans)
+        run.each(partial(_finish, job), job.leases)
         if not job.tuning.confirmation and not run.failures:
             # Only the best few are tried again, so the table may still show some that passed.
             what = "was confirmed" if job.tuning.ranking() else "has passed"
             run.verdicts.append(f"No candidate for {job.tuning.service} {what}.")
 
 
-def _is_able(loan: Loan) -> bool:
-    return loan.is_open and loan.plan.host.name not in loan.plan.run.failures
+def _is_able(lease: TuneLease) -> bool:
+    return lease.is_open and lease.plan.host.name not in lease.plan.run.failures
 
 
 @contextmanager
-def _failing_the_host(loan: Loan) -> Iterator[None]:
+def _failing_the_host(lease: TuneLease) -> Iterator[None]:
     try:
         yield
-    except LinkLost as lost:
-        loan.is_open = False
-        loan.plan.fail(f"{lost} The host ends its trial by itself, and starts what was paused.")
+    except ConnectionLost as lost:
+        lease.is_open = False
+        lease.plan.fail(f"{lost} The host ends its trial by itself, and starts what was paused.")
     except Failure as failure:
-        loan.plan.fail(f"{loan.name}: {failure}")
+        lease.plan.fail(f"{lease.name}: {failure}")
 
 
-def _screen(job: _Job, loan: Loan) -> None:
+def _screen(job: _Job, lease: TuneLease) -> None:
     """Hosts differ, so each first measures the current settings, to hold its candidates to."""
-    with _failing_the_host(loan):
-        loan.open()
-        job.tuning.trials.append(loan.run(Candidate(), SCREENING_REPEATS))
-    _work_off(job, loan)
+    with _failing_the_host(lease):
+        lease.open()
+        job.tuning.trials.append(lease.run(Candidate(), SCREENING_REPEATS))
+    _work_off(job, lease)
 
 
-def _work_off(job: _Job, loan: Loan) -> None:
-    while job.waiting and _is_able(loan):
+def _work_off(job: _Job, lease: TuneLease) -> None:
+    while job.waiting and _is_able(lease):
         candidate, trial = job.waiting.popleft(), None
-        with _failing_the_host(loan):
-            job.tuning.trials.append(trial := loan.run(candidate, SCREENING_REPEATS))
+        with _failing_the_host(lease):
+            job.tuning.trials.append(trial := lease.run(candidate, SCREENING_REPEATS))
         job.waiting += [candidate] * (trial is None)
 
 
-def _finish(job: _Job, loan: Loan) -> None:
+def _finish(job: _Job, lease: TuneLease) -> None:
     """The first host that is still well confirms, and the others are given back meanwhile."""
-    if job.judge is None and _is_able(loan):
-        job.judge = loan
-        with _failing_the_host(loan):
-            _confirm(job.tuning, loan)
-    with _failing_the_host(loan):
+    if job.judge is None and _is_able(lease):
+        job.judge = lease
+        with _failing_the_host(lease):
+            _confirm(job.tuning, lease)
+    with _failing_the_host(lease):
         try:
-            loan.close()
-        except LinkLost:
+            lease.close()
+        except ConnectionLost:
             raise
         except Failure as failure:
-            loan.plan.run.failures.pop(loan.plan.host.name, None)
+            lease.plan.run.failures.pop(lease.plan.host.name, None)
             raise Failure(f"it did not come back: {failure}") from None
 
 
-def _confirm(tuning: Tuning, loan: Loan) -> None:
+def _confirm(tuning: Tuning, lease: TuneLease) -> None:
     """Measured afresh, as the best of many noisy figures flatters its candidate."""
-    repeats = max(loan.current.service.bench.repeats, SCREENING_REPEATS)
+    repeats = max(lease.current.service.bench.repeats, SCREENING_REPEATS)
     for finalist in tuning.ranking()[:MAX_FINALISTS]:
-        if (winner := loan.run(finalist.candidate, repeats)).figures:
-            tuning.confirmation = (loan.run(Candidate(), repeats), winner)
+        if (winner := lease.run(finalist.candidate, repeats)).figures:
+            tuning.confirmation = (lease.run(Candidate(), repeats), winner)
             return
         finalist.drop(winner.gate or "start", f"when it was tried again: {winner.reason}")

@@ -7,7 +7,7 @@ from typing import Any
 
 from inferfleet.errors import SettingError
 from inferfleet.plan.host.survey import Checkpoint
-from inferfleet.plan.release.spec import Blueprint
+from inferfleet.plan.release.spec import ReleaseSpec
 from inferfleet.plan.workloads.tuning import Candidate, trial_of
 from inferfleet.probe.layout import TUNE_SUFFIX
 from inferfleet.probe.stats.summary import holds
@@ -19,20 +19,20 @@ from inferfleet.steps.context.gate_failure import GateFailure, gate
 from inferfleet.steps.context.jobs import run_job
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.context.server import Server
-from inferfleet.steps.deploy.start import await_ready, start_order
+from inferfleet.steps.deploy.start import await_ready, start_request
 from inferfleet.steps.install.staging import try_runtime, write_release
 from inferfleet.steps.quality.gates import check_after_load, check_answers, judge_load
 from inferfleet.steps.resolve.servers import server_of
-from inferfleet.steps.service.control import Slot
+from inferfleet.steps.service.control import ServiceControl
 from inferfleet.steps.service.evidence import fetch
 from inferfleet.steps.workloads.bench import Measuring, user_samples
 
 
 @dataclass(eq=False)
-class Loan:
+class TuneLease:
     plan: HostPlan
     # The service as the fleet file has it, on this host.
-    current: Blueprint
+    current: ReleaseSpec
     is_open: bool = False
     # What the current settings have said, against which a candidate's output is held.
     _reference: Checkpoint | None = None
@@ -47,25 +47,25 @@ class Loan:
         return not self.plan.seen.service(self.name).stopped
 
     @property
-    def slot(self) -> Slot:
-        return Slot(self.plan, self.name + TUNE_SUFFIX)
+    def control(self) -> ServiceControl:
+        return ServiceControl(self.plan, self.name + TUNE_SUFFIX)
 
     def server(self, candidate: Candidate) -> Server:
         """Raises SettingError if it does not fit."""
-        blueprint = trial_of(self.current, candidate, self.plan.services, self.plan.seen)
-        return server_of(self.plan, self.name, blueprint)
+        spec = trial_of(self.current, candidate, self.plan.services, self.plan.seen)
+        return server_of(self.plan, self.name, spec)
 
     def open(self) -> None:
         self.plan.agent.lock()
         self.plan.agent.persevere()
-        self.slot.call("borrow")
+        self.control.call("borrow")
         self.is_open = True
         if (server := self.server(Candidate())).deployment.has_new_runtime:
             write_release(server)
             try_runtime(server)
         if self.pauses:
             self.plan.host.log(f"pausing {self.name}")
-            self.slot.call("pause_for", service=self.name)
+            self.control.call("pause_for", service=self.name)
 
     def run(self, candidate: Candidate, repeats: int) -> Trial:
         """What is the candidate's fault is in the trial. What is the host's is raised."""
@@ -92,11 +92,11 @@ class Loan:
         if not self.is_open:
             return
         self.is_open, seen = False, self.plan.seen.service(self.name)
-        self.slot.halt()
+        self.control.halt()
         with suppress(GateFailure):
             if self.pauses and not all(one["running"] for one in self._replicas()):
-                self.slot.await_room(seen.manifest)
-        self.slot.call("give_back")
+                self.control.await_room(seen.manifest)
+        self.control.call("give_back")
         if self.pauses and seen.proof:
             job = {
                 "task": "verify",
@@ -113,15 +113,15 @@ class Loan:
 
     def _make_room(self, server: Server) -> None:
         write_release(server)
-        self.slot.halt()
-        self.slot.await_room(server.deployment.blueprint.manifest())
+        self.control.halt()
+        self.control.await_room(server.deployment.spec.manifest())
 
     def _measure(self, server: Server, candidate: Candidate, repeats: int) -> dict[str, Any]:
-        service, manifest = server.service, server.deployment.blueprint.manifest()
+        service, manifest = server.service, server.deployment.spec.manifest()
         server.restarts, server.before = [0] * service.replicas, self._reference
         server.proof["release"] = release = server.deployment.release.id
         # The survey does not know which candidate ran last.
-        order: dict[str, Any] = start_order(server) | {"is_staged": True}
+        order: dict[str, Any] = start_request(server) | {"is_staged": True}
         with gate("start"):
             self.plan.agent.call("switch", **order)
         await_ready(server)
