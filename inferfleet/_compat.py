@@ -53,7 +53,9 @@ class _RenamedLoader(SourceFileLoader):
             place, _, argument = key.removesuffix(")").partition("(")
             class_name, _, name = place.rpartition(".")
             owner = getattr(module, class_name) if class_name else module
-            if argument:
+            if argument == "*":
+                setattr(owner, name, _with_old_order(getattr(owner, name), new))
+            elif argument:
                 setattr(owner, name, _with_old_argument(getattr(owner, name), argument, new))
             elif class_name:
                 _add_old_member(owner, name, new)
@@ -80,6 +82,14 @@ def _with_old_argument(function: Callable[..., Any], old: str, new: str) -> Call
     return call
 
 
+def _with_old_order(method: Callable[..., Any], order: str) -> Callable[..., Any]:
+    @wraps(method)
+    def call(self: Any, *arguments: Any, **keywords: Any) -> Any:
+        return method(self, **dict(zip(order.split(), arguments, strict=False)), **keywords)
+
+    return call
+
+
 def _add_old_member(cls: Any, old: str, new: Any) -> None:
     if not isinstance(new, str):
         setattr(cls, old, new)
@@ -97,6 +107,40 @@ def _add_old_member(cls: Any, old: str, new: Any) -> None:
             setattr(subclass, new, vars(subclass)[old])
 
     cls.__init_subclass__ = classmethod(take_override)
+
+
+def _once(self: Any, key: Any, work: Callable[[], Any]) -> Any:
+    return self.call_once(lambda: work(), key=(key,))
+
+
+_RUN_FIELDS = (
+    "file options hosts id started plans service_results failures gates lost verdicts outcomes "
+    "outsiders interrupted_by goal worth_recording results notes report problems status history "
+    "tunings drivers warnings tasks _shared clock access "
+)
+
+
+def _call_service(self: Any, verb: str, **arguments: Any) -> Any:
+    return self.plan.agent.call(verb, name=self.name, **arguments)
+
+
+def _probe_checkpoint(self: Any, task: str, doing: str, runs: Any, /, **arguments: Any) -> Any:
+    return self.jobs(runs).run(task, doing, **arguments)
+
+
+def _run_job(plan: Any, name: str, doing: str, **job: Any) -> Any:
+    jobs = _find("steps.context.jobs:Jobs")
+    waits = jobs(plan, name, job["restarts"], job["timeout"], job["failures"])
+    return waits.run(job["task"], doing, **job["arguments"])
+
+
+def _probe_server(self: Any, task: str, doing: str, **arguments: Any) -> Any:
+    return self.jobs.run(task, doing, **arguments)
+
+
+def _send_files(plan: Any, verb: str, title: str, files: Any, **arguments: Any) -> None:
+    with _find("steps.install.transfer:sending_files")(plan, title, files) as (entries, payload):
+        plan.agent.call(verb, payload, entries=entries, **arguments)
 
 
 # A module's old path, and its new one.
@@ -323,7 +367,10 @@ MOVED: dict[str, str] = {
 
 # By a module's path of today: `name`, `Class.member` or `function(argument)` as it was, and the
 # name that it has now. `module:name` is in another module. What is not a string lives on here.
+# `Class.method(*)` lists the arguments in their old order.
 RENAMED: dict[str, dict[str, Any]] = {
+    "agent.host.system": {"processes": "probe.commands:processes"},
+    "steps.context.jobs": {"run_job": _run_job},
     "agent.background.jobs": {"work": "agent.background.worker:work"},
     "agent.rpc.handlers": {"ASIDE": "CONCURRENT"},
     "agent.rpc.wire": {"serve(verbs)": "handlers", "serve(aside)": "concurrent"},
@@ -397,12 +444,16 @@ RENAMED: dict[str, dict[str, Any]] = {
     },
     "steps.context.agent_client": {"Agent.call(verb)": "request"},
     "steps.context.run": {
+        "Run.once": _once,
+        "Run.__init__(*)": _RUN_FIELDS,
+        "T": "steps.context.tasks:T",
+        "Item": "steps.context.tasks:Item",
         "Refusal": "PreflightError",
         "Run.__init__(standings)": "service_results",
         "Run.standings": "service_results",
         "HostPlan.standing": "result",
     },
-    "steps.context.server": {"Server.standing": "result"},
+    "steps.context.server": {"Server.probe": _probe_server, "Server.standing": "result"},
     "steps.deploy.coordinator": {
         "conduct": "coordinate",
         "coordinate(turn_of)": "update_of",
@@ -457,7 +508,11 @@ RENAMED: dict[str, dict[str, Any]] = {
         "uv_parcel": "uv_artifact",
     },
     "steps.install.distribution": {"deliver(parcel)": "artifact"},
-    "steps.install.transfer": {"Parcel": "Artifact", "upload(parcel)": "artifact"},
+    "steps.install.transfer": {
+        "send_files": _send_files,
+        "Parcel": "Artifact",
+        "upload(parcel)": "artifact",
+    },
     "steps.quality.baselines": {"measure_baseline(slot)": "control"},
     "steps.resolve.servers": {"blueprint_of": "spec_of", "server_of(blueprint)": "spec"},
     "steps.rpc.connection": {
@@ -472,7 +527,8 @@ RENAMED: dict[str, dict[str, Any]] = {
         "Slot": "ServiceControl",
         "ServiceControl.standing": "result",
         "ServiceControl.door": "gateway",
-        "ServiceControl.call(verb)": "request",
+        "ServiceControl.call": _call_service,
+        "ServiceControl.probe": _probe_checkpoint,
         "ServiceControl.admit": "enable",
     },
     "steps.service.evidence": {"bring_home": "fetch_files", "bring_evidence": "fetch_evidence"},

@@ -18,6 +18,7 @@ from inferfleet.agent.rpc.wire import Meter
 from inferfleet.artifacts.cache import cache_folder
 from inferfleet.errors import Failure
 from inferfleet.fleet.lock import Blob
+from inferfleet.probe.errors import HashMismatch
 from inferfleet.probe.layout import Layout
 
 Headers = Mapping[str, str]
@@ -57,7 +58,7 @@ def _download(
             download_file(path, blob, headers, meter)
         except Failure as failure:
             advice = "Check this machine's access to that site, or use a bundle."
-            if "fails its hash" in str(failure):
+            if isinstance(failure, HashMismatch):
                 advice = f"{blob['url']} has changed. If you trust it: inferfleet lock --update."
             raise Failure(f"{failure} {advice}") from None
 

@@ -53,12 +53,17 @@ def as_engine(layout: Layout, runtime: str | None, env: dict[str, str]) -> dict[
     return {"env": env, **(_engine_account() if under_systemd else {})}
 
 
+def processes() -> list[int]:
+    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+
+
 def session_members(leader: int) -> list[int]:
     """A job, and whatever it has started that has not made itself a daemon."""
     members = []
-    for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
+    for pid in processes():
         with suppress(OSError):
-            members += [pid] * (os.getsid(pid) == leader)
+            if os.getsid(pid) == leader:
+                members.append(pid)
     return members
 
 

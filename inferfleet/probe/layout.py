@@ -259,7 +259,7 @@ def listens(manifest: Mapping[str, Any]) -> bool:
     return bool(manifest.get("trial") or not manifest.get("batch"))
 
 
-def items_of(manifest: dict[str, Any]) -> list[tuple[str, str]]:
+def items_of(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
     """What a release needs from the stores, and from the container engine's store of "images"."""
     runtime, model = manifest.get("runtime", {}), manifest.get("model", {})
     items = [

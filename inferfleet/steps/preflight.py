@@ -7,6 +7,7 @@ from inferfleet.fleet.versions import agree
 from inferfleet.plan.release.confinement import confinement_problems
 from inferfleet.plan.validate.checks import port_problems
 from inferfleet.plan.validate.host_problems import driver_problems, file_problems, install_problems
+from inferfleet.probe.host.disk import shortfalls
 from inferfleet.steps.context.run import HostPlan, Run
 from inferfleet.steps.context.server import Server
 from inferfleet.steps.context.survey import survey_fleet
@@ -26,7 +27,7 @@ from inferfleet.steps.resolve.servers import (
 def check(plan: HostPlan) -> None:
     """Refuse the whole run if any host could not start what the fleet file asks of it."""
     run = plan.run
-    run.once("check", lambda: refuse(run, _examine(run, _all_problems)))
+    run.call_once(lambda: refuse(run, _examine(run, _all_problems)))
     serving(run)
 
 
@@ -35,12 +36,12 @@ def report_problems() -> None:
     run = survey_fleet()
     run.pursue("check")
     run.report = run.report or "table"
-    run.once("report", lambda: run.problems.update(_examine(run, _all_problems)))
+    run.call_once(lambda: run.problems.update(_examine(run, _all_problems)))
 
 
 def check_drivers(plan: HostPlan) -> None:
     run = plan.run
-    run.once("check drivers", lambda: refuse(run, _examine(run, _driver_alone)))
+    run.call_once(lambda: refuse(run, _examine(run, _driver_alone)))
 
 
 def _examine(run: Run, look: Callable[[HostPlan], Iterator[Problem]]) -> dict[str, list[Problem]]:
@@ -84,7 +85,7 @@ def _all_problems(plan: HostPlan) -> Iterator[Problem]:
         for error in port_problems(name, service, plan.seen, plan.dropped):
             keys = ("services", name, *error.keys)
             yield Problem.of("port", plan.run.file.document.message(keys, str(error)))
-    gateways = plan.run.once("gateway problems", lambda: list(gateway_problems(plan.run)))
+    gateways = plan.run.call_once(lambda: list(gateway_problems(plan.run)))
     yield from (problem for where, problem in gateways if where == plan.host.name)
     host = planned(plan.run)[plan.host.name]
     # Where the cause is known, the vendor tool's complaint adds nothing.
@@ -94,11 +95,11 @@ def _all_problems(plan: HostPlan) -> Iterator[Problem]:
     yield from file_problems(plan.seen, [server.deployment for server in host.servers])
     yield from _disk_problems(plan, host.servers)
     for server in (server for server in host.servers if server.deployment.start_reason):
-        plan.owned.warn_of_replacing(server.name, "replaces")
+        plan.run.warn(plan.owned.replacing_warnings(server.name, "replaces"))
 
 
 def _key_problems(plan: HostPlan) -> Iterator[Problem]:
-    mirror = plan.run.file.fleet.groups[plan.group].accelerator.repository
+    mirror = plan.accelerator.repository
     if mirror and mirror.key and mirror.key.folder and not mirror.key.path.is_file():
         keys = ("groups", plan.group, "accelerator", "repository", "key")
         cause = plan.run.file.document.message(keys, f"{mirror.key.path} is not a file.")
@@ -132,7 +133,9 @@ def _disk_problems(plan: HostPlan, here: list[Server]) -> Iterator[Problem]:
         {"store": store, "item": item, "entries": [blob.model_dump() for blob in blobs]}
         for (store, item), blobs in items.items()
     ]
-    for disk in plan.agent.call("shortfalls", items=wanted) if wanted else ():
+    if not wanted:
+        return
+    for disk in plan.agent.remote(shortfalls)(wanted):
         needed, free = (f"{disk[key] / 1e6:,.0f} MB" for key in ("needed", "free"))
         cause = f"{disk['folder']} has {free} free, and needs {needed}."
         yield Problem("disk", cause, "Make room there, or mount a larger disk on it.")

@@ -46,7 +46,7 @@ def _parameters(function):
         one.arg for one in given.posonlyargs + given.args if one.arg not in ("self", "cls")
     ]
     by_name = ["*", *(one.arg for one in given.kwonlyargs)] if given.kwonlyargs else []
-    return f"({' '.join(by_position + by_name)})"
+    return f"({' '.join(by_position + by_name + (['**'] if given.kwarg else []))})"
 
 
 def _fields(cls):

@@ -20,27 +20,19 @@ MODULES = {
 }
 
 
-def statements(node):
-    """Those in functions too, but not those that only a type checker reads."""
-    for child in ast.iter_child_nodes(node):
-        if not (isinstance(child, ast.If) and ast.unparse(child.test) == "TYPE_CHECKING"):
-            yield child
-            yield from () if isinstance(child, ast.expr) else statements(child)
-
-
 @cache
 def imports(module):
+    """Those in functions too, and those that only a type checker reads."""
     found = set()
-    for node in statements(ast.parse(MODULES[module].read_text())):
+    for node in ast.walk(ast.parse(MODULES[module].read_text())):
         if isinstance(node, ast.Import):
             found |= {alias.name for alias in node.names}
         elif isinstance(node, ast.ImportFrom):
             names = (f"{node.module}.{alias.name}" for alias in node.names)
             found |= {name if name in MODULES else node.module for name in names}
-        elif isinstance(node, ast.expr):
-            texts = (one.value for one in ast.walk(node) if isinstance(one, ast.Constant))
+        elif isinstance(node, ast.Constant) and node.value in MODULES and "." in node.value:
             # As given to import_module.
-            found |= {text for text in texts if text in MODULES and text != "inferfleet"}
+            found.add(node.value)
     return found
 
 

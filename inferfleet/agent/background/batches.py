@@ -14,7 +14,9 @@ from inferfleet.agent.process.supervision import start, supervisor
 from inferfleet.agent.rpc.wire import Payload
 from inferfleet.probe.devices.usage import stray_complaint
 from inferfleet.probe.errors import Failure
+from inferfleet.probe.jobs.tasks import run_job
 from inferfleet.probe.layout import BATCH_SUFFIX, Layout, ServiceFolder, finished_items, read_json
+from inferfleet.probe.records import Job
 from inferfleet.probe.service.engine_logs import explain
 from inferfleet.probe.service.supervisors import process_state
 
@@ -52,12 +54,12 @@ def read_outputs(layout: Layout, name: str, offsets: dict[str, int]) -> dict[str
     return None
 
 
-def run(batch: ServiceFolder, job: dict[str, Any], report: Callable[..., None]) -> dict[str, Any]:
+def run(batch: ServiceFolder, job: Job, report: Callable[..., None]) -> dict[str, Any]:
     """In the detached job, so that services come back even if the controller has gone."""
     outcome: dict[str, Any] = {"figures": [], "error": None, "resumed": [], "not_back": []}
     try:
         for service in _in_the_way(batch):
-            if not job["may_stop"]:
+            if not job["arguments"]["may_stop"]:
                 raise Failure(f"{service.name} has started on what the batch needs. Run again.")
             report(f"stopping {service.name}")
             pauses.pause(service, batch.name)
@@ -70,7 +72,7 @@ def run(batch: ServiceFolder, job: dict[str, Any], report: Callable[..., None]) 
         resumed = pauses.resume(batch.layout, batch.name)
     for service in resumed:
         try:
-            _warm_again(service, job["timeout"], report)
+            _verify(service, job, report)
             outcome["resumed"].append(service.name)
         except Failure as failure:
             outcome["not_back"].append(f"{service.name} did not come back: {failure}")
@@ -95,7 +97,7 @@ def _in_the_way(batch: ServiceFolder) -> list[ServiceFolder]:
     ]
 
 
-def _watch(batch: ServiceFolder, job: dict[str, Any], report: Callable[..., None]) -> list[Any]:
+def _watch(batch: ServiceFolder, job: Job, report: Callable[..., None]) -> list[Any]:
     """Until every replica has ended, so that one that fails does not cost the others' work."""
     deadline, replicas = time.monotonic() + job["timeout"], batch.replicas()
     loaded = 0
@@ -112,7 +114,7 @@ def _watch(batch: ServiceFolder, job: dict[str, Any], report: Callable[..., None
         if not working:
             break
         done = sum(n.get("done", 0) + n.get("figures", {}).get("completed", 0) for n in notes)
-        report(notes[working[0]].get("stage", "loading"), done, job["prompts"])
+        report(notes[working[0]].get("stage", "loading"), done, job["arguments"]["prompts"])
         time.sleep(WATCH_SECONDS)
     for replica in unfinished:
         state = states[replica]
@@ -124,18 +126,9 @@ def _watch(batch: ServiceFolder, job: dict[str, Any], report: Callable[..., None
     return [note["figures"] for note in notes]
 
 
-def _warm_again(service: ServiceFolder, timeout: float, report: Callable[..., None]) -> None:
-    """As its proof did. The release is the same, so the proof stands, as it does after a reboot."""
-    # Imported here so that a survey does not pay for asyncio.
-    from inferfleet.probe.jobs.target import Target
-    from inferfleet.probe.jobs.tasks import run_task
-
-    proof = service.current_proof()
-    if not proof:
-        return
-
+def _verify(service: ServiceFolder, batch: Job, report: Callable[..., None]) -> None:
     def tell(text: str, done: int | None = None, total: int | None = None) -> None:
-        report(f"bringing back {service.name}: {text}", done, total)
+        report(f"resuming {service.name}: {text}", done, total)
 
-    restarts = [process_state(service, replica).restarts for replica in service.replicas()]
-    run_task(Target(service, restarts, timeout, tell), "verify", {"proof": proof})
+    if job := pauses.verification(service.layout, service.name, batch["id"]):
+        run_job(service, {**job, "timeout": batch["timeout"]}, tell)

@@ -9,7 +9,7 @@ import sys
 import time
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from inferfleet.agent.background import launcher
 from inferfleet.agent.host.reserve import naming_a_full_disk
@@ -17,11 +17,12 @@ from inferfleet.agent.host.system import delete, kill, naming, wait_for, write_j
 from inferfleet.agent.rpc import code, wire
 from inferfleet.agent.rpc.wire import REPORT_SECONDS
 from inferfleet.probe.commands import session_members
-from inferfleet.probe.errors import Failure
+from inferfleet.probe.errors import Failure, failure_of
 from inferfleet.probe.layout import Layout, ServiceFolder, read_json, read_text
+from inferfleet.probe.records import Job
 
 
-def follow(layout: Layout, name: str, job: dict[str, Any]) -> Any:
+def follow(layout: Layout, name: str, job: Job) -> Any:
     """Start `job`, unless it is already under way or done, and wait for its result."""
     attend(layout, name, job, math.inf)
     folder = layout.service(name).job
@@ -29,12 +30,12 @@ def follow(layout: Layout, name: str, job: dict[str, Any]) -> Any:
     if "result" not in outcome:
         output = read_text(folder / "output.log")
         with naming_a_full_disk(layout):
-            raise Failure(outcome.get("error") or f"the probe was stopped. {output}".strip())
+            raise failure_of({"error": f"the probe was stopped. {output}".strip(), **outcome})
     return outcome["result"]
 
 
-def attend(layout: Layout, name: str, job: dict[str, Any], seconds: float) -> bool:
-    """Like `follow`, but gives the link back after `seconds`. Returns whether the job has ended."""
+def attend(layout: Layout, name: str, job: Job, seconds: float) -> bool:
+    """Like `follow`, but waits only for `seconds`. Returns whether the job has ended."""
     service, began = layout.service(name), time.monotonic()
     folder = service.job
     if read_json(folder / "job.json") != job:
@@ -58,7 +59,7 @@ def attend(layout: Layout, name: str, job: dict[str, Any], seconds: float) -> bo
 def wait_out(layout: Layout, name: str) -> Any:
     """The result of whatever job an earlier run left, once it has ended; None if it has none."""
     with suppress(Failure):
-        return follow(layout, name, read_json(layout.service(name).job / "job.json"))
+        return follow(layout, name, cast(Job, read_json(layout.service(name).job / "job.json")))
     return None
 
 
@@ -76,7 +77,7 @@ def detach(arguments: list[str], **streams: Any) -> int:
     return subprocess.Popen(argv, pass_fds=code.descriptors, start_new_session=True, **streams).pid
 
 
-def _start(service: ServiceFolder, job: dict[str, Any]) -> None:
+def _start(service: ServiceFolder, job: Job) -> None:
     folder = service.job
     folder.mkdir(mode=0o700)
     write_json(folder / "job.json", job)

@@ -14,11 +14,9 @@ import socket
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from functools import cache
-from importlib import import_module
+from functools import cache, partial
 from pathlib import Path
 
-from inferfleet.agent.background import worker
 from inferfleet.agent.rpc import code
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import Layout
@@ -63,23 +61,23 @@ def _fork(work: Callable[[], None]) -> None:
 
 
 def _launch_jobs(layout: Layout, agent: socket.socket) -> None:
-    # The lock and the link must end with the agent. They are covered rather than closed, as the
+    # The lock and the connection must end with the agent. They are covered, not closed, as the
     # objects that hold them could otherwise close some later file of the same number.
     nothing = os.open(os.devnull, os.O_RDWR)
     kept = {nothing, agent.fileno(), *code.descriptors}
     for descriptor in {*map(int, os.listdir("/proc/self/fd"))} - kept:
         os.dup2(nothing, descriptor, inheritable=descriptor <= 2)
-    # The job that needs them meets any fault again, and reports it.
-    with suppress(Exception):
-        import_module("inferfleet.probe.jobs.tasks")
+    # Imported here so that only the launcher pays for asyncio and the load client.
+    from inferfleet.agent.background.worker import work
+
     gc.freeze()
     # So that the kernel reaps the jobs.
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)
     while request := agent.recv(_MAX_MESSAGE):
-        _fork(lambda: _work(layout, agent, *json.loads(request)))
+        _fork(lambda: _work(partial(work, layout), agent, *json.loads(request)))
 
 
-def _work(layout: Layout, agent: socket.socket, name: str, log: str) -> None:
+def _work(work: Callable[[str], None], agent: socket.socket, name: str, log: str) -> None:
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
     pid = b"none"
     try:
@@ -91,4 +89,4 @@ def _work(layout: Layout, agent: socket.socket, name: str, log: str) -> None:
     finally:
         with agent, suppress(OSError):
             agent.send(pid)
-    worker.work(layout, name)
+    work(name)

@@ -8,7 +8,8 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from inferfleet.agent.host.system import delete, kill, processes, run, wait_for
+from inferfleet.agent.host.system import delete, kill, run, wait_for
+from inferfleet.probe.commands import processes
 from inferfleet.probe.host.system import device_group, device_nodes
 from inferfleet.probe.layout import ACCOUNT, Layout
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from inferfleet.agent.host.system import naming
-from inferfleet.probe.errors import Failure
+from inferfleet.probe.errors import Failure, HashMismatch
 
 BLOCK = 1 << 20
 
@@ -65,9 +65,10 @@ def fill(path: Path, entry: Entry, offset: int, blocks: Iterable[bytes]) -> None
         raise Failure(f"{entry['name']} was cut off at {size:,} of {entry['size']:,} bytes.")
     if digest.hexdigest() != entry["sha256"]:
         path.unlink()
-        raise Failure(
+        raise HashMismatch(
             f"{entry['name']} fails its hash: SHA-256 {digest.hexdigest()[:16]}..., "
-            f"not {entry['sha256'][:16]}...."
+            f"not {entry['sha256'][:16]}....",
+            entry["name"],
         )
     path.chmod(0o555 if entry.get("executable") else 0o444)
     _verified.add((path, entry["sha256"]))

@@ -24,7 +24,7 @@ def note(
     who = {key: lock.claim.get(key) for key in ("operator", "run")}
     entry = {**who, "service": name, "event": event, "release": release, "detail": detail}
     entries = read_history(layout)
-    # A request is sent again after a dropped link.
+    # A request is sent again after a lost connection.
     if not entries or entry.items() - entries[-1].items():
         now = datetime.now(timezone.utc).isoformat(timespec="seconds")
         kept = [*entries[1 - MAX_ENTRIES :], {"time": now, **entry}]

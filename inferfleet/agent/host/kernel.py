@@ -1,9 +1,10 @@
-"""A driver's modules, services and settings, and the reboot that some changes take."""
+"""A driver's modules, services and settings, and the reboot that some changes require."""
 
 from __future__ import annotations
 
 import json
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from inferfleet.agent.host.system import run, write_file, write_json
@@ -16,8 +17,8 @@ from inferfleet.probe.layout import BLACKLIST_FILE, DOCKER_FILE, Layout, read_js
 _STOPPED = Path("/run/inferfleet-stopped.json")
 
 
-def unload(layout: Layout, services: list[str], modules: list[str]) -> str | None:
-    """Returns why a module stays. Then all is put back as it was."""
+def unload(layout: Layout, services: Sequence[str], modules: Sequence[str]) -> str | None:
+    """Returns why a module stays. Then the host is left as it was."""
     active = [name for name in services if _is_active(name)]
     for name in active:
         run("systemctl", "stop", name)
@@ -39,7 +40,7 @@ def unload(layout: Layout, services: list[str], modules: list[str]) -> str | Non
     return None
 
 
-def load(layout: Layout, modules: list[str], services: list[str]) -> None:
+def load(layout: Layout, modules: Sequence[str], services: Sequence[str]) -> None:
     for module in modules:
         run("modprobe", module)
     # Ubuntu's nvidia-persistenced has no [Install] section, which enable only remarks on.
@@ -60,7 +61,7 @@ def configure(
     layout: Layout,
     files: dict[str, str],
     huge_pages: int,
-    docker_runtime: list[str] | None,
+    docker_runtime: Sequence[str] | None,
     restarts_docker: bool = False,
 ) -> bool:
     """Returns whether Docker is still to be restarted, which would stop the site's containers."""

@@ -1,6 +1,6 @@
 """One deploy at a time on a host. The kernel drops the lock when its agent ends.
 
-A link that goes silent ends no agent. So the lock file's time says when its controller was last
+A silent connection ends no agent. So the lock file's time says when its controller was last
 heard, and whoever finds that too long ago may take the lock.
 """
 
@@ -33,7 +33,7 @@ claim: dict[str, Any] = {}
 
 
 def lock(layout: Layout, run: str, operator: str, resumes: bool = False) -> None:
-    """`resumes` says that this run had the lock until its link dropped."""
+    """`resumes` says that this run had the lock until its connection dropped."""
     layout.root.mkdir(parents=True, exist_ok=True)
     path, began = layout.lock_file, time.time()
     last_run = read_json(path).get("run", run)
@@ -73,10 +73,10 @@ def is_held_by(layout: Layout, run: str) -> bool:
 
 
 def _is_in_use(path: Path, run: str, began: float) -> bool:
-    """False while that is in doubt. A holder that has lost its controller is ended."""
+    """False while that is uncertain. A holder that has lost its controller is ended."""
     holder, heard, now = read_json(path), path.stat().st_mtime, time.time()
     has_lease = "since" in holder and not holder.get("abandoned")
-    # After a dropped link this run's earlier agent may still be waiting on its dead connection.
+    # This run's earlier agent may still be waiting on a dead connection.
     if holder.get("run") == run or (has_lease and now - heard > LEASE_SECONDS):
         kill(filter(lambda pid: _has_open(pid, path), [holder["pid"]]))
         return False
@@ -87,7 +87,9 @@ def _is_in_use(path: Path, run: str, began: float) -> bool:
 
 def _has_open(pid: int, path: Path) -> bool:
     """The pid on file may be from before a reboot."""
-    for link in Path(f"/proc/{pid}/fd").glob("*") if pid != os.getpid() else ():
+    if pid == os.getpid():
+        return False
+    for link in Path(f"/proc/{pid}/fd").glob("*"):
         with suppress(OSError):
             if link.samefile(path):
                 return True

@@ -27,7 +27,7 @@ def fetch_key(layout: Layout, url: str) -> str:
 
 
 def add_repository(
-    layout: Layout, manager: str, name: str, url: str, suite: str, keys: list[str]
+    layout: Layout, manager: str | None, name: str, url: str, suite: str, keys: list[str]
 ) -> None:
     """`keys` are in base64. The repository is trusted with these, and nothing else is."""
     contents = [base64.b64decode(key) for key in keys]
@@ -61,7 +61,7 @@ def _plain(url: str) -> str:
 
 
 def offered(
-    layout: Layout, manager: str, names: list[str], repository: str | None = None
+    layout: Layout, manager: str | None, names: list[str], repository: str | None = None
 ) -> dict[str, list[str]]:
     """The versions of each package. `repository` is a URL for apt, and our name for it for dnf."""
     if manager == "apt":
@@ -97,7 +97,7 @@ def finish_installing(layout: Layout) -> None:
     run("dpkg", "--configure", "--pending", "--force-confold", check=False, env=env)
 
 
-def hold(layout: Layout, manager: str, names: list[str], release: list[str]) -> None:
+def hold(layout: Layout, manager: str | None, names: list[str], release: list[str]) -> None:
     """Keep upgrades away from `names`, and no longer from `release`."""
     if manager == "apt":
         for action, some in (("unhold", release), ("hold", names)):
@@ -107,7 +107,8 @@ def hold(layout: Layout, manager: str, names: list[str], release: list[str]) -> 
     # dnf's own command would first fetch every repository's metadata.
     lines = read_text(VERSION_LOCKS).splitlines()
     kept = [line for line in lines if re.sub(r"-\d+:.*", "", line) not in (*names, *release)]
-    for name, package in installed_packages(manager, names).items() if names else ():
+    held = installed_packages(manager, names) if names else {}
+    for name, package in held.items():
         epoch = "" if ":" in package["version"] else "0:"
         kept.append(f"{name}-{epoch}{package['version']}.*")
     write_file(VERSION_LOCKS, "".join(f"{line}\n" for line in kept).encode())

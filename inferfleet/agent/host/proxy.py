@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 
 from inferfleet.probe.layout import Layout
 
@@ -11,6 +12,6 @@ from inferfleet.probe.layout import Layout
 WITHOUT_PROXY = dict(os.environ)
 
 
-def use_proxy(layout: Layout, variables: dict[str, str]) -> None:
+def use_proxy(layout: Layout, variables: Mapping[str, str]) -> None:
     """In both letter cases, as programs differ in which they prefer."""
     os.environ.update({**variables, **{name.upper(): value for name, value in variables.items()}})

@@ -1,4 +1,4 @@
-"""Holds back some of the disk in a file, so that going back has room when the rest is full."""
+"""Holds back some of the disk in a file, so that a revert has room when the rest is full."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from pathlib import Path
 
 from inferfleet.agent.host.system import flush, naming
 from inferfleet.agent.rpc.wire import NO_ROOM
-from inferfleet.probe.errors import Failure
+from inferfleet.probe.errors import DiskFull, Failure
 from inferfleet.probe.layout import Layout
 
 RESERVE_BYTES = 32 << 20
@@ -61,10 +61,10 @@ def naming_a_full_disk(layout: Layout) -> Iterator[None]:
     try:
         yield
     except Failure as failure:
-        if "Make room" in str(failure) or not _is_full(layout, REQUEST_BYTES // 2):
+        if isinstance(failure, DiskFull) or not _is_full(layout, REQUEST_BYTES // 2):
             raise
         advice = f"The disk of {layout.root} is full. Make room there, and run again."
-        raise Failure(f"{failure}\n{advice}") from None
+        raise DiskFull(f"{failure}\n{advice}") from None
 
 
 def _is_full(layout: Layout, size: int) -> bool:

@@ -143,10 +143,6 @@ def wait_for(condition: Callable[[], object], seconds: float) -> bool:
     return True
 
 
-def processes() -> list[int]:
-    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
-
-
 def kill(pids: Iterable[int], how: int = signal.SIGKILL) -> None:
     for pid in pids:
         with suppress(ProcessLookupError):

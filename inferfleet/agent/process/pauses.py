@@ -5,6 +5,7 @@ from __future__ import annotations
 from inferfleet.agent.host.system import write_json
 from inferfleet.agent.process.supervision import start, supervisor
 from inferfleet.probe.layout import Layout, ServiceFolder
+from inferfleet.probe.records import Job
 from inferfleet.probe.service.supervisors import process_state
 
 
@@ -22,6 +23,21 @@ def resume(layout: Layout, batch: str) -> list[ServiceFolder]:
             start(service)
         mark(service, None)
     return paused
+
+
+def verification(layout: Layout, name: str, job_id: str) -> Job | None:
+    """The job that verifies a resumed service. Its proof stands, as it does after a reboot."""
+    service = layout.service(name)
+    if not (proof := service.current_proof()):
+        return None
+    return Job(
+        id=job_id,
+        task="verify",
+        arguments={"proof": proof},
+        restarts=[process_state(service, replica).restarts for replica in service.replicas()],
+        timeout=proof.get("ready_timeout", 3600),
+        failures={},
+    )
 
 
 def paused_by(layout: Layout, batch: str) -> list[ServiceFolder]:

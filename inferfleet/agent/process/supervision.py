@@ -30,7 +30,8 @@ def start(service: ServiceFolder) -> None:
 def _record_scripts(service: ServiceFolder) -> None:
     """Those that a start writes. The supervisor runs them again after a crash."""
     paths = [service.supervisord(replica) / "start.sh" for replica in service.replicas()]
-    paths += [service.path / "masking.py"] * bool(service.secrets())
+    if service.secrets():
+        paths.append(service.path / "masking.py")
     digests = {
         str(one.relative_to(service.path)): file_digest(one) for one in paths if one.exists()
     }

@@ -1,4 +1,4 @@
-"""All that a controller can ask of a host. A verb's module is imported when it is first used."""
+"""All that a controller can ask of a host. A handler's module is imported at its first use."""
 
 _BY_MODULE = {
     "probe.service.evidence": "measurements",
@@ -30,6 +30,7 @@ _BY_MODULE = {
     "agent.service.ownership": "require_owners adopt",
     "agent.host.packages": "fetch_key add_repository offered prefer finish_installing hold",
     "agent.storage.peers": "share pull",
+    "agent.process.pauses": "verification",
     "agent.host.proxy": "use_proxy",
     "agent.storage.pruning": "prune",
     "agent.storage.releases": "put_release",
@@ -49,12 +50,12 @@ MODULES = {
 }
 
 # These go on beside other requests: a model arrives while a runtime is built, and a gateway is
-# worked while its own host is being proved.
+# changed while its own host is being verified.
 CONCURRENT = {"begin", "download", "put", "finish", "entries_of", "share", "pull", "follow"}
 # So that services that hang are waited for together.
 CONCURRENT |= {"real_answers"}
 
-# Going back takes these, so a full disk gives them some of the reserve (agent/host/reserve.py).
+# A revert needs these, so a full disk gives them some of the reserve (agent/host/reserve.py).
 USE_RESERVE = {
     *("lock", "open_checkpoint", "close_checkpoint", "start_again", "follow", "set_proof", "note"),
     *("set_gateway", "stop"),

@@ -1,4 +1,4 @@
-"""The serving end of a link: requests on standard input, replies on standard output.
+"""The serving end of a connection: requests on standard input, replies on standard output.
 
 A request is a line of JSON, {"id", "request", "arguments", "size"}, and then `size` raw bytes. Each
 reply is a line of JSON after MARK, which sets it apart from whatever a login script or a library
@@ -19,7 +19,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
-from inferfleet.probe.errors import Failure
+from inferfleet.probe.errors import DiskFull, Failure, outcome_from
 
 MARK = b"\x1e"
 HEARTBEAT_SECONDS = 1
@@ -89,9 +89,9 @@ def outcome_of(work: Callable[[], Any]) -> dict[str, Any]:
     try:
         return {"result": work()}
     except Failure as error:
-        return {"error": str(error)}
+        return outcome_from(error)
     except OSError as error:
-        return {"error": _explain(error)}
+        return outcome_from(_explain(error))
     except EOFError:
         return {"error": "the transfer was cut off"}
     except Exception:
@@ -100,12 +100,12 @@ def outcome_of(work: Callable[[], Any]) -> dict[str, Any]:
         return {"error": f"inferfleet has a bug here. Please report:\n{traceback.format_exc()}"}
 
 
-def _explain(error: OSError) -> str:
+def _explain(error: OSError) -> Failure:
     if error.errno not in NO_ROOM:
-        return str(error)
+        return Failure(str(error))
     path = error.filename2 or error.filename or "a file"
     full = "the disk is full" if error.errno == errno.ENOSPC else "the disk quota is used up"
-    return f"{full}, so {path} cannot be written. Make room there, and run again."
+    return DiskFull(f"{full}, so {path} cannot be written. Make room there, and run again.")
 
 
 def serve(handlers: Mapping[str, Callable[..., Any]], concurrent: Collection[str] = ()) -> None:

@@ -1,9 +1,10 @@
-"""Notes how a service was before a rollout touched it, and takes it back there."""
+"""Notes how a service was before a rollout touched it, and reverts it to that state."""
 
 from __future__ import annotations
 
 import os
 import shutil
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +80,7 @@ def _describe(service: ServiceFolder) -> dict[str, Any]:
     return record
 
 
-def close_checkpoint(layout: Layout, name: str, keep: bool, ended: list[str] | None) -> None:
+def close_checkpoint(layout: Layout, name: str, keep: bool, ended: Sequence[str] | None) -> None:
     """With `keep`, it becomes what a rollback returns to. `ended` is a rollout that succeeded."""
     service = layout.service(name)
     folder = service.checkpoint(OPEN)

@@ -15,7 +15,12 @@ from inferfleet.probe.service.evidence import BLOCK, installed_packages, sources
 
 
 def send_evidence(
-    layout: Layout, name: str, known: dict[str, tuple[int, str]], **wanted: Any
+    layout: Layout,
+    name: str,
+    known: dict[str, tuple[int, str]],
+    proof: str | None,
+    bench: bool = False,
+    failure: bool = False,
 ) -> list[str]:
     """`known` has the size and hash of the controller's copies. Returns the runtime's packages.
 
@@ -23,7 +28,7 @@ def send_evidence(
     pieces that follow have the rest. So of a log that has grown, only the new end travels.
     """
     service = layout.service(name)
-    for file, read in sources(service, **wanted):
+    for file, read in sources(service, proof, bench, failure):
         size, digest = known.get(file, (0, ""))
         keeps = size if size and _digest_of_start(read(), size) == digest else 0
         wire.send_piece(file=file, keeps=keeps)
@@ -35,7 +40,7 @@ def send_evidence(
 
 
 def keep_failure(layout: Layout, name: str, proof: str | None, summary: dict[str, Any]) -> None:
-    """For `collect`, since the release that is put back begins new logs."""
+    """For `collect`, since a revert begins new logs."""
     service = layout.service(name)
     draft = draft_of(service.failed)
     delete(draft)
@@ -47,7 +52,7 @@ def keep_failure(layout: Layout, name: str, proof: str | None, summary: dict[str
                 copy.writelines(read())
         write_json(draft / "summary.json", summary)
     except OSError:
-        # Going back needs the room more.
+        # A revert needs the room more.
         delete(draft)
         raise
     delete(service.failed)

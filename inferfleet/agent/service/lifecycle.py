@@ -1,12 +1,13 @@
-"""A service's life on a host: switched to a release, proved, stopped, removed."""
+"""A service's life on a host: switched to a release, verified, stopped, removed."""
 
 from __future__ import annotations
 
 import ipaddress
 import time
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from inferfleet.agent.background import jobs
 from inferfleet.agent.host import needrestart
@@ -51,9 +52,28 @@ from inferfleet.probe.service.endpoint import port_problem
 STATE_FORMAT = 1
 
 
-def switch(layout: Layout, name: str, **order: Any) -> str | None:
-    """Stop what runs, start the release that `install` is given, and return the previous one."""
-    install(layout, name, **order)
+class StartRequest(TypedDict):
+    """The arguments of `install` and `switch`."""
+
+    name: str
+    release: str
+    secrets: str
+    needs: list[str]
+    origin: dict[str, Any]
+    is_staged: bool
+
+
+def switch(
+    layout: Layout,
+    name: str,
+    release: str,
+    secrets: str,
+    needs: list[str],
+    origin: dict[str, Any],
+    is_staged: bool = False,
+) -> str | None:
+    """Stop what runs, start `release`, and return the previous one."""
+    install(layout, name, release, secrets, needs, origin, is_staged)
     start_again(layout, name)
     return link_name(layout.service(name).previous)
 
@@ -99,9 +119,15 @@ def install(
 
 
 def require_staged(
-    layout: Layout, name: str, release: str, needs: list[str], is_staged: bool, **_: Any
+    layout: Layout,
+    name: str,
+    release: str,
+    needs: list[str],
+    is_staged: bool,
+    secrets: str = "",
+    origin: dict[str, Any] | None = None,
 ) -> str:
-    """Fail unless `install` has all that it needs. Returns the folder that holds the release."""
+    """Fail unless `install` could use these arguments. Returns the release's folder."""
     service = layout.service(name)
     has_copy = is_staged and service.staged(release).exists()
     folder = service.staged(release) if has_copy else service.release(release)
@@ -125,7 +151,7 @@ def halt(layout: Layout, name: str) -> None:
     supervisor(layout).stop(layout.service(name))
 
 
-def await_ports(layout: Layout, manifest: dict[str, Any], seconds: float) -> str | None:
+def await_ports(layout: Layout, manifest: Mapping[str, Any], seconds: float) -> str | None:
     """What still keeps a release from one of its ports after `seconds`, if anything does."""
     ports = [(manifest["bind"], port) for port in manifest.get("ports", []) if listens(manifest)]
     ports += [("0.0.0.0", port) for port in manifest.get("internal_ports", [])]
@@ -154,7 +180,7 @@ def start_again(layout: Layout, name: str) -> None:
 
 
 def close_ports(layout: Layout, name: str) -> None:
-    """Put back the rules that something has flushed, and leave the engine running."""
+    """Restore the rules that something has flushed, and leave the engine running."""
     run("systemctl", "reload", layout.service(name).unit("*"))
 
 
@@ -170,8 +196,8 @@ def _remember_previous(service: ServiceFolder, release: str) -> Any:
     return before["state"].get("pin" if has_retired else "previous_pin")
 
 
-def set_proof(layout: Layout, name: str, release: str, proof: dict[str, Any] | None) -> None:
-    """Record that the running release has passed, or, with None, that it is on trial."""
+def set_proof(layout: Layout, name: str, release: str | None, proof: dict[str, Any] | None) -> None:
+    """Record that the running release has passed, or, with None, that it has yet to."""
     service = layout.service(name)
     if link_name(service.current) != release:
         raise Failure(OVERTAKEN)

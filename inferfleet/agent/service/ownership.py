@@ -26,7 +26,7 @@ def adopt(layout: Layout, fleet: str, services: list[str], gateways: list[str]) 
     for name in gateways:
         _set_owner(layout.gateway(name).record_file, fleet)
     for service in map(layout.service, services):
-        # Going back restores a checkpoint's state, and with that its owner.
+        # A revert restores a checkpoint's state, and with that its owner.
         for file in (service.checkpoint(which) / RECORD for which in (OPEN, LAST)):
             if (record := read_json(file)).get("state"):
                 write_json(file, {**record, "state": {**record["state"], "fleet": fleet}})

@@ -1,7 +1,7 @@
-"""Lends a host to `tune`, and sees that it is given back, with or without the controller.
+"""Leases a host to `tune`, and resumes its service afterwards, with or without the controller.
 
-A detached keeper watches the deploy lock. Once the run that borrowed the host has let go of it,
-the keeper removes the trial and starts what was paused.
+A detached monitor watches the deploy lock. Once the run that has the lease has lost that lock, the
+monitor removes the trial and starts what was paused.
 """
 
 from __future__ import annotations
@@ -19,9 +19,8 @@ from inferfleet.agent.rpc import wire
 from inferfleet.agent.service import lifecycle
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import CACHES, Layout, ServiceFolder, finished_items, read_json
-from inferfleet.probe.service.supervisors import process_state
 
-# For a controller whose link has dropped to make it again.
+# For a controller whose connection has dropped to connect again.
 GRACE_SECONDS = 10
 WATCH_SECONDS = 0.5
 
@@ -57,7 +56,7 @@ def give_back(layout: Layout, name: str) -> None:
 
 
 def keep(layout: Layout, name: str) -> None:
-    """The keeper's process. It ends when the loan does."""
+    """The monitor's process. It ends with the lease."""
     lease = _lease_file(layout.service(name))
     run, heard = read_json(lease).get("run"), time.monotonic()
     threading.Thread(target=_stay_heard, daemon=True).start()
@@ -83,15 +82,12 @@ def _end_alone(layout: Layout, name: str, run: str) -> None:
     paused = pauses.paused_by(layout, name)
     give_back(layout, name)
     for service in paused:
-        if proof := service.current_proof():
-            restarts = [process_state(service, replica).restarts for replica in service.replicas()]
-            watch = {"restarts": restarts, "timeout": proof.get("ready_timeout", 3600)}
-            job = {"id": run, "task": "verify", "arguments": {"proof": proof}, "failures": {}}
-            jobs.attend(layout, service.name, {**job, **watch}, seconds=0)
+        if job := pauses.verification(layout, service.name, run):
+            jobs.attend(layout, service.name, job, seconds=0)
 
 
 def _stay_heard() -> None:
-    """The lock's lease goes by when its controller was last heard, and a keeper is its own."""
+    """The lock's lease goes by when its controller was last heard, and a monitor has none."""
     while True:
         wire.hear()
         time.sleep(WATCH_SECONDS)

@@ -52,7 +52,7 @@ def _needs(engine: str, size: int, is_load: bool) -> list[Need]:
     root = Need(Path(info["DockerRootDir"]), UNPACKED * size, "data-root in daemon.json")
     if ["driver-type", "io.containerd.snapshotter.v1"] not in (info.get("DriverStatus") or []):
         # An archive is first extracted there.
-        return [root._replace(size=root.size + is_load * size)]
+        return [root._replace(size=root.size + size) if is_load else root]
     # containerd's store keeps the packed layers too, and takes no notice of data-root.
     roots, setting = _containerd_roots(info), "root in containerd's config.toml"
     content = roots.get("content", root.folder)

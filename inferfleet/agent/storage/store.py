@@ -89,7 +89,9 @@ def put(layout: Layout, store: str, item: str, files: Missing, payload: Payload)
     PartialDownload(layout, store, item).receive(files, payload.blocks)
 
 
-def download(layout: Layout, store: str, item: str, headers: dict[str, dict[str, str]]) -> int:
+def download(
+    layout: Layout, store: str, item: str, headers: Mapping[str, Mapping[str, str]]
+) -> int:
     """Get the files whose sites this host reaches, and count the bytes. `headers` go by site."""
     # Imported here so that a survey does not pay for urllib.
     from inferfleet.agent.host.downloads import download_file, is_reachable

@@ -39,7 +39,7 @@ from inferfleet.probe.stats.telemetry import telemetry_figures
 async def bench(
     target: Target, record: dict[str, Any], plan: dict[str, Any], **settings: Any
 ) -> dict[str, Any]:
-    """`plan` has the arguments of a Benchmark, and `settings` those of its rig."""
+    """`plan` has the arguments of a Benchmark, and `settings` those of its runner."""
     service = target.service
     runner = target.runner(record["dialect"], record["workload"], service.bench, **settings)
     samples = read_json(service.bench / BENCH_PROMPTS).get("samples", ())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from typing import Any
@@ -23,7 +24,7 @@ def replica_states(layout: Layout, name: str) -> list[dict[str, Any]]:
     return [asdict(process_state(service, replica)) for replica in service.replicas()]
 
 
-def list_cards(layout: Layout, query: list[str]) -> dict[str, Any]:
+def list_cards(layout: Layout, query: Sequence[str]) -> dict[str, Any]:
     return ask(query)
 
 

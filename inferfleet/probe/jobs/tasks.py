@@ -1,16 +1,17 @@
-"""The slow work that proves or measures a release, done on all of a service's replicas at once."""
+"""The slow work that verifies or measures a release, on all of its replicas at once."""
 
 from __future__ import annotations
 
 import asyncio
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
 from inferfleet.probe.errors import Failure, ReplicaFailure
 from inferfleet.probe.jobs.bench import bench, harness
 from inferfleet.probe.jobs.target import Target
+from inferfleet.probe.layout import ServiceFolder
 from inferfleet.probe.llm.ready import wait_until_generating
 from inferfleet.probe.loadgen import warmup
 from inferfleet.probe.loadgen.runner import REQUESTS, allow_many_streams
@@ -23,6 +24,7 @@ from inferfleet.probe.quality.questions import (
     take_samples,
 )
 from inferfleet.probe.quality.routes import lets_anyone_in, route_errors
+from inferfleet.probe.records import Job
 from inferfleet.probe.service.endpoint import endpoints, replica_tls
 from inferfleet.probe.service.engine_logs import explain
 from inferfleet.probe.service.supervisors import is_alive, process_state
@@ -121,13 +123,15 @@ async def benchmark(
     load: dict[str, int],
     proof: str | None,
     words: int | None = None,
-    **settings: Any,
+    meters: Mapping[str, Any] | None = None,
+    limits: Mapping[str, float] | None = None,
 ) -> dict[str, Any]:
     """The records are kept with `proof`, if one is named. `words` is the warm-up's finding."""
     folder = target.service.proof(proof) if proof else None
-    for earlier in folder.glob("*.jsonl") if folder else ():
-        earlier.unlink()
-    runner = target.runner(dialect, load, folder, **settings)
+    if folder:
+        for earlier in folder.glob("*.jsonl"):
+            earlier.unlink()
+    runner = target.runner(dialect, load, folder, meters, limits)
     runner.script = replace(runner.script, words=words or runner.script.words)
     stage = await runner.measure(runner.load, "requests", REQUESTS)
     return {**runner.summarize(stage), "limits": runner.limits, "by_replica": runner.by_replica()}
@@ -140,6 +144,11 @@ TASKS: dict[str, Callable[..., Awaitable[Any]]] = {
         *(warm_up, benchmark, verify, bench, harness),
     )
 }
+
+
+def run_job(service: ServiceFolder, job: Job, report: Callable[..., None]) -> Any:
+    target = Target(service, job["restarts"], job["timeout"], report, job["failures"])
+    return run_task(target, job["task"], job["arguments"])
 
 
 def run_task(target: Target, task: str, arguments: dict[str, Any]) -> Any:

@@ -52,8 +52,8 @@ async def put_check(client: Client, check: Mapping[str, Any]) -> Verdict:
 async def _put_question(client: Client, check: Mapping[str, Any]) -> Verdict:
     prompt, tokens, chat = check["prompt"], check["max_tokens"], check["chat"]
     reply = _answered(prompt, *await client.reply(prompt, tokens, chat))
-    for more in THINKING_TOKENS if check.get("may_think") else ():
-        if check["contains"] in reply.text or not _was_thinking(reply):
+    for more in THINKING_TOKENS:
+        if not (check.get("may_think") and _was_thinking(reply)) or check["contains"] in reply.text:
             break
         record, longer = await client.reply(prompt, more, chat)
         # Its context has no room for so many.

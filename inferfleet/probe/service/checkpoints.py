@@ -1,4 +1,4 @@
-"""Where a service can be taken back to."""
+"""Reads the checkpoints to which a service can be reverted."""
 
 from __future__ import annotations
 

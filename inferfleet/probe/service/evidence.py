@@ -1,4 +1,4 @@
-"""What a run takes home from a host: each file's name there, and a way to read it."""
+"""What a run fetches from a host: each file's name there, and a way to read it."""
 
 from __future__ import annotations
 
@@ -70,8 +70,8 @@ def sources(
                 files[f"{kind}.jsonl"] = partial(_blocks, path, folder)
         files.update(_of_harness(service, replica) if bench else ())
         yield from ((f"replica-{replica}/{name}", source) for name, source in files.items())
-    for path in sorted(service.failed.rglob("*")) if failure else ():
-        if path.is_file():
+    if failure:
+        for path in sorted(filter(Path.is_file, service.failed.rglob("*"))):
             yield str(path.relative_to(service.path)), partial(_blocks, path, service.failed)
 
 

@@ -14,13 +14,17 @@ from gevent.lock import RLock
 from pyinfra import logger
 from pyinfra.api import Host
 
+from inferfleet.agent.host.lock import lock
+from inferfleet.agent.host.proxy import use_proxy
+from inferfleet.agent.rpc.code import put_code
 from inferfleet.agent.rpc.handlers import FIRST_MODULES, MODULES
 from inferfleet.errors import Failure
 from inferfleet.fleet import LOCAL
 from inferfleet.fleet.access import Access
 from inferfleet.steps.console import Report
 from inferfleet.steps.deadline import SURVEYING, deadline
-from inferfleet.steps.rpc.connection import Connection, ConnectionLost, Payload, time_limit
+from inferfleet.steps.rpc.connection import Connection, ConnectionLost, Payload, sending, time_limit
+from inferfleet.steps.rpc.typed import Handler, P, R, stub
 from inferfleet.steps.rpc.zipapp import PYTHON_OPTIONS, first_zipapp, zipapp
 from inferfleet.steps.ssh import reconnect, transport_of
 from inferfleet.steps.ssh.sudo import as_root, opening
@@ -58,8 +62,12 @@ class Agent:
         self._heard = self._rests_until = 0.0
         self._pauses: tuple[int, ...] = RECONNECT_PAUSES
         self._has_all_code = False
-        # Several greenlets may call at once, and one of them makes the link or takes the lock.
+        # Several greenlets may call at once, and one of them connects or takes the lock.
         self._connecting, self._locking = RLock(), RLock()
+
+    def remote(self, handler: Handler[P, R], report: Report | None = None) -> Callable[P, R]:
+        """The host's `handler`, to be called with its own arguments. `report` gets its progress."""
+        return stub(handler, partial(self.call, report=report))
 
     def call(
         self,
@@ -68,7 +76,7 @@ class Agent:
         report: Report | None = None,
         **arguments: Any,
     ) -> Any:
-        """Every verb is safe to repeat, so a lost link is made again and the call sent anew."""
+        """Every request is safe to repeat, so it is sent again after a lost connection."""
         if self.host.state.print_input:
             # Never the arguments, which may hold secrets.
             logger.info(f"{self.host.print_prefix}>>> inferfleet agent: {request}")
@@ -79,7 +87,7 @@ class Agent:
             return self.converse(talk, needs_all_code=MODULES[request] not in FIRST_MODULES)
 
     def converse(self, talk: Callable[[Connection], T], needs_all_code: bool = True) -> T:
-        """If the link is lost, `talk` starts again on a new one."""
+        """If the connection is lost, `talk` starts again on a new one."""
         with self._connecting:
             self._heard = time.monotonic()
             pauses = self._patience()
@@ -100,7 +108,7 @@ class Agent:
         """Keep other deploys off the host until this run ends."""
         with self._locking:
             if not self._wants_lock:
-                self.call("lock", **self._claim())
+                self.remote(lock)(self.run, operator())
                 self._wants_lock = True
                 gevent.spawn(self._keep_pinging)
             if self.on_lock:
@@ -122,21 +130,20 @@ class Agent:
             if self._connection:
                 self._connection.ping()
 
-    def _claim(self) -> dict[str, Any]:
-        return {"run": self.run, "operator": operator()}
-
     def _patience(self) -> Iterator[int]:
         """A host that was given up on gets one more try with each call, after its rest."""
         if time.monotonic() < self._rests_until:
             raise ConnectionLost("the connection was lost, and the host does not let us in again.")
-        return iter(self._pauses if self._connection else [0] * self._was_lost)
+        if self._connection:
+            return iter(self._pauses)
+        return iter([0] if self._was_lost else [])
 
     def _connected(self, pauses: Iterator[int], needs_all_code: bool) -> Connection:
         while True:
             try:
                 self._connection = self._connection or self._start()
                 if needs_all_code and not self._has_all_code:
-                    self._connection.call("put_code", {}, Payload(len(zipapp()), [zipapp()]))
+                    self._connection.remote(put_code)(sending(Payload(len(zipapp()), [zipapp()])))
                     self._has_all_code = True
                 return self._connection
             except ConnectionLost as lost:
@@ -169,9 +176,9 @@ class Agent:
         try:
             connection.send(b"%s%d\n%s" % (first.encode(), len(code), code))
             if self.access.proxy:
-                connection.call("use_proxy", {"variables": self.access.proxy})
+                connection.remote(use_proxy)(self.access.proxy)
             if self._wants_lock:
-                connection.call("lock", {**self._claim(), "resumes": True})
+                connection.remote(lock)(self.run, operator(), resumes=True)
         except Failure:
             connection.close()
             raise

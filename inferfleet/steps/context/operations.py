@@ -29,7 +29,7 @@ def apply(plan: HostPlan, name: str, changes: Sequence[Change]) -> OperationMeta
 
 def announce(plan: HostPlan, descriptions: Sequence[str]) -> None:
     """Say what is coming, under --dry and before the prompt. pyinfra only counts operations."""
-    if plan.run.dry or plan.run.will_prompt:
+    if plan.run.previews:
         for description in descriptions:
             plan.host.log(f"will {description}")
 
@@ -37,7 +37,7 @@ def announce(plan: HostPlan, descriptions: Sequence[str]) -> None:
 def add_operation(
     plan: HostPlan, name: str, actions: Callable[[], Iterable[Action]]
 ) -> OperationMeta:
-    """pyinfra asks for `actions` to see whether there are any, and again when their turn comes.
+    """pyinfra asks for `actions` to see whether there are any, and again when it runs them.
 
     An action fails its host by raising Failure, or by calling `plan.fail`.
     """
@@ -62,14 +62,19 @@ def add_operation(
 
 def together(plan: HostPlan, name: str, drive: Action, takes_part: bool = True) -> OperationMeta:
     """Add an operation in which the first host to arrive does `drive` for all of them."""
-    return add_operation(plan, name, lambda: [partial(plan.run.once, name, drive)] * takes_part)
+
+    def drive_once() -> object:
+        return plan.run.call_once(lambda: drive(), key=name)
+
+    return add_operation(plan, name, lambda: [drive_once] if takes_part else [])
 
 
 def call_off_after_failure(run: Run, state: State) -> bool:
     """Fail every host if an earlier operation has failed on any. Returns whether it has."""
     failed = [host.name for host in state.inventory if host in state.failed_hosts]
-    for plan in run.plans.values() if failed else ():
-        plan.fail(f"not started, because {name_hosts(failed)} failed.")
+    if failed:
+        for plan in run.plans.values():
+            plan.fail(f"not started, because {name_hosts(failed)} failed.")
     return bool(failed)
 
 

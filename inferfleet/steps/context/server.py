@@ -1,4 +1,4 @@
-"""One service on one host, as the rollout and the proving steps see it."""
+"""One service on one host, as the rollout and the gates see it."""
 
 import json
 from dataclasses import dataclass, field
@@ -8,9 +8,10 @@ from inferfleet.errors import Failure
 from inferfleet.fleet import Service
 from inferfleet.plan.host.survey import Checkpoint
 from inferfleet.plan.release.deployments import Deployment
+from inferfleet.probe.jobs import tasks
 from inferfleet.probe.quality.flaws import Reading
 from inferfleet.results.service_result import ServiceResult
-from inferfleet.steps.context.jobs import run_job
+from inferfleet.steps.context.jobs import Jobs
 from inferfleet.steps.context.run import HostPlan
 
 
@@ -18,7 +19,7 @@ from inferfleet.steps.context.run import HostPlan
 class Server:
     plan: HostPlan
     deployment: Deployment = field(repr=False)
-    # What the proving steps have found. It is stored on the host once all of them have passed.
+    # What the gates have found. It is stored on the host once all of them have passed.
     proof: dict[str, Any] = field(default_factory=dict, repr=False)
     # Each replica's restart count at the survey or the switch. One more, and the proof fails.
     restarts: list[int] = field(init=False, repr=False)
@@ -61,30 +62,24 @@ class Server:
         self, prompt: str, max_tokens: int = 64, chat: bool = False, model: str | None = None
     ) -> list[str]:
         """Each replica's greedy answer, asked on the host. `model` may name an adapter."""
-        request = {"prompt": prompt, "max_tokens": max_tokens, "chat": chat, "model": model}
-        return list(self.probe("ask", "asking", dialect=self.proof["dialect"], **request))
+        ask = self.jobs.remote(tasks.ask, "asking")
+        return ask(self.proof["dialect"], prompt, max_tokens, chat, model)
 
     def embed(self, text: str) -> list[list[float]]:
         """Each replica's embedding, for a service with that task."""
         return [json.loads(vector) for vector in self.ask(text)]
 
-    def probe(self, task: str, doing: str, **arguments: Any) -> Any:
-        """Run one of probe/jobs/tasks.py detached on the host, and wait for its result."""
-        job = {
-            "task": task,
-            "arguments": arguments,
-            "restarts": self.restarts,
-            "timeout": self.service.rollout.ready_timeout,
-            "failures": self.deployment.spec.engine.failures,
-        }
-        return run_job(self.plan, self.name, doing, **job)
+    @property
+    def jobs(self) -> Jobs:
+        timeout, engine = self.service.rollout.ready_timeout, self.deployment.spec.engine
+        return Jobs(self.plan, self.name, self.restarts, timeout, engine.failures)
 
     def failure_of(self, replica: int, fault: str) -> Failure:
         """One that names the replica, and shows its log."""
-        return Failure(self.probe("account_for", "reading the log", replica=replica, fault=fault))
+        return Failure(self.jobs.remote(tasks.account_for, "reading the log")(replica, fault))
 
     def warn(self, text: str) -> None:
-        self.plan.run.warn([f"{self.plan.host.print_prefix}{self.name}: {text}"])
+        self.plan.warn(f"{self.name}: {text}")
 
     def log(self, text: str) -> None:
         self.plan.host.log(f"{self.name}: {text}")

@@ -1,22 +1,19 @@
 """The first step of every playbook: one look at every host."""
 
 import json
-import sys
-from collections.abc import Iterable, Sequence
-from functools import partial
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import gevent
 from pyinfra import host, logger, state
 from pyinfra.api import Host, State
 from pyinfra.api.state import BaseStateCallback
 
-from inferfleet import steps
 from inferfleet.errors import Failure
 from inferfleet.fleet import LOCAL
 from inferfleet.plan.host.questions import questions
 from inferfleet.plan.host.survey import Survey
+from inferfleet.probe import survey as host_survey
 from inferfleet.probe.layout import SYSTEM_ROOT
 from inferfleet.results.service_result import ServiceResult
 from inferfleet.results.storage.folder import find_results
@@ -26,20 +23,10 @@ from inferfleet.steps.context.run import HostPlan, PreflightError, Run
 
 def survey() -> HostPlan:
     """Return the current host's plan. The first host to get here surveys them all."""
-    if run := Run.current:
-        names = sys._getframe(1).f_code.co_names
-        run.once(("imports", names), partial(run.tasks.spawn, _import_steps, names))
     run = survey_fleet()
     if host.name not in run.plans:
         raise PreflightError("")
     return run.plans[host.name]
-
-
-def _import_steps(names: Iterable[str]) -> None:
-    """Those that the playbook names, while the hosts are at work and nothing else is to be done."""
-    for name in set(names) & set(steps.__all__):
-        gevent.idle()
-        getattr(steps, name)
 
 
 def survey_fleet() -> Run:
@@ -54,7 +41,7 @@ def survey_fleet() -> Run:
             raise PreflightError(
                 f"Leave out {flag}: hosts must all be staged before any is switched."
             )
-    run.once("survey", lambda: _survey_all(run))
+    run.call_once(_survey_all, run)
     return run
 
 
@@ -63,20 +50,22 @@ def tell_surveys(path: Path, kinds: Sequence[str]) -> None:
     run = survey_fleet()
 
     def ask(plan: HostPlan) -> tuple[str, list[Any]]:
-        more = [plan.agent.call("survey", **questions({}, kind)) for kind in kinds]
+        more = [plan.agent.remote(host_survey.survey)(**questions({}, kind)) for kind in kinds]
         return plan.host.name, [plan.seen.model_dump(mode="json"), *more]
 
-    run.once("tell", lambda: path.write_text(json.dumps(dict(run.each(ask, run.plans.values())))))
+    run.call_once(lambda: path.write_text(json.dumps(dict(run.each(ask, run.plans.values())))))
 
 
 def survey_again(plan: HostPlan) -> Survey:
     """For a step that has changed the host in ways that it cannot foretell."""
-    return Survey.model_validate(plan.agent.call("survey", **_questions(plan.run, plan.host.name)))
+    return Survey.model_validate(
+        plan.agent.remote(host_survey.survey)(**_questions(plan.run, plan.host.name))
+    )
 
 
 def survey_services(plan: HostPlan) -> Survey:
     """The survey, with its services and gateways as they are now."""
-    now = plan.agent.call("survey_services")
+    now = plan.agent.remote(host_survey.survey_services)()
     return Survey.model_validate({**dict(plan.seen), **now})
 
 
@@ -88,13 +77,13 @@ def survey_outsider(run: Run, name: str) -> HostPlan | None:
         target.connect(reason="for its gateway")
         agent = _agent(run, target)
         try:
-            seen = Survey.model_validate(agent.call("survey", **_questions(run, name)))
+            seen = Survey.model_validate(agent.remote(host_survey.survey)(**_questions(run, name)))
         except Failure:
             return None
         run.outsiders.append(HostPlan(run, target, agent, seen))
         return run.outsiders[-1]
 
-    return run.once(("outsider", name), visit)
+    return run.call_once(visit, key=name)
 
 
 def _agent(run: Run, target: Host) -> Agent:
@@ -132,7 +121,9 @@ def _survey(run: Run, target: Host) -> HostPlan | None:
     services = run.file.fleet.services_on(target.name)
     agent, began = _agent(run, target), run.clock.now
     try:
-        seen = Survey.model_validate(agent.call("survey", **_questions(run, target.name)))
+        seen = Survey.model_validate(
+            agent.remote(host_survey.survey)(**_questions(run, target.name))
+        )
         if hidden := [name for name in seen.system_services if name in services]:
             raise Failure(
                 f"{hidden[0]} runs under systemd from {SYSTEM_ROOT}, which takes root to manage. "

@@ -7,7 +7,10 @@ from functools import partial
 from pyinfra.api import Host, State
 from pyinfra.api.operation import OperationMeta
 
+from inferfleet.agent.background import launcher
+from inferfleet.agent.host import history, reserve
 from inferfleet.agent.host.lock import OVERTAKEN
+from inferfleet.agent.service.gateways import remove_gateway
 from inferfleet.errors import Failure
 from inferfleet.plan.host.survey import ObservedService
 from inferfleet.plan.rollout.rollback import RollbackPlan, awaits_closing, ended, next_rollout
@@ -39,17 +42,17 @@ def coordinate(
     """Add the operation. `kind` is the playbook, and `undoes` is for a rollback."""
     run = plan.run
 
-    def draft() -> Coordinator:
+    def plan_rollout() -> Coordinator:
         updates = (update_of(run.plans[host]) for host in run.hosts if host in run.plans)
         coordinator = Coordinator(run, kind, {update.plan: update for update in updates}, undoes)
         coordinator.announce()
         return coordinator
 
-    fleet = run.once("rollout", draft)
+    fleet = run.call_once(plan_rollout)
     fleet.revise(update_of(plan))
     # pyinfra finishes an operation on all hosts before the next begins, so the first host to get
     # here can set the whole fleet going. Each then waits, and reports its own outcome.
-    take_part = partial(run.once, "drive", partial(fleet.drive, plan.host.state))
+    take_part = partial(run.call_once, fleet.drive, plan.host.state)
     added = add_operation(plan, title, lambda: [take_part] if plan in fleet.involved else [])
     fleet.enrol(plan.host)
     return added
@@ -70,16 +73,16 @@ class Coordinator:
             gateway: gateway.faults for gateway in gateways(self.run).values() if self.run.serves
         }
         self.over = ended(one for plan in self.updates for one in plan.seen.services.values())
-        self._take_stock()
+        self._find_involved()
 
     def revise(self, update: HostUpdate) -> None:
-        """The first host drafts every turn, but a playbook may give each host steps of its own."""
+        """The first host plans every update, but a playbook may give each host steps of its own."""
         was_due = bool(self.updates[update.plan].actions)
         self.updates[update.plan] = update
         if bool(update.actions) != was_due:
-            self._take_stock()
+            self._find_involved()
 
-    def _take_stock(self) -> None:
+    def _find_involved(self) -> None:
         run, plans = self.run, list(self.updates)
         self.due = [plan for plan in plans if self.updates[plan].actions]
         busy = [plan for plan in plans if plan in self.due or unfinished(plan)]
@@ -88,13 +91,13 @@ class Coordinator:
             for name, gateway in gateways(run).items()
             if self.faults.get(gateway) or any(name in plan.services for plan in busy)
         ]
-        self.dropped = {plan: dropped_gateways(plan) * run.serves for plan in plans}
+        self.dropped = {plan: dropped_gateways(plan) if run.serves else [] for plan in plans}
         # A gateway's host may be outside the run, and then one of those behind it stands in.
         due = [gateway for gateway, faults in self.faults.items() if faults]
-        keepers = [d.plan if d.plan in plans else run.plans[min(d.routes)] for d in due]
-        wanted = {*busy, *keepers}
+        hosts = [d.plan if d.plan in plans else run.plans[min(d.routes)] for d in due]
+        wanted = {*busy, *hosts}
         self.involved = [plan for plan in plans if plan in wanted or self.dropped[plan]]
-        # A rerun goes on with the same rollout, so that one rollback takes back all of it.
+        # A rerun goes on with the same rollout, so that one rollback undoes all of it.
         begun = (control.checkpoint for plan in busy for control in unfinished(plan))
         same = [one.rollout for one in begun if one and one.kind == self.kind]
         going = [rollout for rollout in same if (self.kind, rollout) not in self.over]
@@ -117,7 +120,7 @@ class Coordinator:
             announce(plan, [f"{what} a rollout that was cut short"])
         planned = self._waves()
         for number, wave in enumerate(planned, 1):
-            when = f", in wave {number} of {len(planned)}" * (len(planned) > 1)
+            when = f", in wave {number} of {len(planned)}" if len(planned) > 1 else ""
             for plan in wave:
                 announce(plan, [action.description + when for action in self.updates[plan].actions])
 
@@ -177,11 +180,11 @@ class Coordinator:
             on_gateway(gateway, gateway.open)
 
     def _get_ready(self, clocks: list[float], plan: HostPlan) -> None:
-        clocks.append(plan.agent.call("read_clock"))
+        clocks.append(plan.agent.remote(history.read_clock)())
         if plan in self.due:
-            plan.agent.call("expect_jobs")
+            plan.agent.remote(launcher.expect_jobs)()
         if not self.undoes:
-            plan.agent.call("keep_reserve")
+            plan.agent.remote(reserve.keep_reserve)()
 
     def _update_host(self, revert: FleetRevert, plan: HostPlan) -> None:
         self.updates[plan].take(
@@ -210,7 +213,7 @@ class Coordinator:
         """Close what is left of a rollout that succeeded, so that a failure now cannot undo it."""
         for control in unfinished(plan):
             before = control.checkpoint
-            assert before, "the slot is open"
+            assert before, "it is unfinished"
             if (
                 awaits_closing(control.seen, self.over)
                 and not before.kind == self.kind == "rollback"
@@ -220,7 +223,7 @@ class Coordinator:
     def _remove_gateways(self, plan: HostPlan) -> None:
         for name in self.dropped[plan]:
             plan.host.log(f"remove the gateway of {name}")
-            plan.agent.call("remove_gateway", name=name)
+            plan.agent.remote(remove_gateway)(name=name)
 
 
 def _claim(plan: HostPlan) -> None:
@@ -232,15 +235,15 @@ def _claim(plan: HostPlan) -> None:
     plan.agent.lock()
     plan.agent.persevere()
     now = survey_services(plan)
-    for name in plan.services if plan.host.name in plan.run.plans else ():
-        if facts(now.service(name)) != facts(plan.seen.service(name)):
-            raise Failure(OVERTAKEN)
+    changed = (facts(now.service(name)) != facts(plan.seen.service(name)) for name in plan.services)
+    if plan.host.name in plan.run.plans and any(changed):
+        raise Failure(OVERTAKEN)
     plan.seen.gateways = now.gateways
 
 
 def _close(control: ServiceControl, rollout: tuple[str, str]) -> None:
     before, result = control.checkpoint, control.result
-    assert before, "the slot is open"
+    assert before, "it is unfinished"
     has_changed = before.has_changed(result.release, result.proof)
     # A rollback leaves its mark even where it did nothing, so that a second does nothing.
     control.close(keep=has_changed or before.kind == "rollback", ended=rollout)

@@ -1,4 +1,4 @@
-"""One host's turn in a rollout: each of its services is withdrawn, stopped and brought back."""
+"""One host's part of a rollout: each of its services is drained, stopped and started."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from inferfleet.agent.service import lifecycle
 from inferfleet.errors import Failure
 from inferfleet.fleet import Rollout
 from inferfleet.plan.rollout.waves import side_by_side, sizes, waves
@@ -64,13 +65,15 @@ class HostUpdate:
         try:
             for control in controls.values():
                 control.watch()
-            for together in (
-                [self.actions] if self.meanwhile else [[action] for action in self.actions]
-            ):
-                self._make(together, begin)
+            if self.meanwhile:
+                self._make(self.actions, begin)
+            else:
+                for action in self.actions:
+                    self._make([action], begin)
             # A service that starts can take the memory of one that was fine a moment ago.
-            for control in controls.values() if len(controls) > 1 else ():
-                require_steady(control, "while another service started")
+            if len(controls) > 1:
+                for control in controls.values():
+                    require_steady(control, "while another service started")
         except Failure as failure:
             fail_host(self.plan, failure)
 
@@ -171,6 +174,6 @@ def _after_failure(control: ServiceControl, failure: GateFailure) -> str:
     if never_came_up:
         # Or it would load the model again and again, for nothing.
         with suppress(Failure):
-            control.call("stop")
+            control.remote(lifecycle.stop)()
             control.restarts = None
     return "\n" + " ".join(notes) if notes else ""

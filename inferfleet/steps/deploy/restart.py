@@ -6,6 +6,8 @@ from functools import partial
 
 from pyinfra.api.operation import OperationMeta
 
+from inferfleet.agent.service import secret_names
+from inferfleet.agent.service.checkpoints import check_return, require_key
 from inferfleet.errors import Failure
 from inferfleet.plan.host.survey import Checkpoint, ObservedService
 from inferfleet.plan.rollout.rollback import RollbackPlan, ended, plan_rollback
@@ -17,6 +19,7 @@ from inferfleet.steps.deploy.coordinator import coordinate
 from inferfleet.steps.deploy.host_update import HostUpdate, ServiceAction
 from inferfleet.steps.driver.upgrade import driver_to_return_to, prepare_return
 from inferfleet.steps.resolve.servers import require_hosts
+from inferfleet.steps.rpc.typed import ServiceHandler
 from inferfleet.steps.service.control import ServiceControl, control_of, unfinished
 
 
@@ -50,7 +53,7 @@ class Restart(ServiceAction):
             return f"restart release {current} of {name}"
         if self.is_there:
             return f"keep release {current} of {name}"
-        driver = f" on driver {self.goal.driver}" * self.swaps_driver
+        driver = f" on driver {self.goal.driver}" if self.swaps_driver else ""
         return f"take {name} from release {current} back to {self.goal.release}{driver}"
 
     def withdraw(self) -> None:
@@ -63,7 +66,7 @@ class Restart(ServiceAction):
 
     def start(self) -> None:
         control, target = self.control, self.goal or self.control.checkpoint
-        assert target, "a turn opens the checkpoint first"
+        assert target, "an update opens the checkpoint first"
         if not self.is_there:
             control.await_room(target.manifest)
             control.start_from(target, LAST if self.goal else OPEN)
@@ -73,10 +76,10 @@ class Restart(ServiceAction):
 
 
 def restart(plan: HostPlan) -> OperationMeta:
-    """Start each service's release again, in waves, and see that it does what it was proved to."""
+    """Start each service's release again, in waves, and verify it."""
     run = plan.run
     run.pursue("restart")
-    run.once("check restart", lambda: _refuse_faults(run, _check_restart))
+    run.call_once(_refuse_faults, run, _check_restart)
     return coordinate(plan, "Restart", "restart", _restart_update)
 
 
@@ -84,7 +87,7 @@ def roll_back(plan: HostPlan) -> OperationMeta:
     """Undo the newest rollout, in waves. Secrets stay as they are."""
     run = plan.run
     run.pursue("roll back")
-    rollback = run.once("way back", lambda: _find_rollback(run))
+    rollback = run.call_once(_find_rollback, run)
     version = _old_driver(rollback, plan)
     fetch = Change(f"download driver {version}", partial(_driver_change, plan, version))
     apply(plan, "Stage the driver", [fetch] if version else [])
@@ -126,7 +129,7 @@ def _old_driver(rollback: RollbackPlan, plan: HostPlan) -> str | None:
 
 
 def _driver_change(plan: HostPlan, version: str | None) -> Callable[[], None] | None:
-    return plan.run.once(("old driver", plan.host.name), partial(prepare_return, plan, version))
+    return plan.run.call_once(prepare_return, plan, version, key=plan)
 
 
 def _find_rollback(run: Run) -> RollbackPlan:
@@ -144,8 +147,8 @@ def _find_rollback(run: Run) -> RollbackPlan:
         raise PreflightError(" ".join([*(stay or ["There is no earlier release."]), advice]))
     run.warn(f"{text} It stays as it is." for text in stay)
     for (host, name), one in seen.items():
-        is_seen_to = (host, name) in rollback.goals or (rollback.is_cut_short and one.before)
-        if not (one.proof or one.stopped or is_seen_to):
+        is_handled = (host, name) in rollback.goals or (rollback.is_cut_short and one.before)
+        if not (one.proof or one.stopped or is_handled):
             run.verdicts.append(f"{host}: {name} has no proof, and is not rolled back. Run serve.")
     if rollback.goals or rollback.is_cut_short:
         run.notes.append("Undo the change in the fleet file too, or serve will make it again.")
@@ -178,15 +181,16 @@ def _check_restart(plan: HostPlan) -> None:
         if not (seen.proof or (seen.before and seen.before.proof)):
             raise Failure(f"{name} has not passed its gates here. Run serve.")
         if not seen.before:
-            plan.agent.call("require_secrets", name=name)
+            plan.agent.remote(secret_names.require_secrets)(name=name)
 
 
 def _check_rollback(rollback: RollbackPlan, plan: HostPlan) -> None:
     goals = _goals(rollback, plan)
-    for control in unfinished(plan) if rollback.is_cut_short else ():
+    for control in unfinished(plan):
+        has_earlier = control.checkpoint and control.checkpoint.release
         # Once it has passed, clients count on its key.
-        if control.seen.proof and control.checkpoint and control.checkpoint.release:
-            _require(control, "require_key", OPEN)
+        if rollback.is_cut_short and control.seen.proof and has_earlier:
+            _require(control, require_key, OPEN)
     for name, goal in goals.items():
         seen = plan.seen.service(name)
         _require_no_batch(name, seen)
@@ -194,7 +198,7 @@ def _check_rollback(rollback: RollbackPlan, plan: HostPlan) -> None:
             raise Failure(
                 f"{name} has no earlier release here. Leave this host out with --exclude."
             )
-        _require(control_of(plan, name), "check_return", OPEN if goal is seen.before else LAST)
+        _require(control_of(plan, name), check_return, OPEN if goal is seen.before else LAST)
         if seen.manifest.get("gateway") and not goal.manifest.get("gateway"):
             plan.run.warn([f"{name} goes back to before its gateway, which will have no replicas."])
         for other, holder in plan.seen.services.items():
@@ -207,9 +211,9 @@ def _check_rollback(rollback: RollbackPlan, plan: HostPlan) -> None:
             raise Failure(str(problem))
 
 
-def _require(control: ServiceControl, verb: str, which: str) -> None:
+def _require(control: ServiceControl, check: ServiceHandler[[str], None], which: str) -> None:
     try:
-        control.call(verb, which=which)
+        control.remote(check)(which)
     except Failure as failure:
         advice = "Undo the change in the fleet file, and serve."
         raise Failure(f"{control.name}: {failure} {advice}") from None

@@ -1,4 +1,4 @@
-"""Puts a fleet back after a failed gate, and accounts for every host."""
+"""Reverts a fleet after a failed gate, and accounts for every host."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -30,7 +30,7 @@ class FleetRevert:
             self._undone[plan].carry_out()
 
     def carry_out(self, gateways: list[GatewayController]) -> None:
-        """Hosts that are out of service first. The others go back in waves."""
+        """Hosts that are out of service first. The others follow in waves."""
         run, culprits = self.run, list(self.run.failures)
         for name in dict.fromkeys(run.gates.values()):
             hosts = [host for host, failed in run.gates.items() if failed == name]

@@ -1,4 +1,4 @@
-"""Puts one host back as its open checkpoints have it, and says what it is left with."""
+"""Reverts one host to its open checkpoints, and says what it runs afterwards."""
 
 import time
 from collections.abc import Callable, Sequence
@@ -7,6 +7,8 @@ from functools import partial
 
 import gevent
 
+from inferfleet.agent.host import reserve
+from inferfleet.agent.service import takeover
 from inferfleet.errors import Failure
 from inferfleet.plan.host.survey import Checkpoint, ObservedService
 from inferfleet.probe.layout import OPEN
@@ -23,7 +25,7 @@ from inferfleet.steps.service.evidence import fetch_evidence
 
 
 class HostRevert:
-    """`is_alone` says of a slot that its service's other hosts are left on another release.
+    """`is_alone` says whether a service's other hosts are left on another release.
 
     `on_demand` is the rollout, if it is `rollback` that asks for this.
     """
@@ -143,7 +145,7 @@ class HostRevert:
             raise
         except Failure:
             # The disk may have filled in the midst of it, and a second try gets the reserve.
-            if action != self._restart or not self.plan.agent.call("is_nearly_full"):
+            if action != self._restart or not self.plan.agent.remote(reserve.is_nearly_full)():
                 raise
             control.halt()
             action(control)
@@ -202,10 +204,10 @@ class HostRevert:
             self.before[control].replaced_ports,
             time.monotonic() + control.settings.ready_timeout,
         )
-        if complaint := control.call("restore", command=command):
+        if complaint := control.remote(takeover.restore)(command=command):
             raise Failure(complaint)
         with progress(f"[{self.plan.host.name}] {control.name}: restoring"):
-            while not self.plan.agent.call("are_listening", ports=ports):
+            while not self.plan.agent.remote(takeover.are_listening)(ports=ports):
                 if time.monotonic() > deadline:
                     raise Failure(f"rollout.restores has run, but nothing listens on {ports[0]}.")
                 gevent.sleep(0.5)

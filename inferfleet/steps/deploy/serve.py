@@ -1,4 +1,4 @@
-"""The switch: takes the whole fleet to its new releases, in waves, and proves them."""
+"""The switch: takes the whole fleet to its new releases, in waves, and verifies them."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -21,7 +21,7 @@ from inferfleet.steps.service.lifecycle import adopt
 def roll_out(plan: HostPlan, prove: Sequence[Gate] = ()) -> OperationMeta:
     """Start what has changed, wait until it generates, and pass it through `prove` in order.
 
-    If any host fails, all that were switched are put back.
+    If any host fails, all that were switched are reverted.
     """
     run = plan.run
     run.pursue("serve")
@@ -31,7 +31,8 @@ def roll_out(plan: HostPlan, prove: Sequence[Gate] = ()) -> OperationMeta:
         )
     adopt(plan)
     added = coordinate(plan, "Roll out", "serve", partial(_update, prove))
-    run.once("differences", partial(_show_differences, run))
+    if run.previews:
+        run.call_once(_show_differences, run)
     return added
 
 
@@ -51,7 +52,7 @@ def _swap_if_due(plan: HostPlan) -> None:
 
 def _show_differences(run: Run) -> None:
     hosts: dict[tuple[str, str], list[str]] = {}
-    for plan in run.plans.values() if run.dry or run.will_prompt else ():
+    for plan in run.plans.values():
         for server in servers(plan):
             if lines := "".join(f"\n  {line}" for line in differences(server.deployment)):
                 hosts.setdefault((server.name, lines), []).append(plan.host.name)

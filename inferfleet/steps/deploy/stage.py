@@ -25,4 +25,4 @@ def stage(plan: HostPlan) -> OperationMeta:
             make(plan, "install runtimes", runtimes)
         make(plan, "write releases", releases)
 
-    return add_operation(plan, "Stage", lambda: [work] * bool(changes))
+    return add_operation(plan, "Stage", lambda: [work] if changes else [])

@@ -1,15 +1,18 @@
-"""What `serve` does to one service on one host: switch it, wait for it, and prove it."""
+"""What `serve` does to one service on one host: switch it, wait for it, and verify it."""
 
 import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from typing import Any
 
+from inferfleet.agent.service import lifecycle, takeover
+from inferfleet.agent.service.lifecycle import StartRequest
 from inferfleet.errors import Failure
 from inferfleet.plan.host.survey import Checkpoint
 from inferfleet.plan.release.confinement import obstacle, strays
 from inferfleet.plan.validate.checks import takes_over
+from inferfleet.probe.devices import usage
+from inferfleet.probe.jobs import tasks
 from inferfleet.probe.layout import items_of
 from inferfleet.steps.context.gate_failure import GateFailure, gate
 from inferfleet.steps.context.server import Server
@@ -35,7 +38,7 @@ Gate = Callable[[Server], None]
 
 @dataclass(frozen=True)
 class Deploy(ServiceAction):
-    """A server that is not yet as it should be, and the steps that must prove it."""
+    """A server that is not yet as it should be, and the gates that it must pass."""
 
     server: Server
     prove: Sequence[Gate]
@@ -90,7 +93,7 @@ class Deploy(ServiceAction):
         if problem := obstacle(server.deployment):
             raise GateFailure("cards", str(problem))
         if self.start_reason:
-            server.plan.agent.call("require_staged", **start_request(server))
+            server.plan.agent.remote(lifecycle.require_staged)(**start_request(server))
         if self.needs_proof:
             control.drain()
         server.before = before = control.checkpoint
@@ -133,9 +136,9 @@ class Deploy(ServiceAction):
         with server.plan.timed("switch"):
             # Or a reboot would start it on half a driver.
             control.halt(for_good=bool(server.deployment.new_driver))
-            if self.takes_over:
-                command, ports = server.service.rollout.replaces, list(server.service.ports)
-                control.complaint = control.call("replace", command=command, ports=ports)
+            if self.takes_over and (command := server.service.rollout.replaces):
+                ports = list(server.service.ports)
+                control.complaint = control.remote(takeover.replace)(command=command, ports=ports)
 
     def start(self) -> None:
         server, control = self.server, self.control
@@ -144,7 +147,7 @@ class Deploy(ServiceAction):
             with server.plan.timed("switch"):
                 self._switch()
         elif deployment.seen.exposed:
-            control.call("close_ports")
+            control.remote(lifecycle.close_ports)()
         elif not deployment.seen.proof and not deployment.seen.answers:
             # An interrupted run started it, and it has yet to come up.
             result.state = "starting"
@@ -162,7 +165,9 @@ class Deploy(ServiceAction):
                     _pass_through(step, server)
             check_after_load(server)
             with server.plan.timed("store the proof"):
-                control.call("set_proof", release=deployment.release.id, proof=server.proof)
+                control.remote(lifecycle.set_proof)(
+                    release=deployment.release.id, proof=server.proof
+                )
                 control.note("passed")
         result.state = "serving"
         control.enable()
@@ -179,14 +184,16 @@ class Deploy(ServiceAction):
             write_release(server)
         control.await_room(manifest)
         with gate("start"):
-            server.result.previous = server.plan.agent.call("switch", **start_request(server))
+            server.result.previous = server.plan.agent.remote(lifecycle.switch)(
+                **start_request(server)
+            )
         control.started(deployment.release.id, manifest)
         control.note("started", self.start_reason)
 
     def _begin_proof(self) -> None:
         """Until the new proof is stored the host has none, so a run cut short is finished later."""
         server, deployment = self.server, self.server.deployment
-        self.control.call("set_proof", release=deployment.release.id, proof=None)
+        self.control.remote(lifecycle.set_proof)(release=deployment.release.id, proof=None)
         server.proof.update(
             format=PROOF_FORMAT,
             key=deployment.proof_key,
@@ -226,7 +233,7 @@ class Decommission(ServiceAction):
 def _check_key(server: Server) -> None:
     if server.service.api_key:
         with gate("api_key"):
-            are_open = server.probe("try_without_key", "asking", dialect=server.proof["dialect"])
+            are_open = server.jobs.remote(tasks.try_without_key, "asking")(server.proof["dialect"])
         if warning := key_warning(server.deployment.spec.manifest(), are_open):
             server.warn(warning)
 
@@ -243,21 +250,18 @@ def _pass_through(step: Gate, server: Server) -> None:
 
 def await_ready(server: Server) -> None:
     deployment = server.deployment
-    request = {
-        "fixed_length": deployment.spec.engine.fixed_length,
-        "extra": server.service.request,
-        "quirks": deployment.launches[0].dialect,
-    }
+    fixed_length, quirks = deployment.spec.engine.fixed_length, deployment.launches[0].dialect
     with server.plan.timed("wait until ready"), gate("start"):
-        server.proof["dialect"] = server.probe("ready", "starting", **request)
+        ready = server.jobs.remote(tasks.ready, "starting")
+        server.proof["dialect"] = ready({**fixed_length}, server.service.request, {**quirks})
         if deployment.spec.cards and (
-            complaint := server.plan.agent.call("stray_complaint", name=server.name)
+            complaint := server.plan.agent.remote(usage.stray_complaint)(name=server.name)
         ):
             raise Failure(complaint)
     server.log("ready")
 
 
-def start_request(server: Server) -> dict[str, Any]:
+def start_request(server: Server) -> StartRequest:
     """What the agent needs to know to start a staged release."""
     deployment, tool = server.deployment, supervisord_item(server.plan)
     needs = items_of(deployment.spec.manifest()) + ([("tools", tool)] if tool else [])

@@ -5,8 +5,9 @@ import re
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 
+from inferfleet.agent.host import packages
+from inferfleet.agent.host.kernel import build_modules
 from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet.versions import agree, is_release_of
 from inferfleet.plan.host.drivers import Driver, choose_version
@@ -64,10 +65,10 @@ def _offers(plan: HostPlan, driver: Driver, names: Iterable[str]) -> dict[str, l
 def install(plan: HostPlan, driver: Driver, order: PackageChanges) -> None:
     manager = driver.system.manager
     if order.wanted:
-        plan.agent.call("hold", manager=manager, names=[], release=list(driver.packages))
+        plan.agent.remote(packages.hold)(manager=manager, names=[], release=list(driver.packages))
         os_packages.remove(plan, order.unwanted)
         os_packages.install(plan, order.wanted, preferences=order.preferences)
-        plan.agent.call("build_modules", kernels=list(driver.system.kernels))
+        plan.agent.remote(build_modules)(kernels=list(driver.system.kernels))
 
 
 def add_missing(plan: HostPlan, driver: Driver) -> None:
@@ -86,7 +87,9 @@ def hold(plan: HostPlan, driver: Driver) -> None:
     if system.manager == "dnf":
         os_packages.install(plan, {"python3-dnf-plugin-versionlock": None})
     tools = [name for name in driver.recipe.tools if name in system.packages]
-    plan.agent.call("hold", manager=system.manager, names=[*driver.packages, *tools], release=[])
+    plan.agent.remote(packages.hold)(
+        manager=system.manager, names=[*driver.packages, *tools], release=[]
+    )
 
 
 def _add_repository(plan: HostPlan, driver: Driver) -> None:
@@ -96,8 +99,8 @@ def _add_repository(plan: HostPlan, driver: Driver) -> None:
     else:
         keys = _fetch_keys(plan, [mirror.key.written] if mirror and mirror.key else [*source.keys])
     name, manager = driver.vendor.name, driver.system.manager
-    plan.agent.call(
-        "add_repository", manager=manager, name=name, url=source.url, suite=source.suite, keys=keys
+    plan.agent.remote(packages.add_repository)(
+        manager=manager, name=name, url=source.url, suite=source.suite, keys=keys
     )
     os_packages.refresh(plan)
 
@@ -107,16 +110,20 @@ def _fetch_keys(plan: HostPlan, urls: list[str]) -> list[str]:
     keys, reason = [], ""
     for url in urls:
         try:
-            keys.append(plan.agent.call("fetch_key", url=url))
+            keys.append(plan.agent.remote(packages.fetch_key)(url=url))
         except ConnectionLost:
             raise
         except Failure as failure:
             reason = reason or str(failure)
             with suppress(Failure):
-                keys.append(plan.run.once(url, partial(work, url, "read_key", url=url)))
+                keys.append(plan.run.call_once(_read_key, url))
     if not keys:
         raise Failure(f"{reason} Name a mirror and its key: repository: {{url: URL, key: FILE}}.")
     return keys
+
+
+def _read_key(url: str) -> str:
+    return str(work(url, "read_key", url=url))
 
 
 def _order(
@@ -158,7 +165,7 @@ def _order(
         "versions": [first, f"{_bare(first)}-*"],
     }
     return PackageChanges(
-        wanted, unwanted, plan.agent.call("prefer", name=driver.vendor.name, **pins)
+        wanted, unwanted, plan.agent.remote(packages.prefer)(name=driver.vendor.name, **pins)
     )
 
 

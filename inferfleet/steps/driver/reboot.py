@@ -5,7 +5,9 @@ from contextlib import suppress
 
 import gevent
 
+from inferfleet.agent.host import kernel
 from inferfleet.errors import Failure
+from inferfleet.probe.host import system
 from inferfleet.steps.console import progress
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.rpc.connection import ConnectionLost
@@ -18,16 +20,16 @@ PAUSE = 2
 
 def reboot(plan: HostPlan) -> None:
     """Only a new boot id shows that it happened: sshd answers until the last moment."""
-    before, deadline = plan.agent.call("boot_id"), time.monotonic() + PATIENCE
+    before, deadline = plan.agent.remote(system.boot_id)(), time.monotonic() + PATIENCE
     plan.host.log("rebooting")
-    plan.agent.call("reboot")
+    plan.agent.remote(kernel.reboot)()
     with progress(f"[{plan.host.name}] rebooting"), plan.timed("reboot"):
         while time.monotonic() < deadline:
             plan.agent.close()
             gevent.sleep(PAUSE)
             reconnect(plan.host)
             with suppress(ConnectionLost):
-                if plan.agent.call("boot_id") != before:
-                    plan.agent.call("await_boot")
+                if plan.agent.remote(system.boot_id)() != before:
+                    plan.agent.remote(kernel.await_boot)()
                     return
     raise Failure(f"it is not back {PATIENCE // 60} minutes after the reboot. See its console.")

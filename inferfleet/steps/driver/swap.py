@@ -6,6 +6,7 @@ from functools import partial
 
 import gevent
 
+from inferfleet.agent.host import kernel
 from inferfleet.errors import Failure
 from inferfleet.fleet import LOCAL
 from inferfleet.fleet.versions import agree
@@ -22,7 +23,7 @@ from inferfleet.steps.rpc.connection import ConnectionLost
 def swap(plan: HostPlan, driver: Driver, order: PackageChanges) -> None:
     recipe, may_reboot = driver.recipe, driver.accelerator.reboot and plan.host.name != LOCAL
     modules = [*recipe.unload, *recipe.blacklist]
-    stuck = plan.agent.call("unload", services=driver.vendor.holders, modules=modules)
+    stuck = plan.agent.remote(kernel.unload)(services=driver.vendor.holders, modules=modules)
     if stuck and not may_reboot:
         raise Failure(
             f"the old module is in use ({stuck}). No package of the driver was changed. "
@@ -53,9 +54,9 @@ def settle(plan: HostPlan, driver: Driver) -> None:
     added, driver = driver.missing_tools, look_again(plan, driver)
     _configure(plan, driver, added)
     hold = partial(packages.hold, plan, driver)
-    load = partial(plan.agent.call, "load", modules=driver.recipe.load, services=[])
+    load = partial(plan.agent.remote(kernel.load), modules=driver.recipe.load, services=[])
     starts = (
-        partial(plan.agent.call, "load", modules=[], services=[name])
+        partial(plan.agent.remote(kernel.load), modules=[], services=[name])
         for name in driver.recipe.services
     )
     for step in (hold, load, *starts):
@@ -65,7 +66,7 @@ def settle(plan: HostPlan, driver: Driver) -> None:
             # The driver works, so these need not keep a fleet from serving.
             if isinstance(failure, ConnectionLost) or not plan.run.serves:
                 raise
-            plan.run.warn([f"{plan.host.print_prefix}Driver {driver.wanted}: {failure}"])
+            plan.warn(f"Driver {driver.wanted}: {failure}")
     if look_again(plan, driver).lacks_fabric:
         raise Failure("the fabric manager does not start. See its journal.")
 
@@ -80,8 +81,7 @@ def look_again(plan: HostPlan, driver: Driver) -> Driver:
 def _configure(plan: HostPlan, driver: Driver, added: list[str]) -> None:
     """`added` are the tools that have just been installed."""
     recipe = driver.recipe
-    docker_is_stale = plan.agent.call(
-        "configure",
+    docker_is_stale = plan.agent.remote(kernel.configure)(
         files=driver.files,
         huge_pages=driver.huge_pages,
         docker_runtime=recipe.docker_runtime,
@@ -89,12 +89,12 @@ def _configure(plan: HostPlan, driver: Driver, added: list[str]) -> None:
     )
     if docker_is_stale:
         cause = "Docker finds the cards only after a restart, which would stop its containers"
-        plan.run.warn([f"{plan.host.print_prefix}{cause}. Run there: systemctl restart docker"])
+        plan.warn(f"{cause}. Run there: systemctl restart docker")
 
 
 def _load(plan: HostPlan, driver: Driver) -> None:
     """It is believed only when the module is the wanted one, and shows every card."""
-    plan.agent.call("load", modules=driver.recipe.load, services=driver.recipe.services)
+    plan.agent.remote(kernel.load)(modules=driver.recipe.load, services=driver.recipe.services)
     deadline = time.monotonic() + driver.vendor.start_seconds
     with progress(f"[{plan.host.name}] waiting for the cards") as report:
         while True:

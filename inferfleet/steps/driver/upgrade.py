@@ -90,15 +90,13 @@ def prepare_return(plan: HostPlan, version: str | None) -> Callable[[], None] | 
 
 def _as_found(plan: HostPlan) -> Driver | None:
     """Without the lock file, which may be stale when a rollback is wanted."""
-    return driver_of(plan, plan.run.file.fleet.groups[plan.group].accelerator)
+    return driver_of(plan, plan.accelerator)
 
 
 def _installing(driver: Driver) -> str:
     was = f" in place of {driver.loaded}" if driver.loaded else ""
-    return (
-        f"install driver {driver.wanted}{was}"
-        + ", and reboot if need be" * driver.accelerator.reboot
-    )
+    reboot = ", and reboot if need be" if driver.accelerator.reboot else ""
+    return f"install driver {driver.wanted}{was}{reboot}"
 
 
 def _settling(plan: HostPlan, driver: Driver | None) -> list[Change]:
@@ -115,20 +113,15 @@ def _driver(plan: HostPlan) -> Driver:
 
 
 def _download(plan: HostPlan) -> PackageChanges:
-    work = partial(packages.download, plan, _driver(plan))
-    return plan.run.once(("driver", plan.host.name), work)
+    return plan.run.call_once(packages.download, plan, _driver(plan), key=plan)
 
 
 def _prepare_swap(plan: HostPlan) -> None:
     _download(plan)
     old = _driver(plan)
-    if not (old.runs_its_packages and packages.is_offered(plan, _driver_revert(old))):
+    if not (old.runs_its_packages and packages.is_offered(plan, old.asking(driver=old.running))):
         cause = f"The repository cannot put driver {old.loaded} back"
-        plan.run.warn([f"{plan.host.print_prefix}{cause}, so a failed swap would stop serving."])
-
-
-def _driver_revert(old: Driver) -> Driver:
-    return old.asking(driver=old.running)
+        plan.warn(f"{cause}, so a failed swap would stop serving.")
 
 
 def _install(plan: HostPlan) -> None:

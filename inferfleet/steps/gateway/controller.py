@@ -1,13 +1,16 @@
-"""A service's gateway, as a rollout works it: set up, drained host by host, and settled."""
+"""A service's gateway, during a rollout: set up, drained host by host, and settled."""
 
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import gevent
 from gevent.lock import RLock
 
+from inferfleet.agent.service import lifecycle
+from inferfleet.agent.service.gateways import set_gateway
 from inferfleet.errors import Failure
 from inferfleet.plan.gateway.routing import (
     NO_KEY,
@@ -19,9 +22,11 @@ from inferfleet.plan.gateway.routing import (
 )
 from inferfleet.plan.host.survey import ObservedGateway, ObservedService
 from inferfleet.probe.layout import GatewayFolder, digest_of
+from inferfleet.probe.service import gateways
 from inferfleet.steps.console import progress
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.rpc.connection import ConnectionLost
+from inferfleet.steps.rpc.typed import P, R, ServiceHandler, stub
 
 POLL_SECONDS = 0.2
 
@@ -56,7 +61,7 @@ class GatewayController:
     routing: Routing = field(init=False)
     # The addresses that this run has told each host to admit.
     _admitted: dict[str, list[str]] = field(default_factory=dict)
-    _turn: RLock = field(default_factory=RLock)
+    _changing: RLock = field(default_factory=RLock)
 
     def __post_init__(self) -> None:
         self.routing = self._opening()
@@ -87,13 +92,13 @@ class GatewayController:
 
     def open(self) -> None:
         """Get it running, with every host that is fit to serve, and let a new key in."""
-        # A gateway that is being replaced must still get through, until this one has proved itself.
+        # A gateway that is being replaced must still get through, until the rollout has succeeded.
         for plan in self._hosts:
             self._let_through(plan, plan.seen.service(self.name).gateway_addresses)
         known, routing = self.seen.record.members if self.seen.record else {}, self._opening()
-        for host, member in routing.members.items():
-            if member.admitted and member != known.get(host):
-                self._require_reach(member)
+        for host, backend in routing.members.items():
+            if backend.admitted and backend != known.get(host):
+                self._require_reach(backend)
         self._change(lambda _: routing)
 
     def drain(self, host: str, timeout: float) -> int:
@@ -104,22 +109,25 @@ class GatewayController:
             self._change(lambda routing: routing.draining(host))
         deadline, server = time.monotonic() + timeout, server_prefix(host)
         with progress(f"[{host}] {self.name}: draining") as report:
-            while (left := self._call("streams", server=server)) and time.monotonic() < deadline:
+            while (
+                left := self._remote(gateways.streams)(server=server)
+            ) and time.monotonic() < deadline:
                 report(f"{left} requests left")
                 gevent.sleep(POLL_SECONDS)
         return int(left)
 
     def enable(self, host: str, seen: ObservedService) -> None:
         """Send requests to what the host runs now, if that is made to stand behind a gateway."""
-        member = self._member(host, seen)
-        if member:
-            self._require_reach(member)
-        self._change(lambda routing: routing.with_member(host, member))
+        backend = self._backend(host, seen)
+        if backend:
+            self._require_reach(backend)
+        self._change(lambda routing: routing.with_member(host, backend))
 
     def settle(self, has_succeeded: bool) -> None:
         self._change(lambda routing: self._settled(routing, has_succeeded))
-        for plan in self._hosts if has_succeeded and self.wanted else ():
-            self._let_through(plan, [])
+        if has_succeeded and self.wanted:
+            for plan in self._hosts:
+                self._let_through(plan, [])
 
     @property
     def _folder(self) -> GatewayFolder:
@@ -140,13 +148,13 @@ class GatewayController:
                 front=routing.front if is_usable else wanted.front,
                 keys=list(dict.fromkeys([*routing.keys, wanted.digest])),
             )
-        assert routing, "only serve has a door for a gateway that is not set up"
+        assert routing, "only serve acts on a gateway that is not set up"
         for plan in self._hosts:
             host, seen = plan.host.name, plan.seen.service(self.name)
             if seen.proof and seen.answers:
-                member = self._member(host, seen)
+                backend = self._backend(host, seen)
                 routing = routing.with_member(
-                    host, member if member and self._knows(member) else None
+                    host, backend if backend and self._knows(backend) else None
                 )
             elif seen.before:
                 routing = routing.draining(host)
@@ -164,7 +172,7 @@ class GatewayController:
         absent = [host for host in run.hosts if host not in run.plans]
         return routing.without_old_keys(absent, self.wanted.digest)
 
-    def _member(self, host: str, seen: ObservedService) -> Backend | None:
+    def _backend(self, host: str, seen: ObservedService) -> Backend | None:
         manifest = seen.manifest
         if not manifest.get("gateway"):
             return None
@@ -176,8 +184,8 @@ class GatewayController:
             tls=manifest.get("tls", False),
         )
 
-    def _knows(self, member: Backend) -> bool:
-        return member.key in (NO_KEY, *self.seen.keys, self.wanted and self.wanted.digest)
+    def _knows(self, backend: Backend) -> bool:
+        return backend.key in (NO_KEY, *self.seen.keys, self.wanted and self.wanted.digest)
 
     def _is_whole(self, routing: Routing) -> bool:
         seen, files = self.seen, self._files(routing)
@@ -196,21 +204,22 @@ class GatewayController:
         addresses = list(dict.fromkeys([*others, self.routes[host].source]))
         if addresses != self._admitted.get(host, plan.seen.service(self.name).gateway_addresses):
             plan.agent.lock()
-            plan.agent.call("admit_gateway", name=self.name, addresses=addresses)
+            plan.agent.remote(lifecycle.admit_gateway)(name=self.name, addresses=addresses)
             self._admitted[host] = addresses
 
-    def _require_reach(self, member: Backend) -> None:
-        self._call("require_reach", member=member.model_dump(), key=self.wanted and self.wanted.key)
+    def _require_reach(self, backend: Backend) -> None:
+        self._remote(gateways.require_reach)(
+            member=backend.model_dump(), key=self.wanted.key if self.wanted else None
+        )
 
     def _change(self, edit: Callable[[Routing], Routing]) -> None:
-        with self._turn:
+        with self._changing:
             routing, wanted = edit(self.routing), self.wanted
-            self._call(
-                "set_gateway",
+            self._remote(set_gateway)(
                 record=routing.model_dump(),
                 **self._files(routing),
                 open_servers=routing.open_servers,
-                key=wanted and wanted.key,
+                key=wanted.key if wanted else None,
                 pem=wanted.pem if wanted and routing.front == wanted.front else None,
             )
             self.routing = routing
@@ -223,9 +232,12 @@ class GatewayController:
             "layout_id": routing.layout_id(folder, templates),
         }
 
-    def _call(self, verb: str, **arguments: Any) -> Any:
+    def _remote(self, handler: ServiceHandler[P, R]) -> Callable[P, R]:
+        return partial(stub(handler, self._call), self.name)
+
+    def _call(self, request: str, **arguments: Any) -> Any:
         try:
-            return self.plan.agent.call(verb, name=self.name, **arguments)
+            return self.plan.agent.call(request, **arguments)
         except ConnectionLost as lost:
-            # Or it would pass for the loss of the host whose turn it is.
+            # Or it would pass for the loss of the host that is being updated.
             raise Failure(f"its gateway on {self.plan.host.name} is out of reach: {lost}") from None

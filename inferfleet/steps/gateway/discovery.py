@@ -1,4 +1,4 @@
-"""Finds each service's gateway and the way from it to the hosts, before anything is changed."""
+"""Finds each service's gateway and the route from it to the hosts, before anything is changed."""
 
 import ipaddress
 from collections.abc import Iterator
@@ -11,6 +11,7 @@ from inferfleet.plan.gateway import haproxy
 from inferfleet.plan.gateway.routing import Listener
 from inferfleet.plan.host.ownership import describe
 from inferfleet.plan.ids import content_id
+from inferfleet.probe.service import gateways as host_gateways
 from inferfleet.probe.service.endpoint import in_use
 from inferfleet.steps.context.run import HostPlan, PreflightError, Run
 from inferfleet.steps.context.survey import survey_outsider
@@ -20,7 +21,7 @@ from inferfleet.steps.ssh import address_of
 
 def gateways(run: Run) -> dict[str, GatewayController]:
     """By service, for the gateways that this run's hosts stand behind or hold."""
-    return run.once("doors", lambda: dict(_controllers(run)))
+    return run.call_once(lambda: dict(_controllers(run)))
 
 
 def gateway_of(run: Run, name: str, follows_file: bool) -> GatewayController | None:
@@ -47,7 +48,7 @@ def gateway_problems(run: Run) -> Iterator[tuple[str, Problem]]:
         try:
             _planned_gateway(run, name)
         except Failure as failure:
-            assert service.gateway, "a service without a gateway has no door to fail"
+            assert service.gateway, "only a gateway can fail here"
             own = [host for host, plan in run.plans.items() if name in plan.services]
             host = service.gateway.host if service.gateway.host in run.plans else own[0]
             yield host, Problem.of("gateway", str(failure))
@@ -60,7 +61,7 @@ def dropped_gateways(plan: HostPlan) -> list[str]:
 
 
 def _planned_gateway(run: Run, name: str) -> GatewayController | None:
-    return run.once(("door", name), lambda: gateway_of(run, name, follows_file=True))
+    return run.call_once(lambda: gateway_of(run, name, follows_file=True), key=name)
 
 
 def _controllers(run: Run) -> Iterator[tuple[str, GatewayController]]:
@@ -73,7 +74,8 @@ def _controllers(run: Run) -> Iterator[tuple[str, GatewayController]]:
                 raise PreflightError(str(failure)) from None
             run.warn([f"{failure} Going on without draining."])
         else:
-            yield from [(name, gateway)] if gateway else []
+            if gateway:
+                yield name, gateway
 
 
 def _host_of(run: Run, gateway: Gateway) -> HostPlan:
@@ -100,7 +102,7 @@ def _wanted(plan: HostPlan, name: str, gateway: Gateway) -> Wanted:
 def _check_host(plan: HostPlan, name: str, gateway: Gateway) -> None:
     host, seen, port = plan.host.name, plan.seen, gateway.front_port
     if seen.supervisor != "systemd":
-        message = f"HAProxy takes root and systemd on {host}. Log in with sudo, or name another."
+        message = f"HAProxy requires root and systemd on {host}. Log in with sudo, or name another."
         raise SettingError(message, "gateway")
     haproxy.require_release(host, seen.system)
     if "haproxy" not in seen.system.programs and not (
@@ -122,10 +124,10 @@ def _check_host(plan: HostPlan, name: str, gateway: Gateway) -> None:
 def _routes(plan: HostPlan, gateway: Gateway, bind: str, hosts: list[HostPlan]) -> dict[str, Route]:
     family = ipaddress.ip_address(bind).version
     names = plan.run.each(lambda host: _name_of(host, gateway, family), hosts)
-    found = plan.agent.call("routes", names=names, family=family)
+    found = plan.agent.remote(host_gateways.routes)(names=names, family=family)
     routes = {}
     for host, name in zip(hosts, names, strict=True):
-        route = found[name] and Route(*found[name])
+        route = Route(*addresses) if (addresses := found[name]) else None
         if not route or (ipaddress.ip_address(route.address).is_loopback and host is not plan):
             message = f"{gateway.host} has no IPv{family} route to {name}. "
             raise SettingError(f"{message}Name the network that joins them.", "gateway", "network")
@@ -138,7 +140,9 @@ def _name_of(host: HostPlan, gateway: Gateway, family: int) -> str:
     if not gateway.network:
         return "localhost" if host.host.name == LOCAL else address_of(host.host.name)
     network = ipaddress.ip_network(gateway.network)
-    (route,) = host.agent.call("routes", names=[str(network[1])], family=family).values()
+    (route,) = host.agent.remote(host_gateways.routes)(
+        names=[str(network[1])], family=family
+    ).values()
     if not route or ipaddress.ip_address(route[1]) not in network:
         message = f"{host.host.name} has no IPv{family} address in it. Name another."
         raise SettingError(message, "gateway", "network")

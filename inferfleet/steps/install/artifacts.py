@@ -1,4 +1,4 @@
-"""Makes a parcel of each thing that a host's stores can hold."""
+"""Makes an artifact of each thing that a host's stores can hold."""
 
 import platform
 import sys
@@ -11,7 +11,7 @@ from urllib.parse import quote
 
 import uv
 
-from inferfleet.agent.storage.store import site_of
+from inferfleet.agent.storage.store import entries_of, site_of
 from inferfleet.artifacts.local import digest_of
 from inferfleet.errors import Failure
 from inferfleet.fleet import FleetFile, Service
@@ -56,7 +56,7 @@ def conda_artifact(
             "runtimes", item, entries, lambda names: {n: Path(folder, n) for n in names}
         )
 
-    return plan.run.once(tuple(request.values()), build)
+    return plan.run.call_once(build, key=tuple(request.values()))
 
 
 def wheels_artifact(file: FleetFile, service: Service, item: str, pin: RuntimePin) -> Artifact:
@@ -95,7 +95,7 @@ def model_artifact(run: Run, name: str, model: Model, companion: str | None = No
 def _as_a_host_has_it(run: Run, item: str) -> list[Blob]:
     """So that a host can be added to a fleet that has no way to the hub."""
     for plan in (plan for plan in run.plans.values() if plan.seen.has("models", item)):
-        if entries := plan.agent.call("entries_of", store="models", item=item):
+        if entries := plan.agent.remote(entries_of)(store="models", item=item):
             return [Blob(name=e["name"], size=e["size"], sha256=e["sha256"]) for e in entries]
     return []
 

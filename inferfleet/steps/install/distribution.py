@@ -1,23 +1,27 @@
-"""Gets a parcel to each host by the cheapest way: its own download, another host, the controller.
+"""Gets an artifact to each host from the cheapest source: the internet, a peer, the controller.
 
-The controller sends one copy. Each host that has the parcel then serves one other at a time, so
-the number of copies doubles with each round. A source that is kept busy takes on a second host.
+The controller sends one copy. Each host that has the artifact then serves one other at a time,
+so the number of copies doubles with each round. A source that is kept busy takes on a second host.
 """
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from typing import Concatenate
 
 from gevent.event import Event
 
+from inferfleet.agent.storage import peers, store
+from inferfleet.agent.storage.store import download
 from inferfleet.errors import Failure
 from inferfleet.fleet import LOCAL
 from inferfleet.plan.software.wheels import is_built
+from inferfleet.probe.layout import Layout
 from inferfleet.steps.console import progress
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.install.transfer import Artifact, upload
 from inferfleet.steps.rpc.connection import ConnectionLost
+from inferfleet.steps.rpc.typed import P
 from inferfleet.steps.ssh import address_of
 
 # After so many hosts have failed to serve it, a host turns to the controller.
@@ -32,13 +36,14 @@ def deliver(plan: HostPlan, service: str, artifact: Artifact) -> None:
     """`service` is the one that needs it, by which pruning knows whose it is."""
     # The URL of a wheel that the controller has built gives only its source.
     entries = [one | {"url": None} if is_built(one.get("url")) else one for one in artifact.entries]
-    missing = plan.agent.call("begin", **artifact.where, service=service, entries=entries)
+    missing = plan.agent.remote(store.begin)(**artifact.where, service=service, entries=entries)
     if missing is None:
         return
-    distribute = plan.run.once(("relay", artifact), partial(_Distribution.among, plan, artifact))
+    distribution = plan.run.call_once(_Distribution.among, plan, artifact, key=artifact)
     if any(entry.get("url") for entry in entries if entry["name"] in missing):
-        _try(plan, artifact, "the internet", "download", headers=artifact.headers)
-    distribute.complete(plan)
+        size = _try(plan, artifact, "the internet", download, artifact.headers)
+        plan.received["internet"] += size
+    distribution.complete(plan)
 
 
 @dataclass(eq=False)
@@ -60,7 +65,7 @@ class _Distribution:
 
     def complete(self, plan: HostPlan) -> None:
         refused: set[HostPlan] = set()
-        while plan.agent.call("finish", **self.artifact.where):
+        while plan.agent.remote(store.finish)(**self.artifact.where):
             holder = self._wait_for_source(plan, refused)
             if holder is None:
                 return self._upload(plan)
@@ -85,7 +90,7 @@ class _Distribution:
                 break
             sent = self._uploaded()
             is_impatient = not self.changed.wait(PATIENCE_SECONDS)
-            # Before its first byte, the controller may still be downloading the parcel.
+            # Before its first byte, the controller may still be downloading the artifact.
             speed = (self._uploaded() - sent) / PATIENCE_SECONDS
             crawls = is_impatient and sent > 0 and speed < CRAWL_BYTES_PER_SECOND
         return None
@@ -97,10 +102,12 @@ class _Distribution:
         run, name = plan.run, holder.host.name
         self.sending[holder] += 1
         try:
-            credential = run.once("credential", _new_credential)
-            if port := run.once(("share", name), partial(_share, holder, credential)):
-                source = {"address": address_of(name), "port": port, "credential": credential}
-                _try(plan, self.artifact, name, "pull", **source)
+            credential = run.call_once(_new_credential)
+            if port := run.call_once(_share, holder, credential):
+                size = _try(
+                    plan, self.artifact, name, peers.pull, address_of(name), port, credential
+                )
+                plan.received["hosts"] += size
         finally:
             self.sending[holder] -= 1
             self._wake()
@@ -109,7 +116,7 @@ class _Distribution:
         self.uploads[plan] = plan.received["controller"]
         try:
             upload(plan, self.artifact)
-            plan.agent.call("finish", **self.artifact.where)
+            plan.agent.remote(store.finish)(**self.artifact.where)
             self._enrol(plan)
         finally:
             del self.uploads[plan]
@@ -129,20 +136,28 @@ def _new_credential() -> str:
 
 def _share(holder: HostPlan, credential: str) -> int | None:
     try:
-        return int(holder.agent.call("share", credential=credential))
+        return int(holder.agent.remote(peers.share)(credential=credential))
     except Failure as failure:
         holder.host.log(f"cannot pass files on: {failure}")
         return None
 
 
-def _try(plan: HostPlan, artifact: Artifact, source: str, verb: str, **arguments: Any) -> None:
-    """A source that fails is no fault, as long as there is another."""
+def _try(
+    plan: HostPlan,
+    artifact: Artifact,
+    source: str,
+    get: Callable[Concatenate[Layout, str, str, P], int],
+    *arguments: P.args,
+    **keywords: P.kwargs,
+) -> int:
+    """Returns the bytes received. A source that fails is no fault, as long as there is another."""
     try:
         with progress(f"[{plan.host.name}] {artifact.item}") as report:
-            size = plan.agent.call(verb, report=report, **artifact.where, **arguments)
+            return plan.agent.remote(get, report)(
+                artifact.store, artifact.item, *arguments, **keywords
+            )
     except ConnectionLost:
         raise
     except Failure as failure:
         plan.host.log(f"did not get {artifact.item} from {source}: {failure}")
-    else:
-        plan.received["internet" if verb == "download" else "hosts"] += size
+        return 0

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 
+from inferfleet.agent.storage import store
 from inferfleet.probe.layout import items_of
 from inferfleet.steps.console import progress
 from inferfleet.steps.context.run import HostPlan
@@ -12,7 +13,7 @@ _GATES = ("start", "output", "checks", "requests", "verification")
 
 
 def look_for_damage(plan: HostPlan) -> None:
-    """After the host has been put back, since hashing a large model takes minutes."""
+    """After the host has been reverted, since hashing a large model takes minutes."""
     wanted = {s.name: s.deployment for s in servers(plan)} if plan.run.serves else {}
     suspects = []
     for result in (one for one in map(plan.result, plan.services) if one.gate in _GATES):
@@ -32,5 +33,5 @@ def find_damage(plan: HostPlan, items: Iterable[tuple[str, str]]) -> str | None:
     if not old:
         return None
     with progress(f"[{plan.host.name}] looking for damaged files"):
-        faults = plan.agent.call("verify", items=old)
+        faults = plan.agent.remote(store.verify)(items=old)
     return f"{'; '.join(faults)}. Run serve, which repairs that." if faults else None

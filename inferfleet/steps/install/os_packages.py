@@ -10,6 +10,8 @@ from pyinfra.api.exceptions import NestedOperationError, PyinfraError
 from pyinfra.context import ctx_host
 from pyinfra.operations import apt, dnf, server
 
+from inferfleet.agent.host import packages as host_packages
+from inferfleet.agent.host.packages import finish_installing
 from inferfleet.errors import Failure
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.ssh.sudo import root_arguments
@@ -28,7 +30,7 @@ _DNF = ("--disableplugin=versionlock", "--allowerasing", "--setopt=install_weak_
 def refresh(plan: HostPlan) -> None:
     """dnf does this by itself."""
     if plan.seen.system.manager == "apt":
-        plan.agent.call("finish_installing")
+        plan.agent.remote(finish_installing)()
         _perform(plan, apt.update, "Update apt's lists")
 
 
@@ -36,7 +38,11 @@ def offered(
     plan: HostPlan, names: Iterable[str], repository: str | None = None
 ) -> dict[str, list[str]]:
     manager = plan.seen.system.manager
-    return dict(plan.agent.call("offered", manager=manager, names=[*names], repository=repository))
+    return dict(
+        plan.agent.remote(host_packages.offered)(
+            manager=manager, names=[*names], repository=repository
+        )
+    )
 
 
 def install(
@@ -50,12 +56,13 @@ def install(
     if not packages:
         return
     if plan.seen.system.manager == "apt":
-        options = [*_APT, *["--download-only"] * download_only]
+        options = [*_APT, "--download-only"] if download_only else [*_APT]
         options += ["-o", f"Dir::Etc::Preferences={preferences}"] if preferences else []
         arguments = {"allow_downgrades": True, "no_recommends": True}
         operation, joint = apt.packages, "="
     else:
-        options, arguments = [*_DNF, *["--downloadonly"] * download_only], {}
+        options = [*_DNF, "--downloadonly"] if download_only else [*_DNF]
+        arguments = {}
         operation, joint = dnf.packages, "-"  # type: ignore[assignment]
     names = [f"{name}{joint}{version}" if version else name for name, version in packages.items()]
     _perform(

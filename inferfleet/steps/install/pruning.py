@@ -2,6 +2,7 @@
 
 from pyinfra.api.operation import OperationMeta
 
+from inferfleet.agent.storage import pruning
 from inferfleet.errors import Failure
 from inferfleet.steps.context.operations import add_operation, announce
 from inferfleet.steps.context.run import HostPlan
@@ -14,19 +15,20 @@ def prune(plan: HostPlan) -> OperationMeta:
     will_switch = any(server.deployment.start_reason for server in servers(plan))
     has_old = any(server.deployment.seen.current for server in servers(plan))
     is_due = bool(plan.seen.leftovers) or (will_switch and has_old)
-    announce(plan, ["delete what neither the new release nor the one before needs"] * is_due)
-    return add_operation(plan, "Prune", lambda: [lambda: _prune(plan)] * is_due)
+    if is_due:
+        announce(plan, ["delete what neither the new release nor the one before needs"])
+    return add_operation(plan, "Prune", lambda: [lambda: _prune(plan)] if is_due else [])
 
 
 def _prune(plan: HostPlan) -> None:
     plan.agent.lock()
     try:
         with plan.timed("prune"):
-            deleted = plan.agent.call("prune", names=list(plan.services))
+            deleted = plan.agent.remote(pruning.prune)(names=list(plan.services))
     except ConnectionLost:
         raise
     except Failure as failure:
-        plan.run.warn([f"{plan.host.print_prefix}Could not delete old releases: {failure}"])
+        plan.warn(f"Could not delete old releases: {failure}")
         return
     if named := [item for item in deleted if "/proofs/" not in item]:
         plan.host.log(f"deleted {', '.join(named)}")

@@ -4,6 +4,11 @@ from functools import partial
 
 from pyinfra.api.operation import OperationMeta
 
+from inferfleet.agent.host import needrestart
+from inferfleet.agent.process import systemd
+from inferfleet.agent.storage import images
+from inferfleet.agent.storage import runtimes as host_runtimes
+from inferfleet.agent.storage.runtimes import build_runtime
 from inferfleet.errors import Failure, SettingError
 from inferfleet.plan.release.confinement import confinement_problems, strays
 from inferfleet.plan.software.locks import target_of
@@ -108,8 +113,8 @@ def try_runtime(server: Server) -> None:
     release, script = server.deployment.release.id, spec.trial(plan.seen.layout)
     try:
         with progress(f"[{plan.host.name}] {server.name}: importing"):
-            output = plan.agent.call(
-                "try_runtime", name=server.name, release=release, script=script
+            output = plan.agent.remote(host_runtimes.try_runtime)(
+                name=server.name, release=release, script=script
             )
     except ConnectionLost:
         raise
@@ -132,15 +137,17 @@ def _warn_of_loose_cards(plan: HostPlan) -> None:
 
 def _beside_units(plan: HostPlan) -> list[Change]:
     """These restart nothing. A start writes its own drop-in."""
-    system, call, changes = plan.seen.system, plan.agent.call, []
+    system, changes = plan.seen.system, []
     if system.is_open_to_needrestart and (servers(plan) or plan.gateways):
         what = "keep needrestart from restarting engines and gateways"
-        changes.append(Change(what, partial(call, "ward_off_needrestart")))
+        changes.append(Change(what, plan.agent.remote(needrestart.ward_off_needrestart)))
     for server in servers(plan):
         stays = not (server.deployment.start_reason or strays(plan.seen, server.name))
         if stays and server.name in system.outdated_drop_ins:
             what = f"prepare the cards of {server.name} at each start, without a restart now"
-            changes.append(Change(what, partial(call, "put_card_files", name=server.name)))
+            changes.append(
+                Change(what, partial(plan.agent.remote(systemd.put_card_files), name=server.name))
+            )
     return changes
 
 
@@ -159,15 +166,16 @@ def _add_package(plan: HostPlan, name: str) -> None:
 
 
 def _install_supervisord(plan: HostPlan) -> None:
-    deliver(plan, "", plan.run.once("supervisord", artifacts.supervisord_artifact))
+    deliver(plan, "", plan.run.call_once(artifacts.supervisord_artifact))
 
 
 def _fetch_model(server: Server, item: str) -> None:
     run, spec = server.plan.run, server.deployment.spec
     companion = spec.companion_called(item)
     model = spec.companions[companion] if companion else spec.model
-    make = partial(artifacts.model_artifact, run, server.service_name, model, companion)
-    artifact = run.once(("fetch", item), make)
+    artifact = run.call_once(
+        artifacts.model_artifact, run, server.service_name, model, companion, key=item
+    )
     deliver(server.plan, server.name, artifact)
 
 
@@ -180,14 +188,12 @@ def _build(server: Server, item: str) -> None:
         deliver(plan, server.name, artifacts.conda_artifact(plan, service, item, wanted, pin))
         return
     target = target_of(plan.seen.machine)
-    deliver(plan, "", run.once(("uv", target.arch), partial(artifacts.uv_artifact, target)))
-    wheels = partial(artifacts.wheels_artifact, run.file, service, item, pin)
-    deliver(plan, server.name, run.once(("wheels", item), wheels))
+    deliver(plan, "", run.call_once(artifacts.uv_artifact, target, key=target.arch))
+    wheels = run.call_once(artifacts.wheels_artifact, run.file, service, item, pin, key=item)
+    deliver(plan, server.name, wheels)
     rounds = [[wheel.name for wheel in pin.dependencies], *([wheel.name] for wheel in pin.wheels)]
     with progress(f"[{plan.host.name}] {item}") as report:
-        plan.agent.call(
-            "build_runtime",
-            report=report,
+        plan.agent.remote(build_runtime, report)(
             item=item,
             service=server.name,
             uv=artifacts.UV,
@@ -202,18 +208,22 @@ def _get_image(server: Server, item: str) -> None:
     plan, image = server.plan, server.service.runtime.image
     pin = server.deployment.spec.environment.pin
     if not (image and pin and pin.image):
-        plan.agent.call("pull_image", item=item, source=str(image), site=None)
+        plan.agent.remote(images.pull_image)(item=item, source=str(image), site=None)
         return
     source = f"{image.registry}/{image.name}@{pin.image.digest}"
     site = None if in_bundle(plan.run.file, pin.image.config) else image.site
     size = sum(layer.size for layer in pin.image.layers)
     with progress(f"[{plan.host.name}] {item}"):
-        refusal = plan.agent.call("pull_image", item=item, source=source, site=site, size=size)
+        refusal = plan.agent.remote(images.pull_image)(
+            item=item, source=source, site=site, size=size
+        )
     if refusal is None:
         return
     plan.host.log(f"did not pull {image}: {refusal}")
-    artifact = partial(artifacts.image_artifact, plan.run.file, item, pin.image)
-    deliver(plan, server.name, plan.run.once(("image", item), artifact))
+    artifact = plan.run.call_once(
+        artifacts.image_artifact, plan.run.file, item, pin.image, key=item
+    )
+    deliver(plan, server.name, artifact)
     layers = [layer.name for layer in pin.image.layers]
     with progress(f"[{plan.host.name}] {item}: loading"):
-        plan.agent.call("load_image", item=item, config=pin.image.config.name, layers=layers)
+        plan.agent.remote(images.load_image)(item=item, config=pin.image.config.name, layers=layers)

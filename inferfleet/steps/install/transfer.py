@@ -2,17 +2,22 @@
 
 import io
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
+from inferfleet.agent.rpc import wire
+from inferfleet.agent.storage.releases import put_release
+from inferfleet.agent.storage.store import finish, put
 from inferfleet.artifacts.local import digest_of
 from inferfleet.errors import Failure
 from inferfleet.plan.ids import sha256
 from inferfleet.plan.release.spec import File, Release
+from inferfleet.probe.errors import HashMismatch
 from inferfleet.steps.console import Report, progress
 from inferfleet.steps.context.run import HostPlan
-from inferfleet.steps.rpc.connection import Connection, ConnectionLost, Payload
+from inferfleet.steps.rpc.connection import Connection, ConnectionLost, Payload, sending
 
 BLOCK = 1 << 18
 # A host's refusal is heard only at the end of a request, so none is longer than it must be.
@@ -21,6 +26,11 @@ REQUEST_BYTES = 1 << 28
 Content = bytes | Path
 # As agent/host/files.py describes it, or {"name", "link"}.
 Entry = dict[str, Any]
+
+
+class _Place(TypedDict):
+    store: str
+    item: str
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,7 +46,7 @@ class Artifact:
     headers: Mapping[str, Mapping[str, str]] = field(default_factory=dict, repr=False)
 
     @property
-    def where(self) -> dict[str, Any]:
+    def where(self) -> _Place:
         return {"store": self.store, "item": self.item}
 
 
@@ -46,21 +56,24 @@ def describe(name: str, content: Content, executable: bool = False) -> Entry:
 
 
 def upload(plan: HostPlan, artifact: Artifact) -> None:
-    """Send what the host's draft lacks. A link that drops is made again, and the rest sent."""
+    """Send what the host lacks. After a lost connection, the transfer resumes."""
     sizes = {entry["name"]: entry.get("size", 0) for entry in artifact.entries}
-    contents = artifact.locate(list(plan.agent.call("finish", **artifact.where)))
+    contents = artifact.locate(list(plan.agent.remote(finish)(**artifact.where)))
 
     def send_the_rest(connection: Connection) -> None:
-        missing = connection.call("finish", artifact.where)
+        missing = connection.remote(finish)(**artifact.where)
         tally = _Tally(plan, report, sum(sizes[name] - start for name, start in missing.items()))
         for files in _batches(missing, sizes):
             pieces = [(contents[name], start, sizes[name]) for name, start in files.items()]
             try:
-                connection.call("put", artifact.where | {"files": files}, _payload(pieces, tally))
-            except ConnectionLost:
-                raise
-            except Failure as failure:
-                raise Failure(f"{failure}{_blame(str(failure), files, contents)}") from None
+                payload = sending(_payload(pieces, tally))
+                connection.remote(put)(**artifact.where, files=files, payload=payload)
+            except HashMismatch as failure:
+                source = contents[failure.file]
+                advice = f"It came from {source!s}. Replace or delete that, and run again."
+                if files[failure.file]:
+                    advice = "The part that the host had was damaged, and is deleted. Run again."
+                raise Failure(f"{failure} {advice}") from None
 
     with progress(f"[{plan.host.name}] {artifact.item}") as report:
         try:
@@ -72,20 +85,23 @@ def upload(plan: HostPlan, artifact: Artifact) -> None:
 
 
 def send_release(plan: HostPlan, name: str, release: Release) -> None:
-    send_files(plan, "put_release", release.id, release.files, name=name, release=release.id)
+    with sending_files(plan, release.id, release.files) as (entries, payload):
+        plan.agent.remote(put_release)(name, release.id, entries, payload)
 
 
-def send_files(
-    plan: HostPlan, verb: str, title: str, files: Mapping[str, File], **arguments: Any
-) -> None:
+@contextmanager
+def sending_files(
+    plan: HostPlan, title: str, files: Mapping[str, File]
+) -> Iterator[tuple[list[Entry], wire.Payload]]:
+    """The arguments by which a handler receives files."""
     entries = [
         {"name": path, "size": _size(f.content), "sha256": f.digest, "executable": f.executable}
         for path, f in files.items()
     ]
     pieces = [(file.content, 0, _size(file.content)) for file in files.values()]
     with progress(f"[{plan.host.name}] {title}") as report:
-        payload = _payload(pieces, _Tally(plan, report, sum(size for _, _, size in pieces)))
-        plan.agent.call(verb, payload, entries=entries, **arguments)
+        tally = _Tally(plan, report, sum(size for _, _, size in pieces))
+        yield entries, sending(_payload(pieces, tally))
 
 
 def _size(content: Content) -> int:
@@ -103,15 +119,6 @@ def _batches(missing: Mapping[str, int], sizes: Mapping[str, int]) -> Iterator[d
             batch, size = {}, 0
     if batch:
         yield batch
-
-
-def _blame(failure: str, files: Mapping[str, int], contents: Mapping[str, Content]) -> str:
-    name = next((name for name in files if failure.startswith(f"{name} fails its hash")), None)
-    if name is None:
-        return ""
-    if files[name]:
-        return " The part that the host had was damaged, and is deleted. Run again."
-    return f" It came from {contents[name]!s}. Replace or delete that, and run again."
 
 
 @dataclass

@@ -4,11 +4,13 @@ import statistics
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from inferfleet.agent.service import lifecycle
 from inferfleet.errors import Failure
 from inferfleet.fleet import Service
 from inferfleet.plan.host.survey import Checkpoint
 from inferfleet.plan.ids import content_id
 from inferfleet.plan.rollout.speed import Baseline, Summary, clean, reply_tokens
+from inferfleet.probe.jobs import tasks
 from inferfleet.probe.llm.client import Dialect
 from inferfleet.probe.quality.flaws import Reading, pooled
 from inferfleet.probe.stats.summary import throughput
@@ -67,14 +69,14 @@ def measure_baseline(control: ServiceControl, before: Checkpoint, for_speed: boo
     if not proof:
         return
     dialect = {**proof["dialect"], "extra": service.request}
-    request: dict[str, Any] = {"dialect": dialect, "load": service.load}
+    jobs = control.jobs(before)
     try:
         with control.plan.timed("baseline"):
-            loads = [control.probe("warm_up", "warming up the old release", before, **request)]
+            warm_up = jobs.remote(tasks.warm_up, "warming up the old release")
+            loads = [warm_up(dialect, service.load)]
             if for_speed:
-                request |= {"words": loads[0]["prompt_words"], "proof": None}
-                doing = "measuring the old release"
-                loads.append(control.probe("benchmark", doing, before, **request))
+                measure = jobs.remote(tasks.benchmark, "measuring the old release")
+                loads.append(measure(dialect, service.load, None, loads[0]["prompt_words"]))
     except ConnectionLost:
         raise
     except Failure as failure:
@@ -87,7 +89,7 @@ def measure_baseline(control: ServiceControl, before: Checkpoint, for_speed: boo
     if baseline := as_baseline(service, loads[1:]):
         proof["baseline"] = baseline
         control.log(f"release {before.release} does {baseline['throughput']:,.1f} tokens/s now")
-    control.call("store_proof", proof=proof)
+    control.remote(lifecycle.store_proof)(proof=proof)
 
 
 def find_routes(control: ServiceControl, before: Checkpoint) -> None:
@@ -95,16 +97,16 @@ def find_routes(control: ServiceControl, before: Checkpoint) -> None:
     if not (proof := before.proof) or "routes" in proof:
         return
     routes = routes_to_try(before.manifest["engine"], proof["dialect"])
-    request = {"dialect": proof["dialect"], "routes": routes, "required": []}
+    try_routes = control.jobs(before).remote(tasks.try_routes, "asking the old release")
     try:
-        errors = control.probe("try_routes", "asking the old release", before, **request)
+        errors = try_routes(proof["dialect"], routes, required=[])
     except ConnectionLost:
         raise
     except Failure as failure:
         control.log(f"cannot ask release {before.release}: {failure}")
         return
     proof["routes"] = answered(errors)
-    control.call("store_proof", proof=proof)
+    control.remote(lifecycle.store_proof)(proof=proof)
 
 
 def _workload_id(service: Service) -> str:

@@ -1,4 +1,4 @@
-"""The steps that prove a release, for `roll_out(plan, prove=[...])`."""
+"""The standard gates, for `roll_out(plan, prove=[...])`."""
 
 from typing import Any
 
@@ -12,6 +12,7 @@ from inferfleet.plan.rollout.speed import (
     unmeasured_limits,
 )
 from inferfleet.plan.workloads.benches import runner_settings
+from inferfleet.probe.jobs import tasks
 from inferfleet.probe.masking import mask
 from inferfleet.probe.quality.flaws import Reading, pooled
 from inferfleet.probe.quality.scoring import complaint, quoted
@@ -63,7 +64,7 @@ def _check(server: Server, check: Check, when: str) -> None:
     asked = check.model_dump(exclude_none=True)
     if check.contains and "max_tokens" not in check.model_fields_set:
         asked["may_think"] = True
-    verdicts = server.probe("examine", "asking", dialect=server.proof["dialect"], check=asked)
+    verdicts = server.jobs.remote(tasks.examine, "asking")(server.proof["dialect"], asked)
     shown = [mask(text, server.deployment.secrets.values()) for text, *_ in verdicts]
     server.proof["answers"].append({**asked, "answers": shown})
     for replica, (_, passes, cause) in enumerate(verdicts):
@@ -74,7 +75,9 @@ def _check(server: Server, check: Check, when: str) -> None:
 def warm_up(server: Server) -> None:
     """Send the workload's shapes until latency settles, so that no real request is the first."""
     with gate("requests"):
-        summary = server.probe("warm_up", "warming up", **_load(server))
+        summary = server.jobs.remote(tasks.warm_up, "warming up")(
+            server.proof["dialect"], server.load
+        )
         server.proof["warm_up"] = summary
         judge_load(server, "warm-up", summary, summary.pop("by_replica"))
     server.log(f"warmed up with {summary['completed']} requests")
@@ -125,13 +128,13 @@ def _baseline(server: Server) -> Baseline | None:
 def _measure(
     server: Server, earlier: list[dict[str, Any]], baseline: Baseline | None
 ) -> dict[str, Any]:
-    request = {
-        "proof": server.proof["key"],
-        "words": server.proof.get("warm_up", {}).get("prompt_words"),
+    summary = server.jobs.remote(tasks.benchmark, "measuring")(
+        server.proof["dialect"],
+        server.load,
+        proof=server.proof["key"],
+        words=server.proof.get("warm_up", {}).get("prompt_words"),
         **runner_settings(server.service, server.deployment.spec.hardware.kind),
-        **_load(server),
-    }
-    summary: dict[str, Any] = server.probe("benchmark", "measuring", **request)
+    )
     summary["warnings"] += server.deployment.launches[0].caveats
     if "other_traffic" not in summary:
         summary["warnings"].append("the host's kernel does not show whether there is other traffic")
@@ -150,10 +153,6 @@ def _measure(
 def _caution(server: Server, text: str) -> None:
     server.proof["benchmark"]["warnings"].append(text)
     server.warn(text)
-
-
-def _load(server: Server) -> dict[str, Any]:
-    return {"dialect": server.proof["dialect"], "load": server.load}
 
 
 def judge_load(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from inferfleet.probe.jobs import tasks
 from inferfleet.probe.masking import mask
 from inferfleet.probe.quality.flaws import Reading, fault_in, pooled, warning_in
 from inferfleet.probe.quality.questions import garble_complaint, show_samples
@@ -24,7 +25,7 @@ def is_judged(server: Server) -> bool:
 def check_samples(server: Server, when: str = "") -> None:
     dialect, secrets = server.proof["dialect"], server.deployment.secrets.values()
     with gate("output"):
-        by_replica = server.probe("sample", "asking", dialect=dialect, load=server.load)
+        by_replica = server.jobs.remote(tasks.sample, "asking")(dialect, server.load)
         is_text = server.service.task == "generate"
         shown = [mask(reply, secrets) for reply in by_replica[0]]
         server.proof["samples"] = shown if is_text else []

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from inferfleet.probe.jobs import tasks
 from inferfleet.probe.llm.client import Dialect
 from inferfleet.steps.context.gate_failure import gate
 from inferfleet.steps.context.server import Server
@@ -31,8 +32,8 @@ def check_routes(server: Server, when: str = "") -> None:
     earlier = before.proof.get("routes", []) if before and before.proof else []
     required = [route for route in earlier if route not in service.rollout.drops_routes]
     with gate("routes"):
-        asked = {"routes": list(dict.fromkeys([*routes, *required])), "required": required}
-        errors = server.probe("try_routes", "asking", dialect=dialect, **asked)
+        routes = list(dict.fromkeys([*routes, *required]))
+        errors = server.jobs.remote(tasks.try_routes, "asking")(dialect, routes, required)
         lost = [(n, route) for n, one in enumerate(errors) for route in required if one[route]]
         if before and lost:
             replica, route = lost[0]

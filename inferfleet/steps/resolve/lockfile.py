@@ -23,7 +23,7 @@ def lock_of(run: Run) -> Lock | None:
             run.warn(run.file.document.message(*one) for one in unpinned(lock, run.file.fleet))
         return lock
 
-    return run.once("lock file", read)
+    return run.call_once(read)
 
 
 def locked_pins(run: Run, name: str) -> ServicePins | None:
@@ -33,7 +33,7 @@ def locked_pins(run: Run, name: str) -> ServicePins | None:
 
 def accelerator_of(plan: HostPlan) -> Accelerator:
     """As the fleet file has it, with the lock's version of a managed driver."""
-    accelerator, lock = plan.run.file.fleet.groups[plan.group].accelerator, lock_of(plan.run)
+    accelerator, lock = plan.accelerator, lock_of(plan.run)
     if not (lock and accelerator.driver):
         return accelerator
     return accelerator.model_copy(update={"driver": lock.drivers[plan.group].version})
@@ -62,4 +62,4 @@ def runtime_pin(plan: HostPlan, name: str) -> RuntimePin | None:
         return pin_runtime(service, target, [pin for one in seen for pin in one.pins])
 
     own = still_holding(service, target, plan.seen.service(name).pins)
-    return own or run.once(("runtime", name, target), resolve)
+    return own or run.call_once(resolve, key=(name, target))

@@ -56,7 +56,7 @@ def service_of(run: Run, name: str, companion: str | None = None) -> Service:
 
 def model_pin(run: Run, name: str, companion: str | None = None) -> ModelPin | None:
     """None for a hub model that some host has, and for a model that lies on the hosts."""
-    return run.once(("model", name, companion), lambda: _pin(run, name, companion))
+    return run.call_once(_pin, run, name, companion)
 
 
 def _on_host(plan: HostPlan, service: Service, folder: str | None = None) -> Model:

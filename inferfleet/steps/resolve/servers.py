@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeVar
 
 from inferfleet.accelerators import ACCELERATORS, Hardware
@@ -46,25 +47,29 @@ class Planned:
 
 def servers(plan: HostPlan) -> list[Server]:
     """Those that the steps prepare for: the serving ones, unless `stage_instead` came first."""
-    run = plan.run
-    return run.once("servers", lambda: serving(run))[plan.host.name]
+    return _to_stage(plan.run, partial(serving, plan.run))[plan.host.name]
 
 
 def serving(run: Run) -> dict[str, list[Server]]:
-    return run.once("serving", lambda: _plan_fleet(run))
+    return run.call_once(_plan_fleet, run)
 
 
 def stage_instead(run: Run, step: str, find: Callable[[], dict[str, list[Server]]]) -> None:
     """Have the staging steps prepare for the servers of a batch or of a trial."""
-    wanted = run.once(("servers", step), find)
-    if run.once("servers", lambda: wanted) is not wanted:
+    wanted = run.call_once(lambda: find(), key=step)
+    if _to_stage(run, lambda: wanted) is not wanted:
         raise PreflightError(
             f"Call {step} before the steps that stage, or they stage the wrong release."
         )
 
 
+def _to_stage(run: Run, find: Callable[[], dict[str, list[Server]]]) -> dict[str, list[Server]]:
+    """The first `find` of the run decides."""
+    return run.call_once(lambda: find())
+
+
 def planned(run: Run) -> dict[str, Planned]:
-    return run.once("planned", lambda: {host: _plan_host(p) for host, p in run.plans.items()})
+    return run.call_once(lambda: {host: _plan_host(p) for host, p in run.plans.items()})
 
 
 def _plan_fleet(run: Run) -> dict[str, list[Server]]:
@@ -128,7 +133,9 @@ def _plan_host(plan: HostPlan) -> Planned:
 def replan(plan: HostPlan) -> None:
     """Now that the host has its driver, go by the cards that it shows and not by a forecast."""
     run = plan.run
-    for server in servers(plan) if run.serves else ():
+    if not run.serves:
+        return
+    for server in servers(plan):
         with run.file.at("services", server.name):
             hardware = hardware_on(plan)
             with run.file.at("services"):
@@ -162,6 +169,16 @@ def driver_of(plan: HostPlan, accelerator: Accelerator | None = None) -> Driver 
         return None
     on_cards = (s for s in plan.services.values() if uses_cards(s, accelerator.kind))
     return Driver(vendor, accelerator, plan.seen, any(s.runtime.image for s in on_cards))
+
+
+def require_driver(plan: HostPlan) -> None:
+    if wanted := missing_driver(plan):
+        raise Failure(f"it does not have driver {wanted}. Run drivers or serve first.")
+
+
+def missing_driver(plan: HostPlan) -> str | None:
+    driver = driver_of(plan)
+    return driver.wanted if driver and driver.needs_install else None
 
 
 def is_serving(plan: HostPlan) -> bool:
@@ -208,13 +225,13 @@ def _spec(
     engine, pin = ENGINES[service.engine], runtime_pin(plan, name)
     machine = seen.machine | {"images": seen.images}
     environment = plan_environment(service, engine, machine, seen.queries.get(name), pin)
-    files = run.once(("files", name), lambda: attachments(service))
+    files = run.call_once(attachments, service, key=name)
     model, container = find_model(plan, name), seen.system.chosen_engine
     parts = (name, service, hardware, environment, model, files, placing[name], container)
     toolchain = toolchain_for(environment, seen.toolchains.get(name))
     own = ReleaseSpec(*parts, run.templates, find_companions(plan, name), toolchain)
     # Equal hosts share one, and so what is worked out from it.
-    known: list[ReleaseSpec] = run.once(("blueprints", name), list)
+    known: list[ReleaseSpec] = run.call_once(lambda: [], key=name)
     if own not in known:
         known.append(own)
     return known[known.index(own)]
@@ -227,10 +244,9 @@ def server_of(plan: HostPlan, name: str, spec: ReleaseSpec) -> Server:
 
 
 def _server(plan: HostPlan, name: str, spec: ReleaseSpec) -> tuple[Server, list[str]]:
-    run, variable, driver = plan.run, spec.engine.key_variable, driver_of(plan)
-    secrets = run.once(("secrets", name), lambda: read_secrets(spec.service, variable))
+    run, variable = plan.run, spec.engine.key_variable
+    secrets = run.call_once(read_secrets, spec.service, variable, key=name)
     warnings = [*check_spec(spec), *check_ports(spec, plan.seen, plan.dropped)]
     warnings += check_toolchain(spec, plan.seen)
-    new_driver = driver.wanted if driver and driver.needs_install else None
-    deployment = Deployment(spec, secrets, plan.seen, new_driver)
+    deployment = Deployment(spec, secrets, plan.seen, missing_driver(plan))
     return Server(plan, deployment), run.file.warnings(name, warnings)

@@ -1,4 +1,4 @@
-"""The calling end of a link to an agent or a worker. agent/rpc/wire.py describes the messages."""
+"""The calling end of a connection to an agent or a worker. agent/rpc/wire.py has the format."""
 
 import json
 import socket
@@ -9,19 +9,21 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from itertools import count
-from typing import Any
+from typing import Any, cast
 
 import gevent
 import paramiko
 from gevent.lock import Semaphore
 from gevent.queue import Queue
 
+from inferfleet.agent.rpc import wire
 from inferfleet.agent.rpc.handlers import CONCURRENT
-from inferfleet.agent.rpc.wire import MARK
 from inferfleet.errors import Failure
+from inferfleet.probe.errors import failure_of
 from inferfleet.steps.console import Report
+from inferfleet.steps.rpc.typed import Handler, P, R, stub
 
-# The other end gives a sign of life every second, so this much silence is a dead link.
+# The other end gives a sign of life every second, so this much silence is a dead connection.
 SILENCE_SECONDS = 60
 MAX_MESSAGE = 256 << 20
 # Each piece of a long request must go out within SILENCE_SECONDS.
@@ -40,6 +42,11 @@ class Payload:
 
     size: int
     blocks: Iterable[bytes]
+
+
+def sending(payload: Payload) -> wire.Payload:
+    """As a handler's argument. It travels after the request, and arrives as this type."""
+    return cast(wire.Payload, payload)
 
 
 def tune_transport(transport: paramiko.Transport) -> None:
@@ -90,6 +97,14 @@ class Connection:
             raise ConnectionLost(f"the connection was lost ({error}).") from None
         return cls(channel, None)
 
+    def remote(
+        self, handler: Handler[P, R], take_piece: Callable[[Any], None] | None = None
+    ) -> Callable[P, R]:
+        def send(request: str, payload: Payload | None = None, **arguments: Any) -> Any:
+            return self.call(request, arguments, payload, take_piece=take_piece)
+
+        return stub(handler, send)
+
     def call(
         self,
         request: str,
@@ -98,7 +113,7 @@ class Connection:
         report: Report | None = None,
         take_piece: Callable[[Any], None] | None = None,
     ) -> Any:
-        """Calls take turns, but for the verbs that the agent answers aside."""
+        """Calls are made one at a time, but for those in CONCURRENT."""
         number, inbox = next(self._ids), Queue[dict[str, Any] | ConnectionLost]()
         size = payload and payload.size
         message = {"id": number, "request": request, "arguments": arguments, "size": size}
@@ -143,8 +158,9 @@ class Connection:
     def _send_request(self, request: dict[str, Any], payload: Payload | None) -> None:
         try:
             self.send(json.dumps(request).encode() + b"\n")
-            for block in payload.blocks if payload else ():
-                self.send(block)
+            if payload:
+                for block in payload.blocks:
+                    self.send(block)
         except BaseException:
             # The other end would take the next request for the rest of this one.
             self.close()
@@ -167,7 +183,7 @@ class Connection:
 
     def _reply(self) -> dict[str, Any]:
         while True:
-            stray, mark, message = self._line().partition(MARK)
+            stray, mark, message = self._line().partition(wire.MARK)
             if stray.strip():
                 self._stray_output.append(stray.decode(errors="replace").strip())
             if mark:
@@ -221,7 +237,7 @@ def _outcome(
         if "result" in reply:
             return reply["result"]
         if "error" in reply:
-            raise Failure(reply["error"])
+            raise failure_of(reply)
         if report and "progress" in reply:
             report(*reply["progress"])
         if take_piece and "piece" in reply:

@@ -6,6 +6,7 @@ from functools import partial
 from pyinfra.api.operation import OperationMeta
 
 from inferfleet.errors import Failure
+from inferfleet.probe.service import evidence
 from inferfleet.results.storage.folder import RESULTS, earlier_folder, service_folder, write_summary
 from inferfleet.results.storage.receiver import Receiver
 from inferfleet.results.terminal.table import one_line
@@ -52,7 +53,7 @@ def _from_host(plan: HostPlan) -> list[Receiver]:
 
 def _of_service(plan: HostPlan, name: str) -> Receiver:
     run, result = plan.run, plan.result(name)
-    found = plan.agent.call("measurements", name=name)
+    found = plan.agent.remote(evidence.measurements)(name=name)
     proof, bench = found["proof"], found["bench"]
     is_bench = bench.get("release") == result.release and bench["run"] > proof.get("run", "")
     result.proof = bench if is_bench else proof

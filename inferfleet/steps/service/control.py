@@ -1,28 +1,33 @@
-"""One service's place on one host, and what any rollout does to it, whatever the release."""
+"""What any rollout does to one service on one host: checkpoint, drain, stop, start, enable."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import gevent
 
 from inferfleet.accelerators import ACCELERATORS
 from inferfleet.accelerators.base import listed
+from inferfleet.agent.host import history
+from inferfleet.agent.service import checkpoints, draining, lifecycle
 from inferfleet.engines import ENGINES
 from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import Accelerator, Rollout
 from inferfleet.plan.host.survey import Checkpoint, ObservedReplica, ObservedService
+from inferfleet.probe.jobs import live_status, tasks
 from inferfleet.probe.layout import OPEN
 from inferfleet.results.service_result import ServiceResult
 from inferfleet.results.storage.folder import find_results
-from inferfleet.steps.console import progress
+from inferfleet.steps.console import Report, progress
 from inferfleet.steps.context.gate_failure import gate
-from inferfleet.steps.context.jobs import run_job
+from inferfleet.steps.context.jobs import Jobs
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.context.survey import survey_services
 from inferfleet.steps.gateway.controller import GatewayController
 from inferfleet.steps.gateway.discovery import gateways
+from inferfleet.steps.rpc.typed import P, R, ServiceHandler
 from inferfleet.steps.service.api_keys import key_warning
 
 # An engine's workers take a while to give back its cards, and a server of the user's its port.
@@ -30,7 +35,7 @@ FREE_SECONDS = 120
 
 
 def control_of(plan: HostPlan, name: str) -> "ServiceControl":
-    return plan.run.once(("slot", plan.host.name, name), lambda: ServiceControl(plan, name))
+    return plan.run.call_once(ServiceControl, plan, name)
 
 
 def unfinished(plan: HostPlan) -> list["ServiceControl"]:
@@ -75,8 +80,8 @@ class ServiceControl:
     def gateway(self) -> GatewayController | None:
         return gateways(self.plan.run).get(self.name) if self.name in self.plan.services else None
 
-    def call(self, request: str, **arguments: Any) -> Any:
-        return self.plan.agent.call(request, name=self.name, **arguments)
+    def remote(self, handler: ServiceHandler[P, R], report: Report | None = None) -> Callable[P, R]:
+        return partial(self.plan.agent.remote(handler, report), self.name)
 
     def look(self) -> ObservedService:
         return survey_services(self.plan).service(self.name)
@@ -86,19 +91,16 @@ class ServiceControl:
 
     def note(self, event: str, detail: str | None = None) -> None:
         """Add to the host's history."""
-        self.call("note", event=event, release=self.result.release, detail=detail)
+        self.remote(history.note)(event=event, release=self.result.release, detail=detail)
 
     def open(self, kind: str, rollout: str, driver: str | None) -> None:
-        facts = {
-            "kind": kind,
-            "rollout": rollout,
-            "driver": driver,
-            "running": not self.seen.stopped,
-        }
-        self.checkpoint = Checkpoint.model_validate(self.call("open_checkpoint", **facts))
+        opened = self.remote(checkpoints.open_checkpoint)(
+            kind, rollout, driver, not self.seen.stopped
+        )
+        self.checkpoint = Checkpoint.model_validate(opened)
 
     def close(self, keep: bool = False, ended: tuple[str, str] | None = None) -> None:
-        self.call("close_checkpoint", keep=keep, ended=ended)
+        self.remote(checkpoints.close_checkpoint)(keep=keep, ended=ended)
         self.checkpoint = None
 
     def drain(self) -> None:
@@ -111,17 +113,19 @@ class ServiceControl:
             left = self.gateway.drain(self.plan.host.name, timeout) if self.gateway else 0
             if not left:
                 with progress(f"[{self.plan.host.name}] {self.name}: draining") as report:
-                    left = self.call("await_requests", report=report, ports=ports, timeout=timeout)
+                    left = self.remote(draining.await_requests, report)(
+                        ports=ports, timeout=timeout
+                    )
         if left:
             text = f"{left} requests outlasted rollout.drain_timeout, {timeout:g} s, and are cut."
-            self.plan.run.warn([f"{self.plan.host.print_prefix}{self.name}: {text}"])
+            self.plan.warn(f"{self.name}: {text}")
 
     def halt(self, for_good: bool = False) -> None:
         """Unless it is `for_good`, a reboot starts it again."""
         self.restarts = None
         self._go_out()
         with progress(f"[{self.plan.host.name}] {self.name}: stopping, by force after 120 s"):
-            self.call("stop" if for_good else "halt")
+            self.remote(lifecycle.stop if for_good else lifecycle.halt)()
         self.result.state = "stopped" if for_good else "switching"
 
     def await_room(self, manifest: Mapping[str, Any]) -> None:
@@ -129,7 +133,7 @@ class ServiceControl:
         cards = {card for replica in manifest.get("cards", []) for card in replica}
         deadline = time.monotonic() + min(FREE_SECONDS, self.settings.ready_timeout)
         with gate("cards"), progress(f"[{self.plan.host.name}] {self.name}: freeing") as report:
-            while busy := sorted(cards & self._busy_cards()) if cards else []:
+            while cards and (busy := sorted(cards & self._busy_cards())):
                 if time.monotonic() > deadline:
                     advice = self.complaint or "See what holds it, with the vendor's tool."
                     raise Failure(f"card {listed(busy)} stays in use after the stop. {advice}")
@@ -137,7 +141,9 @@ class ServiceControl:
                 gevent.sleep(1)
         patience = max(0, deadline - time.monotonic())
         with gate("ports"):
-            if problem := self.plan.agent.call("await_ports", manifest=manifest, seconds=patience):
+            if problem := self.plan.agent.remote(lifecycle.await_ports)(
+                manifest=manifest, seconds=patience
+            ):
                 raise Failure(f"{problem} after the stop. {self.complaint or 'Free it.'}")
 
     def started(self, release: str | None, manifest: dict[str, Any]) -> None:
@@ -146,44 +152,42 @@ class ServiceControl:
         result.state, result.release, result.manifest = "starting", release, manifest
 
     def go_back(self, which: str = OPEN) -> None:
-        if self.call("go_back", which=which, old_secrets=which == OPEN):
+        if self.remote(checkpoints.go_back)(which=which, old_secrets=which == OPEN):
             text = "is open to anyone again: the rollout that was to add its api_key is undone."
-            self.plan.run.warn([f"{self.plan.host.print_prefix}{self.name} {text}"])
+            self.plan.warn(f"{self.name} {text}")
 
     def start_from(self, checkpoint: Checkpoint, which: str = OPEN) -> None:
-        """Start a checkpoint's release, and see that it does again what it was proved to do."""
+        """Start a checkpoint's release, and verify it against its proof."""
         with self.plan.timed("switch"), gate("start"):
             self.go_back(which)
-            self.call("start_again")
+            self.remote(lifecycle.start_again)()
         self.started(checkpoint.release, checkpoint.manifest)
         self.result.proof, self.result.previous = {}, self.look().previous
         if not (proof := checkpoint.proof):
             self.result.state = "unproven"
             return
         with self.plan.timed("verify"), gate("verification"):
-            self.probe("verify", "verifying", checkpoint, proof=proof)
-        self.call("set_proof", release=checkpoint.release, proof=proof)
+            self.jobs(checkpoint).remote(tasks.verify, "verifying")(proof)
+        self.remote(lifecycle.set_proof)(release=checkpoint.release, proof=proof)
         self.result.state, self.result.proof = "serving", proof
         if not (self.result.tried or self.result.gate):
             self.result.results = find_results(self.result)
 
     def check_key(self, runs: Checkpoint) -> None:
-        """See that a release which has been started again still turns away strangers."""
+        """See that a release which has been started again still requires its API key."""
         if runs.proof:
             with gate("api_key"):
-                are_open = self.probe(
-                    "try_without_key", "asking", runs, dialect=runs.proof["dialect"]
-                )
+                try_without_key = self.jobs(runs).remote(tasks.try_without_key, "asking")
+                are_open = try_without_key(runs.proof["dialect"])
             if warning := key_warning(runs.manifest, are_open):
-                self.plan.run.warn([f"{self.plan.host.print_prefix}{self.name}: {warning}"])
+                self.plan.warn(f"{self.name}: {warning}")
 
-    def probe(self, task: str, doing: str, runs: Checkpoint, /, **arguments: Any) -> Any:
-        """Run a task on a checkpoint's release, which may be slower to start than the file's."""
+    def jobs(self, runs: Checkpoint) -> Jobs:
+        """On a checkpoint's release, which may be slower to start than the fleet file's."""
         timeout = max(self.settings.ready_timeout, (runs.proof or {}).get("ready_timeout", 3600))
         engine = ENGINES.get(runs.manifest.get("engine", ""))
-        watch = {"restarts": self.restarts, "failures": engine.failures if engine else {}}
-        job = {"task": task, "arguments": arguments, "timeout": timeout, **watch}
-        return run_job(self.plan, self.name, doing, **job)
+        failures = engine.failures if engine else {}
+        return Jobs(self.plan, self.name, self.restarts or [], timeout, failures)
 
     def enable(self) -> None:
         if self.gateway:
@@ -215,13 +219,16 @@ class ServiceControl:
         )
 
     def _replicas(self) -> list[ObservedReplica]:
-        return [ObservedReplica(answers=False, **state) for state in self.call("replica_states")]
+        return [
+            ObservedReplica(answers=False, **state)
+            for state in self.remote(live_status.replica_states)()
+        ]
 
     def _busy_cards(self) -> set[int]:
-        kind = self.plan.run.file.fleet.groups[self.plan.group].accelerator.kind
+        kind = self.plan.accelerator.kind
         if not ACCELERATORS[kind].has_cards:
             return set()
-        listing = self.plan.agent.call("list_cards", query=ACCELERATORS[kind].query)
+        listing = self.plan.agent.remote(live_status.list_cards)(query=ACCELERATORS[kind].query)
         try:
             return {*ACCELERATORS[kind].hardware(Accelerator(kind=kind), {"cards": listing}).busy}
         except SettingError as error:

@@ -6,6 +6,7 @@ from typing import Any
 
 from pyinfra.api.operation import OperationMeta
 
+from inferfleet.agent.service import evidence
 from inferfleet.results.service_result import ServiceResult
 from inferfleet.results.storage.folder import RESULTS, service_folder, summary_of, write_summary
 from inferfleet.results.storage.receiver import Receiver
@@ -46,7 +47,9 @@ def fetch_evidence(plan: HostPlan, name: str, bench: bool = False) -> None:
 def keep_failure(plan: HostPlan, name: str) -> None:
     result = plan.result(name)
     summary = {**summary_of(result), "measured_in": plan.run.id}
-    plan.agent.call("keep_failure", name=name, proof=_measured_proof(result), summary=summary)
+    plan.agent.remote(evidence.keep_failure)(
+        name=name, proof=_measured_proof(result), summary=summary
+    )
 
 
 def fetch(plan: HostPlan, name: str, receiver: Receiver, **wanted: Any) -> None:
@@ -54,8 +57,9 @@ def fetch(plan: HostPlan, name: str, receiver: Receiver, **wanted: Any) -> None:
 
     def talk(connection: Connection) -> Any:
         with receiver:
-            arguments = {"name": name, "known": receiver.known, **wanted}
-            return connection.call("send_evidence", arguments, take_piece=receiver.take)
+            return connection.remote(evidence.send_evidence, receiver.take)(
+                name, receiver.known, **wanted
+            )
 
     plan.run.worth_recording = True
     with plan.timed("collect"):

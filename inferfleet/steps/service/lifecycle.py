@@ -5,13 +5,17 @@ from functools import partial
 from pyinfra import logger
 from pyinfra.api.operation import OperationMeta
 
+from inferfleet.agent.host import history
+from inferfleet.agent.service import lifecycle
+from inferfleet.agent.service.gateways import remove_gateway, stop_gateway
 from inferfleet.plan.host.ownership import describe
 from inferfleet.steps.context.operations import Change, apply
 from inferfleet.steps.context.run import HostPlan
+from inferfleet.steps.rpc.typed import ServiceHandler
 
 
 def require_serving(plan: HostPlan) -> None:
-    """Make the run fail unless each of the host's services answers, with a proved release."""
+    """Make the run fail unless each of the host's services answers, with a verified release."""
     plan.run.pursue("report status")
     states = {name: plan.result(name).state for name in plan.services}
     states |= {name: "another fleet's" for name in states if plan.owned.other_owner(name)}
@@ -47,11 +51,12 @@ def remove(plan: HostPlan) -> OperationMeta:
     plan.run.pursue("remove")
     ours, gateways = _our_services(plan, "removes"), plan.owned.gateways
     changes = _ending_gateways(plan, "remove", gateways) + [
-        Change(f"remove {name}", partial(_end, plan, "remove", name, "removed")) for name in ours
+        Change(f"remove {name}", partial(_end, plan, lifecycle.remove, name, "removed"))
+        for name in ours
     ]
     is_all = (len(ours), len(gateways)) == (len(plan.seen.services), len(plan.seen.gateways))
     if plan.seen.installed and is_all:
-        uninstall = partial(plan.agent.call, "uninstall")
+        uninstall = plan.agent.remote(lifecycle.uninstall)
         changes.append(Change(f"delete {plan.seen.root}, with its runtimes and models", uninstall))
     return apply(plan, "Remove services", changes)
 
@@ -61,8 +66,10 @@ def _stopping(plan: HostPlan, name: str) -> Change:
     seen = plan.seen.service(name)
     # A batch's job may be at work, or have a service paused, while its engine is not up.
     if seen.stopped and not seen.is_batch:
-        return Change(f"see that {name} is stopped", partial(plan.agent.call, "stop", name=name))
-    return Change(f"stop {name}", partial(_end, plan, "stop", name, "stopped"))
+        return Change(
+            f"see that {name} is stopped", partial(plan.agent.remote(lifecycle.stop), name=name)
+        )
+    return Change(f"stop {name}", partial(_end, plan, lifecycle.stop, name, "stopped"))
 
 
 def _our_services(plan: HostPlan, verb: str) -> list[str]:
@@ -70,7 +77,7 @@ def _our_services(plan: HostPlan, verb: str) -> list[str]:
     ours = plan.owned.services
     for name, seen in plan.seen.services.items():
         if name in ours:
-            plan.owned.warn_of_replacing(name, verb)
+            plan.run.warn(plan.owned.replacing_warnings(name, verb))
         else:
             owner = describe(seen.fleet).removeprefix("the fleet file ")
             logger.warning(f"{plan.host.print_prefix}Leaving {name}, which is from {owner}")
@@ -78,11 +85,11 @@ def _our_services(plan: HostPlan, verb: str) -> list[str]:
 
 
 def _ending_gateways(plan: HostPlan, verb: str, names: list[str]) -> list[Change]:
-    end = partial(plan.agent.call, f"{verb}_gateway")
-    return [Change(f"{verb} the gateway of {name}", partial(end, name=name)) for name in names]
+    end = plan.agent.remote(stop_gateway if verb == "stop" else remove_gateway)
+    return [Change(f"{verb} the gateway of {name}", partial(end, name)) for name in names]
 
 
-def _end(plan: HostPlan, verb: str, name: str, state: str) -> None:
-    plan.agent.call(verb, name=name)
+def _end(plan: HostPlan, end: ServiceHandler[[], None], name: str, state: str) -> None:
+    plan.agent.remote(end)(name)
     plan.result(name).state = state
-    plan.agent.call("note", name=name, event=state, release=plan.result(name).release)
+    plan.agent.remote(history.note)(name=name, event=state, release=plan.result(name).release)

@@ -9,6 +9,7 @@ import gevent
 from pyinfra import logger
 
 from inferfleet.errors import Failure, suggest
+from inferfleet.probe.service import tailing
 from inferfleet.results.terminal.streams import is_output_closed
 from inferfleet.results.terminal.table import printable
 from inferfleet.steps.context.run import HostPlan, PreflightError
@@ -36,7 +37,7 @@ def follow_logs(services: Collection[str], backlog: int, follow: bool) -> None:
         if names:
             _show(plan, names, backlog, follow, colours[plan.host.name])
 
-    run.once("logs", lambda: run.each(show, run.plans.values()))
+    run.call_once(lambda: run.each(show, run.plans.values()))
 
 
 def _show(plan: HostPlan, names: list[str], backlog: int, follow: bool, colour: str) -> None:
@@ -45,7 +46,9 @@ def _show(plan: HostPlan, names: list[str], backlog: int, follow: bool, colour: 
         plan.agent.persevere()
     while True:
         try:
-            page = plan.agent.call("read_logs", names=names, cursors=cursors, backlog=backlog)
+            page = plan.agent.remote(tailing.read_logs)(
+                names=names, cursors=cursors, backlog=backlog
+            )
         except Failure as failure:
             logger.warning(f"{plan.host.print_prefix}{failure}")
             plan.fail(failure)

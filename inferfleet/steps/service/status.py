@@ -11,6 +11,8 @@ from inferfleet.fleet.secrets import read_secrets
 from inferfleet.plan.host.survey import ObservedGateway, ObservedReplica, ObservedService
 from inferfleet.plan.release.deployments import Deployment
 from inferfleet.plan.release.drift import Drift, file_drift, host_drift
+from inferfleet.probe.jobs import live_status
+from inferfleet.probe.service import history
 from inferfleet.probe.stats.summary import throughput
 from inferfleet.results.terminal.status import GatewayStatus, ReplicaStatus, Status
 from inferfleet.steps.context.run import HostPlan, Run
@@ -18,7 +20,7 @@ from inferfleet.steps.context.survey import survey_fleet
 from inferfleet.steps.deadline import Overdue, deadline
 from inferfleet.steps.driver.upgrade import loaded_driver
 from inferfleet.steps.gateway.discovery import dropped_gateways, gateway_of
-from inferfleet.steps.resolve.servers import driver_of, spec_of
+from inferfleet.steps.resolve.servers import missing_driver, spec_of
 
 
 def report_status() -> None:
@@ -27,19 +29,19 @@ def report_status() -> None:
         deadline.begin(run.data.get("timeout"), len(run.hosts))
     run = survey_fleet()
     run.pursue("report status")
-    run.once("status", lambda: _gather(run))
+    run.call_once(_gather, run)
 
 
 def report_history() -> None:
     """End the run with what each host remembers of who has deployed what."""
     run = survey_fleet()
     run.pursue("report history")
-    run.once("history", lambda: run.each(_fetch_history, run.plans.values()))
+    run.call_once(lambda: run.each(_fetch_history, run.plans.values()))
 
 
 def _fetch_history(plan: HostPlan) -> None:
     try:
-        entries = plan.agent.call("read_history")
+        entries = plan.agent.remote(history.read_history)()
     except Failure as failure:
         plan.fail(failure)
     else:
@@ -54,7 +56,7 @@ def _gather(run: Run) -> None:
 
 def _examine(plan: HostPlan) -> tuple[list[ReplicaStatus], list[GatewayStatus]]:
     try:
-        entries = plan.agent.call("read_history") if plan.seen.services else []
+        entries = plan.agent.remote(history.read_history)() if plan.seen.services else []
         names = dict.fromkeys([*plan.services, *plan.seen.services])
         # All at once, or each service that hangs would use up the others' time.
         work: list[Callable[[], Iterator[Any]]] = [
@@ -105,7 +107,7 @@ def _replicas(plan: HostPlan, name: str, entries: list[dict[str, Any]]) -> Itera
 
 def _ask(plan: HostPlan, name: str, proof: dict[str, Any]) -> list[dict[str, Any]]:
     try:
-        return list(plan.agent.call("real_answers", name=name, proof=proof))
+        return list(plan.agent.remote(live_status.real_answers)(name=name, proof=proof))
     except Overdue as overdue:
         return [{"error": f"its answer {overdue}"}] * len(plan.seen.service(name).replicas)
 
@@ -145,7 +147,7 @@ def _drift(plan: HostPlan, name: str) -> Iterator[Drift]:
         with plan.run.file.at("services", name):
             # A batch has its cards for now.
             spec = spec_of(plan, name, on_empty_host=bool(seen.paused_by))
-            driver = driver_of(plan)
+            new_driver = missing_driver(plan)
     except Failure as failure:
         yield Drift("unknown", f"it cannot be compared with the fleet file: {failure}")
         return
@@ -153,7 +155,6 @@ def _drift(plan: HostPlan, name: str) -> Iterator[Drift]:
     # A cron job need not have them.
     with suppress(SettingError):
         secrets = read_secrets(spec.service, spec.engine.key_variable)
-    new_driver = driver.wanted if driver and driver.needs_install else None
     wanted = Deployment(spec, secrets or {}, plan.seen, new_driver)
     yield from file_drift(wanted, knows_secrets=secrets is not None)
 

@@ -7,6 +7,7 @@ from itertools import chain
 from pyinfra.api import State
 from pyinfra.api.operation import OperationMeta
 
+from inferfleet.agent.service import lifecycle
 from inferfleet.errors import Failure
 from inferfleet.fleet.inputs.prompts import batch_notes
 from inferfleet.plan.workloads.batches import BatchSpec, find_room, prompts_of
@@ -15,8 +16,8 @@ from inferfleet.results.storage.batch_outputs import Outputs
 from inferfleet.steps.context.operations import announce, call_off_after_failure, together
 from inferfleet.steps.context.run import HostPlan, PreflightError, Run
 from inferfleet.steps.resolve.servers import (
-    driver_of,
     for_services,
+    require_driver,
     server_of,
     spec_of,
     stage_instead,
@@ -53,28 +54,27 @@ def run_batch(plan: HostPlan) -> OperationMeta:
 
 
 def _jobs(run: Run) -> list[_Job]:
-    return run.once("batches", lambda: _plan(run))
+    return run.call_once(_plan, run)
 
 
 def _plan(run: Run) -> list[_Job]:
-    def draft(plan: HostPlan, name: str) -> BatchSpec:
-        if (driver := driver_of(plan)) and driver.needs_install:
-            raise Failure(f"it does not have driver {driver.wanted}. Run drivers or serve first.")
+    def spec(plan: HostPlan, name: str) -> BatchSpec:
+        require_driver(plan)
         return BatchSpec.of(spec_of(plan, name, on_empty_host=True))
 
     names = [name for name, service in run.file.fleet.services.items() if service.batch]
-    drafts = {name: for_services(run, draft, [name]) for name in names}
-    if not any(found for by_host in drafts.values() for found in by_host.values()):
+    by_service = {name: for_services(run, spec, [name]) for name in names}
+    if not any(found for by_host in by_service.values() for found in by_host.values()):
         raise PreflightError(
             "No service on these hosts has a batch. Add batch: {input: FILE} to one."
         )
     run.service_results.clear()
-    jobs = (_plan_job(run, name, by_host) for name, by_host in drafts.items())
+    jobs = (_plan_job(run, name, by_host) for name, by_host in by_service.items())
     return list(filter(None, jobs))
 
 
-def _plan_job(run: Run, name: str, drafts: dict[str, list[BatchSpec]]) -> _Job | None:
-    specs = {host: found[0] for host, found in drafts.items() if found}
+def _plan_job(run: Run, name: str, by_host: dict[str, list[BatchSpec]]) -> _Job | None:
+    specs = {host: found[0] for host, found in by_host.items() if found}
     if not specs:
         return None
     any_one = next(iter(specs.values()))
@@ -114,7 +114,7 @@ def _drive(run: Run, jobs: list[_Job], state: State) -> None:
 def _clear_leftover(name: str, plan: HostPlan) -> None:
     try:
         plan.agent.lock()
-        plan.agent.call("remove", name=name)
+        plan.agent.remote(lifecycle.remove)(name=name)
     except Failure as failure:
         plan.fail(f"cannot remove {name}: {failure}")
 
@@ -123,9 +123,9 @@ def _run_job(run: Run, job: _Job) -> None:
     outputs = job.outputs
     run.each(BatchShard.catch_up, job.shards)
     missing, able = outputs.missing, [shard for shard in job.shards if shard.is_reachable]
-    # Dealt like cards, so that long prompts that lie together do not all go to one host.
-    for turn, shard in enumerate(able):
-        shard.keys = missing[turn :: len(able)]
+    # Round-robin, so that long prompts that lie together do not all go to one host.
+    for index, shard in enumerate(able):
+        shard.keys = missing[index :: len(able)]
     run.each(BatchShard.work, able)
     figures = {shard.plan.host.name: shard.figures for shard in job.shards if shard.figures}
     path = outputs.write(run.id, {"hosts": figures})

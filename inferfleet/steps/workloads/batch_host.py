@@ -6,16 +6,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from inferfleet.agent.background import batches, jobs
 from inferfleet.agent.host.lock import OVERTAKEN
+from inferfleet.agent.service import lifecycle
 from inferfleet.errors import Failure, SettingError
 from inferfleet.plan.host.ownership import describe
+from inferfleet.probe.records import Job
 from inferfleet.results.storage.batch_outputs import Outputs
 from inferfleet.steps.console import progress
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.context.server import Server
 from inferfleet.steps.context.survey import survey_services
 from inferfleet.steps.deploy.start import start_request
-from inferfleet.steps.rpc.connection import ConnectionLost, Payload
+from inferfleet.steps.rpc.connection import ConnectionLost, Payload, sending
 from inferfleet.steps.service.evidence import fetch_files
 
 
@@ -25,7 +28,7 @@ class BatchShard:
     outputs: Outputs
     # The services that are stopped while it runs.
     pausing: list[str]
-    # The prompts that it was dealt.
+    # The prompts that it is to run.
     keys: list[str] = field(default_factory=list)
     figures: dict[str, Any] = field(default_factory=dict)
     # False once we cannot be sure of having all that the host has made.
@@ -65,7 +68,7 @@ class BatchShard:
         with self._failing_the_host():
             self._require_no_newcomer()
             server.log(f"running {len(self.keys):,} prompts")
-            self.plan.agent.call("install", **start_request(server))
+            self.plan.agent.remote(lifecycle.install)(**start_request(server))
             self._send_prompts()
             with self.plan.timed("batch"):
                 outcome = self._follow(self._job())
@@ -81,7 +84,7 @@ class BatchShard:
                 raise Failure(OVERTAKEN)
 
     def _finish(self, outcome: dict[str, Any] | None, errors: list[str]) -> None:
-        """Bring home the outputs, the figures and the logs of a job that has ended."""
+        """Fetch the outputs, the figures and the logs of a job that has ended."""
         self._fetch()
         errors = errors or self._refused()
         if outcome:
@@ -97,7 +100,7 @@ class BatchShard:
         """The user's prompts and outputs do not stay on the host."""
         if self.is_reachable:
             with self._failing_the_host():
-                self.plan.agent.call("remove", name=self.server.name)
+                self.plan.agent.remote(lifecycle.remove)(name=self.server.name)
 
     @contextmanager
     def _failing_the_host(self) -> Iterator[None]:
@@ -109,23 +112,23 @@ class BatchShard:
             self.server.result.state = "unreachable" if is_lost else "failed"
             self.plan.fail(f"{self.outputs.service}: {failure}")
 
-    def _job(self) -> dict[str, Any]:
-        service = self.server.service
-        return {
-            "id": self.plan.run.id,
-            "task": "batch",
-            "prompts": len(self.keys),
-            "may_stop": bool(service.batch and service.batch.stop_service),
-            "timeout": service.rollout.ready_timeout,
-            "failures": self.server.deployment.spec.engine.failures,
-        }
+    def _job(self) -> Job:
+        batch, watch = self.server.service.batch, self.server.jobs
+        return Job(
+            id=self.plan.run.id,
+            task="batch",
+            arguments={"prompts": len(self.keys), "may_stop": bool(batch and batch.stop_service)},
+            restarts=[],
+            timeout=watch.timeout,
+            failures=dict(watch.failures),
+        )
 
-    def _follow(self, job: dict[str, Any] | None) -> Any:
+    def _follow(self, job: Job | None) -> Any:
         name = self.server.name
         with progress(f"[{self.plan.host.name}] {name}") as report:
             if job is None:
-                return self.plan.agent.call("wait_out", report=report, name=name)
-            return self.plan.agent.call("follow", report=report, name=name, job=job)
+                return self.plan.agent.remote(jobs.wait_out, report)(name=name)
+            return self.plan.agent.remote(jobs.follow, report)(name=name, job=job)
 
     def _send_prompts(self) -> None:
         replicas, prompts = self.server.service.replicas, self.outputs.prompts
@@ -133,12 +136,12 @@ class BatchShard:
         files = ["".join(rows[replica::replicas]).encode() for replica in range(replicas)]
         sizes = list(map(len, files))
         payload = Payload(sum(sizes), files)
-        self.plan.agent.call("put_prompts", payload=payload, name=self.server.name, sizes=sizes)
+        self.plan.agent.remote(batches.put_prompts)(self.server.name, sizes, sending(payload))
 
     def _fetch(self) -> None:
         plan, name = self.plan, self.server.name
         with plan.timed("collect"):
-            while page := plan.agent.call("read_outputs", name=name, offsets=self._offsets):
+            while page := plan.agent.remote(batches.read_outputs)(name=name, offsets=self._offsets):
                 self.outputs.add(plan.run.id, plan.host.name, page["lines"])
                 self._offsets = page["offsets"]
 

@@ -1,14 +1,14 @@
 """The step of `bench`: measures what is running, on all hosts at once."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from pyinfra.api.operation import OperationMeta
 
+from inferfleet.agent.background import benches
 from inferfleet.artifacts.local import attachments
 from inferfleet.engines import ENGINES
 from inferfleet.engines.settings import plain_env
@@ -16,12 +16,14 @@ from inferfleet.errors import Failure
 from inferfleet.fleet import Service
 from inferfleet.fleet.inputs.samples import Samples
 from inferfleet.plan.workloads.benches import bench_dialect, bench_plan, runner_settings, samples_of
+from inferfleet.probe.jobs.bench import bench, harness
 from inferfleet.probe.llm.client import Dialect
-from inferfleet.steps.context.jobs import run_job
+from inferfleet.probe.service import evidence
+from inferfleet.steps.context.jobs import Jobs
 from inferfleet.steps.context.operations import announce, together
 from inferfleet.steps.context.run import HostPlan, PreflightError, Run
-from inferfleet.steps.install.transfer import send_files
-from inferfleet.steps.rpc.connection import ConnectionLost, Payload
+from inferfleet.steps.install.transfer import sending_files
+from inferfleet.steps.rpc.connection import ConnectionLost, Payload, sending
 from inferfleet.steps.service.evidence import fetch_evidence
 
 
@@ -29,7 +31,7 @@ def run_bench(plan: HostPlan) -> OperationMeta:
     """Measure each service as its `workload` and `bench` say, and fetch the results."""
     run = plan.run
     run.pursue("benchmark")
-    run.once("bench inputs", partial(_read_inputs, run))
+    run.call_once(_read_inputs, run)
     announce(plan, [f"put load on {name}, to measure it" for name in plan.services])
     return together(plan, "Benchmark", lambda: run.each(_bench_host, run.plans.values()))
 
@@ -41,7 +43,7 @@ def user_samples(run: Run, name: str) -> Samples | None:
         run.warn(samples.notes if samples else ())
         return samples
 
-    return run.once(("samples", name), read)
+    return run.call_once(read, key=name)
 
 
 @dataclass(frozen=True)
@@ -67,24 +69,29 @@ class Measuring:
             prompts = json.dumps({"samples": sent.samples})
             self.plan.run.warn(sent.notes)
         self._begin(prompts)
-        return self._run("bench", about, plan=bench_plan(self.service) | changes)
+        return self._run(bench, about, plan=bench_plan(self.service) | changes)
 
     def own_command(self) -> dict[str, Any]:
-        bench = self.service.bench
+        own = self.service.bench
         self._begin("")
         files = attachments(self.service, for_bench=True)
-        send_files(self.plan, "put_harness", "bench.files", files, name=self.name)
-        about = {"command": {"argv": bench.command, "collect": bench.collect}}
-        return self._run("harness", about, env=plain_env({}, self.service), timeout=bench.timeout)
+        with sending_files(self.plan, "bench.files", files) as (entries, payload):
+            self.plan.agent.remote(benches.put_harness)(self.name, entries, payload)
+        about = {"command": {"argv": own.command, "collect": own.collect}}
+        return self._run(harness, about, env=plain_env({}, self.service), timeout=own.timeout)
 
     def _begin(self, prompts: str) -> None:
         payload = Payload(len(prompts), [prompts.encode()])
-        self.plan.agent.call("begin_bench", payload, name=self.name)
+        self.plan.agent.remote(benches.begin_bench)(self.name, sending(payload))
 
-    def _run(self, task: str, about: dict[str, Any], **arguments: Any) -> dict[str, Any]:
+    def _run(
+        self,
+        task: Callable[..., Awaitable[dict[str, Any]]],
+        about: dict[str, Any],
+        **arguments: Any,
+    ) -> dict[str, Any]:
         plan, service = self.plan, self.service
         engine = plan.result(self.name).manifest.get("engine")
-        kind = plan.run.file.fleet.groups[plan.group].accelerator.kind
         record = {
             "run": plan.run.id,
             **{key: self.proof[key] for key in ("release", "caveats") if key in self.proof},
@@ -92,15 +99,11 @@ class Measuring:
             "workload": service.load,
             **about,
         }
-        job = {
-            "task": task,
-            "arguments": {"record": record, **runner_settings(service, kind, engine), **arguments},
-            "restarts": self.restarts,
-            "timeout": service.rollout.ready_timeout,
-            "failures": ENGINES.get(engine or "", ENGINES[service.engine]).failures,
-        }
+        failures = ENGINES.get(engine or "", ENGINES[service.engine]).failures
+        jobs = Jobs(plan, self.name, self.restarts, service.rollout.ready_timeout, failures)
+        settings = runner_settings(service, plan.accelerator.kind, engine)
         with plan.timed("benchmark"):
-            return dict(run_job(plan, self.name, "measuring", **job))
+            return jobs.remote(task, "measuring")(record=record, **settings, **arguments)
 
 
 def require_no_failures(record: Mapping[str, Any]) -> None:
@@ -115,7 +118,7 @@ def _read_inputs(run: Run) -> None:
     """So that a fault in one is found before any host gets load."""
     names = dict.fromkeys(name for plan in run.plans.values() for name in plan.services)
     if not names:
-        raise PreflightError("The fleet file gives these hosts no service." * (not run.failures))
+        raise PreflightError("" if run.failures else "The fleet file gives these hosts no service.")
     try:
         for name in names:
             user_samples(run, name)
@@ -159,7 +162,7 @@ def _bench(plan: HostPlan, name: str) -> None:
     except Failure:
         result.state = "failed"
         with suppress(Failure):
-            record = plan.agent.call("measurements", name=name)["bench"]
+            record = plan.agent.remote(evidence.measurements)(name=name)["bench"]
             result.proof = record if record.get("run") == plan.run.id else {}
             fetch_evidence(plan, name, bench=bool(result.proof))
         raise

@@ -15,14 +15,14 @@ from inferfleet.results.analysis.tuning import Trial, Tuning
 from inferfleet.steps.context.operations import announce, call_off_after_failure, together
 from inferfleet.steps.context.run import HostPlan, PreflightError, Run
 from inferfleet.steps.context.server import Server
-from inferfleet.steps.resolve.servers import driver_of, for_services, spec_of, stage_instead
+from inferfleet.steps.resolve.servers import for_services, require_driver, spec_of, stage_instead
 from inferfleet.steps.rpc.connection import ConnectionLost
 from inferfleet.steps.workloads.bench import user_samples
 from inferfleet.steps.workloads.tune_host import TuneLease
 
 # Enough to rank by. The winner is then measured with all of bench.repeats.
 SCREENING_REPEATS = 2
-# Where the best candidate fails when it is started again, the next best gets its turn.
+# Where the best candidate fails when it is started again, the next best is tried.
 MAX_FINALISTS = 3
 
 
@@ -57,13 +57,13 @@ def tune(plan: HostPlan) -> OperationMeta:
     run, jobs = plan.run, _jobs(plan.run)
     for job in jobs:
         for lease in (lease for lease in job.leases if lease.plan is plan):
-            pausing = f", stopping {lease.name} meanwhile" * lease.pauses
+            pausing = f", stopping {lease.name} meanwhile" if lease.pauses else ""
             announce(plan, [f"try its share of {len(job.waiting)} candidates{pausing}"])
     return together(plan, "Tune", partial(_drive, run, jobs, plan.host.state))
 
 
 def _jobs(run: Run) -> list[_Job]:
-    return run.once("tunings", lambda: _plan(run))
+    return run.call_once(_plan, run)
 
 
 def _plan(run: Run) -> list[_Job]:
@@ -81,8 +81,7 @@ def _plan(run: Run) -> list[_Job]:
 
 def _lease(plan: HostPlan, name: str) -> TuneLease:
     service, own = plan.services[name], plan.seen.service(name)
-    if (driver := driver_of(plan)) and driver.needs_install:
-        raise Failure(f"it does not have driver {driver.wanted}. Run drivers or serve first.")
+    require_driver(plan)
     seen = plan.seen.services.items()
     if busy := [other for other, one in seen if one.state == "batch running"]:
         raise Failure(f"{busy[0]} is running. Wait until it has ended.")
@@ -114,12 +113,13 @@ def _plan_job(run: Run, leases: list[TuneLease]) -> _Job:
             job.tuning.trials.append(Trial(candidate).drop("fit", str(error)))
             continue
         # Two spellings of one launch need one trial.
-        job.waiting += [candidate] * (release not in releases)
+        if release not in releases:
+            job.waiting.append(candidate)
         releases.add(release)
     if not job.waiting:
         why = "".join(f"\n  {one.candidate}: {one.outcome}" for one in job.tuning.trials[:10])
         raise PreflightError(f"{first.name} has no candidate but its current settings.{why}")
-    if run.dry or run.will_prompt:
+    if run.previews:
         for trial in job.tuning.trials:
             run.say(f"{first.name}: {trial.candidate}: {trial.outcome}")
     # A host that got no candidate would be stopped for nothing.
@@ -172,7 +172,8 @@ def _work_off(job: _Job, lease: TuneLease) -> None:
         candidate, trial = job.waiting.popleft(), None
         with _failing_the_host(lease):
             job.tuning.trials.append(trial := lease.run(candidate, SCREENING_REPEATS))
-        job.waiting += [candidate] * (trial is None)
+        if trial is None:
+            job.waiting.append(candidate)
 
 
 def _finish(job: _Job, lease: TuneLease) -> None:

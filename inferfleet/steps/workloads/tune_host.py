@@ -1,14 +1,17 @@
-"""A host that `tune` has borrowed: it runs one candidate at a time, and is then given back."""
+"""A host that `tune` has leased. It runs one candidate at a time, and then resumes serving."""
 
 import math
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from inferfleet.agent.process.pauses import verification
+from inferfleet.agent.service import lifecycle, tune_lease
 from inferfleet.errors import SettingError
 from inferfleet.plan.host.survey import Checkpoint
 from inferfleet.plan.release.spec import ReleaseSpec
 from inferfleet.plan.workloads.tuning import Candidate, trial_of
+from inferfleet.probe.jobs import live_status
 from inferfleet.probe.layout import TUNE_SUFFIX
 from inferfleet.probe.stats.summary import holds
 from inferfleet.results.analysis.figures import sustained_rate
@@ -16,7 +19,7 @@ from inferfleet.results.analysis.tuning import Trial
 from inferfleet.results.storage.folder import RESULTS
 from inferfleet.results.storage.receiver import Receiver
 from inferfleet.steps.context.gate_failure import GateFailure, gate
-from inferfleet.steps.context.jobs import run_job
+from inferfleet.steps.context.jobs import follow_job, job_id
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.context.server import Server
 from inferfleet.steps.deploy.start import await_ready, start_request
@@ -58,14 +61,14 @@ class TuneLease:
     def open(self) -> None:
         self.plan.agent.lock()
         self.plan.agent.persevere()
-        self.control.call("borrow")
+        self.control.remote(tune_lease.borrow)()
         self.is_open = True
         if (server := self.server(Candidate())).deployment.has_new_runtime:
             write_release(server)
             try_runtime(server)
         if self.pauses:
             self.plan.host.log(f"pausing {self.name}")
-            self.control.call("pause_for", service=self.name)
+            self.control.remote(tune_lease.pause_for)(service=self.name)
 
     def run(self, candidate: Candidate, repeats: int) -> Trial:
         """What is the candidate's fault is in the trial. What is the host's is raised."""
@@ -96,20 +99,15 @@ class TuneLease:
         with suppress(GateFailure):
             if self.pauses and not all(one["running"] for one in self._replicas()):
                 self.control.await_room(seen.manifest)
-        self.control.call("give_back")
-        if self.pauses and seen.proof:
-            job = {
-                "task": "verify",
-                "arguments": {"proof": seen.proof},
-                "restarts": [one["restarts"] for one in self._replicas()],
-                "timeout": seen.proof.get("ready_timeout", 3600),
-                "failures": self.current.engine.failures,
-            }
-            run_job(self.plan, self.name, "coming back", **job)
+        self.control.remote(tune_lease.give_back)()
+        job = self.pauses and self.plan.agent.remote(verification)(self.name, job_id(self.plan))
+        if job:
+            job["failures"] = dict(self.current.engine.failures)
+            follow_job(self.plan, self.name, "resuming", job)
             self.plan.host.log(f"{self.name} is back")
 
     def _replicas(self) -> list[dict[str, Any]]:
-        return list(self.plan.agent.call("replica_states", name=self.name))
+        return list(self.plan.agent.remote(live_status.replica_states)(name=self.name))
 
     def _make_room(self, server: Server) -> None:
         write_release(server)
@@ -121,9 +119,9 @@ class TuneLease:
         server.restarts, server.before = [0] * service.replicas, self._reference
         server.proof["release"] = release = server.deployment.release.id
         # The survey does not know which candidate ran last.
-        order: dict[str, Any] = start_request(server) | {"is_staged": True}
+        request = start_request(server) | {"is_staged": True}
         with gate("start"):
-            self.plan.agent.call("switch", **order)
+            self.plan.agent.remote(lifecycle.switch)(**request)
         await_ready(server)
         check_answers(server)
         if not candidate.settings:

@@ -1,6 +1,8 @@
 """A real agent on this machine, and the link to it."""
 
+import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -14,6 +16,8 @@ from gevent import socket
 from inferfleet.agent.rpc.handlers import CONCURRENT, MODULES
 from inferfleet.errors import Failure
 from inferfleet.plan.host.questions import questions
+from inferfleet.probe.errors import DiskFull, HashMismatch, failure_of, outcome_from
+from inferfleet.resources import PACKAGE
 from inferfleet.steps.rpc.connection import Connection, ConnectionLost, Payload
 from inferfleet.steps.rpc.zipapp import PYTHON_OPTIONS, first_zipapp, zipapp
 
@@ -64,10 +68,32 @@ def stuck_download(whole):
         yield task, server
 
 
-def test_every_verb_is_a_function_of_its_module():
+def test_every_request_is_a_function_of_its_module():
     for verb, module in MODULES.items():
         assert callable(getattr(import_module(f"inferfleet.{module}"), verb))
     assert set(MODULES) >= CONCURRENT
+
+
+def test_every_handler_that_a_step_calls_is_listed():
+    source = "".join(path.read_text() for path in (PACKAGE / "steps").rglob("*.py"))
+    called = set(re.findall(r"(?:agent|control|self|connection)\._?remote\(([\w.]+)", source))
+    variables = {"handler", "check", "end", "get"}
+
+    assert len(called) > 50
+    assert {name.rpartition(".")[2] for name in called} - variables - set(MODULES) == set()
+
+
+@pytest.mark.parametrize(
+    "failure", [Failure("no"), DiskFull("full"), HashMismatch("wrong", "model.gguf")]
+)
+def test_a_failure_keeps_its_type_across_the_wire(failure):
+    arrived = failure_of(json.loads(json.dumps(outcome_from(failure))))
+
+    assert (type(arrived), str(arrived), vars(arrived)) == (
+        type(failure),
+        str(failure),
+        vars(failure),
+    )
 
 
 @pytest.mark.parametrize("kind", ["cpu", "gaudi", "nvidia"])

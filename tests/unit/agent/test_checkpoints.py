@@ -282,5 +282,6 @@ def test_a_full_disk_is_named_and_leaves_the_old_file(tmp_path, monkeypatch):
     outcome = wire.outcome_of(lambda: system.write_file(path, b"new"))
 
     advice = "Make room there, and run again."
-    assert outcome == {"error": f"the disk is full, so {path} cannot be written. {advice}"}
+    error = f"the disk is full, so {path} cannot be written. {advice}"
+    assert outcome == {"error": error, "kind": "DiskFull"}
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]

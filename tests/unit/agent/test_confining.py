@@ -179,7 +179,7 @@ def test_a_replica_on_other_cards_fails_its_start_or_its_batch(install, take):
     take(service, 1, "accel0", "accel1")
     (service.work(1) / "progress.json").write_text('{"stage": "warming up"}')
     server = MagicMock()
-    server.plan.agent.call = lambda verb, name: stray_complaint(service.layout, "llm")
+    server.plan.agent.remote = lambda handler: lambda name: handler(service.layout, "llm")
     complaint = "replica 1 was given cards 2,3 and has taken cards 2,6. Only systemd can hold"
 
     assert taken_cards(service.layout) == {"llm": [[0], [2, 6], [], []]}

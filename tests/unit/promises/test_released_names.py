@@ -42,11 +42,13 @@ def accepts(function, released):
     """Whether each parameter can still be given by name and by place, and no more is due."""
     target = function.__init__ if inspect.isclass(function) else function
     # The wrappers of _compat.py, outermost first.
-    renamed = {}
-    while "_compat" in getattr(getattr(target, "__code__", None), "co_filename", ""):
+    renamed, order = {}, ""
+    while hasattr(target, "__wrapped__") and "_compat" in target.__code__.co_filename:
         words = inspect.getclosurevars(target).nonlocals
+        order = words.get("order", order)
         renamed[words.get("old")], target = words.get("new"), target.__wrapped__
-    by_position, _, by_name = released.partition("*")
+    took_any = released.endswith("**")
+    by_position, _, by_name = re.sub(r"\b_\w+|\*\*", "", released).partition("*")
     by_position, by_name = ([renamed.get(n, n) for n in s.split()] for s in (by_position, by_name))
     now = [one for one in inspect.signature(function).parameters.values() if one.name != "self"]
     due = {one.name for one in now if one.default is one.empty and "VAR" not in one.kind.name}
@@ -56,11 +58,11 @@ def accepts(function, released):
         for base in getattr(function, "__bases__", ())
         for name in inspect.get_annotations(base)
     }
-    places = [one.name for one in now if "POSITIONAL_O" in one.kind.name]
+    places = order.split() or [one.name for one in now if "POSITIONAL_O" in one.kind.name]
     return (
-        places[: len(by_position)] == by_position
-        and {*by_name} <= {one.name for one in now}
-        and due - inherited <= {*by_position, *by_name}
+        [name for name in places if name[0] != "_"][: len(by_position)] == by_position
+        and {*by_position, *by_name} <= {one.name for one in now}
+        and (took_any or due - inherited <= {*by_position, *by_name})
     )
 
 

@@ -286,7 +286,7 @@ def test_the_persistence_daemon_is_installed_where_it_is_a_package(monkeypatch, 
     monkeypatch.setattr(packages, "_offers", offers)
     for step in ("_add_repository", "_install_build_needs", "os_packages.install"):
         monkeypatch.setattr(f"{packages.__name__}.{step}", lambda *_, **__: None)
-    plan = SimpleNamespace(agent=SimpleNamespace(call=lambda *_, **__: None))
+    plan = SimpleNamespace(agent=SimpleNamespace(remote=lambda _: lambda **_: None))
 
     order = packages.download(plan, driver("nvidia", wanted, listing=""))
 
@@ -315,9 +315,10 @@ def test_an_idle_docker_is_restarted_for_a_new_toolkit(
     toolkit = {"nvidia-container-toolkit": {"version": "1.19.0-1"}} if has_toolkit else {}
     before = driver("nvidia", "580", image=True, container_engine=engine, packages=toolkit)
     plan = SimpleNamespace(
-        host=SimpleNamespace(print_prefix=""),
-        agent=SimpleNamespace(call=lambda _, **a: kernel.configure(Layout(), **a | {"files": {}})),
-        run=SimpleNamespace(warn=lambda _: happened.append("a warning")),
+        agent=SimpleNamespace(
+            remote=lambda handler: lambda **a: handler(Layout(), **a | {"files": {}})
+        ),
+        warn=lambda _: happened.append("a warning"),
     )
 
     swap._configure(plan, before, before.missing_tools)
