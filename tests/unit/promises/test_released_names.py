@@ -43,7 +43,7 @@ def accepts(function, released):
     target = function.__init__ if inspect.isclass(function) else function
     # The wrappers of _compat.py, outermost first.
     renamed, order = {}, ""
-    while hasattr(target, "__wrapped__") and "_compat" in target.__code__.co_filename:
+    while getattr(target, "__closure__", None) and "_compat" in target.__code__.co_filename:
         words = inspect.getclosurevars(target).nonlocals
         order = words.get("order", order)
         renamed[words.get("old")], target = words.get("new"), target.__wrapped__
