@@ -30,8 +30,7 @@ AT_ONCE = 8
 def list_repository(repository: str, revision: str | None) -> dict[str, Any]:
     with _explained(repository):
         info = _model_info(repository, revision)
-    sizes = {file.rfilename: file.size for file in info.siblings or ()}
-    return {"commit": info.sha, "files": list(sizes), "sizes": sizes}
+    return {"commit": info.sha, "files": [file.rfilename for file in info.siblings or ()]}
 
 
 def _model_info(repository: str, revision: str | None) -> huggingface_hub.ModelInfo:

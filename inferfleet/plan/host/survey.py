@@ -92,7 +92,7 @@ class ObservedService(BaseModel, defer_build=True):
     digests: dict[str, str | None] = {}
     unit_digest: str | None = None
     secrets_digest: str | None = None
-    stale: bool = False
+    stale: bool = False  # Unused, and kept for compatibility.
     replicas: list[ObservedReplica] = []
     proof: dict[str, Any] | None = None
     # Its internal ports must be closed, and the rules that close them are gone.

@@ -42,15 +42,6 @@ class Deployment:
         return [(store, item) for store, item in items if item not in self.host.stores[store]]
 
     @property
-    def stored_items(self) -> dict[str, str]:
-        """The release's own item in each store: its runtime, and not the Python beneath that."""
-        return dict(items_of(self.spec.manifest() | {"companions": {}}))
-
-    def lacks(self, store: str) -> str | None:
-        item = self.stored_items.get(store)
-        return None if item in self.host.stores[store] else item
-
-    @property
     def has_new_runtime(self) -> bool:
         """Whether inferfleet installs one that the service has not run on."""
         environment, old = self.spec.environment, self.seen.manifest.get("runtime", {})
@@ -77,7 +68,7 @@ class Deployment:
         wanted = self.spec.manifest()
         if seen.manifest and any(seen.manifest.get(k) != wanted.get(k) for k in ("cards", "cache")):
             return "its cards or their driver changed"
-        if seen.stale or not self.release_is_in_place or (unit and unit.digest != seen.unit_digest):
+        if not self.release_is_in_place or (unit and unit.digest != seen.unit_digest):
             return "its files on the host were changed"
         if seen.damage:
             return seen.damage[0]

@@ -10,7 +10,6 @@ from inferfleet.plan.release.deployments import Deployment
 from inferfleet.plan.release.launch_text import changed_lines, settings_of
 from inferfleet.probe.layout import MARKER, digest_of
 from inferfleet.probe.masking import mask
-from inferfleet.probe.service.damage import MAX_NAMED as MAX_NAMED
 from inferfleet.probe.service.damage import some
 
 

@@ -166,16 +166,6 @@ def check_spec(spec: ReleaseSpec, is_preview: bool = False) -> list[SettingWarni
     return warnings
 
 
-def check_host(name: str, service: Service, host: Survey) -> None:
-    """Raise SettingError rather than stop a working server that could not start again.
-
-    For users' playbooks. Ours gather every problem, in steps/preflight.py.
-    """
-    for error in port_problems(name, service, host):
-        raise error
-    check_runtime_path(service, host)
-
-
 def takes_over(service: Service, seen: ObservedService) -> bool:
     """Whether a server that the user started is to be stopped for it."""
     was_running = seen.before and seen.before.running

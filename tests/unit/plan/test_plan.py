@@ -109,7 +109,7 @@ def test_whatever_the_engine_would_notice_makes_a_new_release():
         ({"current": None}, "first install"),
         ({"current": "0123456789"}, "replaces 0123456789"),
         ({"digests": {}}, "its files on the host were changed"),
-        ({"stale": True}, "its files on the host were changed"),
+        ({"unit_digest": "other"}, "its files on the host were changed"),
         ({"secrets_digest": "other"}, "a secret changed"),
         ({"replica": {"running": False}}, "it is not running"),
     ],
