@@ -12,6 +12,7 @@ from inferfleet.fleet.versions import agree
 from inferfleet.plan.gateway.routing import Routing
 from inferfleet.plan.software.model_files import ModelFolder
 from inferfleet.probe.layout import SUPERVISOR_PREFIX, Layout, items_of
+from inferfleet.probe.service.endpoint import in_use
 
 
 def _unless_damaged(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
@@ -232,6 +233,10 @@ class Survey(BaseModel, defer_build=True):
 
     def service(self, name: str) -> ObservedService:
         return self.services.get(name) or ObservedService()
+
+    def is_in_use(self, port: int) -> bool:
+        """Whether its problem is that a process holds it, which stopping that process solves."""
+        return self.port_problems[port] == in_use(port)
 
     def has(self, store: str, item: str) -> bool:
         """Whole or damaged."""

@@ -23,6 +23,8 @@ from inferfleet.probe.layout import Layout
 from inferfleet.probe.service.endpoint import in_use
 
 _OPT_IN = "If the network is trusted or firewalled, set open_internal_ports: true."
+# The one key of Launch.internal_ports whose port no setting can move.
+_FIXED_PORT = "DeepSpeed"
 
 
 def check_fleet(file: FleetFile) -> list[str]:
@@ -125,19 +127,19 @@ def _shell_leftovers(service: Service) -> Iterator[SettingWarning]:
 
 def check_sharing(specs: Iterable[ReleaseSpec]) -> None:
     """No two replicas on a host may want one port. The error's keys begin at a service's name."""
-    owners: dict[str, str] = {}
+    owners: dict[str, tuple[str, str]] = {}
     for spec in specs:
         for replica, launch in enumerate(spec.usual_launches):
             ports = {"its API": spec.service.ports[replica], **launch.internal_ports}
-            wants = [(f"port {port}", f" for {use}") for use, port in ports.items()]
+            wants = [(f"port {port}", use) for use, port in ports.items()]
             for thing, use in [*wants, *((claim, "") for claim in launch.claims)]:
-                who = f'replica {replica} of "{spec.name}"{use}'
-                if (owner := owners.setdefault(thing, who)) != who:
-                    fixed = "DeepSpeed" in who and "DeepSpeed" in owner
-                    advice = "Run one to a host." if fixed else "Change a port."
+                who = f'replica {replica} of "{spec.name}"' + (f" for {use}" if use else "")
+                owner, owners_use = owners.setdefault(thing, (who, use))
+                if owner != who:
+                    is_fixed = use == owners_use == _FIXED_PORT
+                    advice = "Run one to a host." if is_fixed else "Change a port."
                     message = f"{thing} is wanted by {owner} and by {who}. {advice}"
-                    flag = use.removeprefix(" for ")
-                    keys = ("args", flag) if flag in spec.service.args else ("port",)
+                    keys = ("args", use) if use in spec.service.args else ("port",)
                     raise SettingError(message, spec.name, *keys)
 
 
@@ -177,15 +179,17 @@ def port_problems(
 ) -> Iterator[SettingError]:
     """`leaving` are the services that the rollout stops for good."""
     for port in service.ports:
-        problem = host.port_problems[port]
+        problem, is_in_use = host.port_problems[port], host.is_in_use(port)
         holders = [other for other, seen in host.services.items() if seen.holds(service.bind, port)]
-        is_freed = (
-            {name, *leaving} & {*holders} if holders else takes_over(service, host.service(name))
-        )
-        if problem and not (is_freed and problem == in_use(port)):
-            owner = f'service "{holders[0]}"' if holders else host.port_owners.get(port)
-            by = f" by {owner}" if owner and problem == in_use(port) else ""
-            advice = "" if holders else " To take over from a server, set rollout.replaces."
+        if holders:
+            is_freed = any(holder in (name, *leaving) for holder in holders)
+            owner, advice = f'service "{holders[0]}"', ""
+        else:
+            is_freed = takes_over(service, host.service(name))
+            owner = host.port_owners.get(port, "")
+            advice = " To take over from a server, set rollout.replaces."
+        if problem and not (is_in_use and is_freed):
+            by = f" by {owner}" if is_in_use and owner else ""
             yield SettingError(f"{problem}{by}. Free it, or change port or bind.{advice}", "port")
 
 
