@@ -36,11 +36,11 @@ Report = Callable[[str, int, int], None]
 
 def attachments(service: Service, for_bench: bool = False, hashes: bool = True) -> dict[str, File]:
     """Each file or folder of `files` goes into the working folder under its own name."""
-    keys, paths = ["bench"] * for_bench + ["files"], (service.bench if for_bench else service).files
+    keys = ("bench", "files") if for_bench else ("files",)
     settings = (service.api_key, *service.env.values())
     secrets = {s.file.resolve() for s in settings if isinstance(s, Secret) and s.file}
     files = {}
-    for index, path in enumerate(paths):
+    for index, path in enumerate(service.bench.files if for_bench else service.files):
         for name in _listing(path, *keys, index):
             file = path / name
             if file.resolve() in secrets:

@@ -111,13 +111,12 @@ def _group(
             accelerator["driver"] = recipes_driver
         else:
             note = "A driver is missing. To have one installed and held, add driver: VERSION."
-    return [
-        f"  {name}:",
-        f"    hosts: {_flow([pattern for pattern, _ in fold_hosts(found)])}",
-        *[f"    ssh: {_flow(dict(ssh))}"] * bool(ssh),
-        *[f"    # {note}"] * bool(note),
-        f"    accelerator: {_flow(accelerator)}",
-    ]
+    lines = [f"  {name}:", f"    hosts: {_flow([pattern for pattern, _ in fold_hosts(found)])}"]
+    if ssh:
+        lines.append(f"    ssh: {_flow(dict(ssh))}")
+    if note:
+        lines.append(f"    # {note}")
+    return [*lines, f"    accelerator: {_flow(accelerator)}"]
 
 
 def _flow(value: object) -> str:

@@ -52,7 +52,7 @@ class _Pool:
 
     @property
     def name(self) -> str:
-        return f"replicas-{content_id([self.key, self.health_route])}{'-tls' * self.tls}"
+        return f"replicas-{content_id([self.key, self.health_route])}{'-tls' if self.tls else ''}"
 
     @property
     def open(self) -> int:

@@ -38,8 +38,9 @@ def place(services: Mapping[str, Service], hardware: Hardware, held: Placing) ->
         chosen = _choose(hardware.kind, free, sizes[name], users[name].replicas, held.get(name, ()))
         if chosen is None:
             message = _shortage(users[name], sizes[name], free, others, other_processes)
-            advice = ACCELERATORS[hardware.kind].busy_advice(hardware.model or "")
-            raise SettingError(message + advice * bool(other_processes), name)
+            if other_processes:
+                message += ACCELERATORS[hardware.kind].busy_advice(hardware.model or "")
+            raise SettingError(message, name)
         placing[name] = chosen
     return placing
 

@@ -24,7 +24,8 @@ def host_drift(seen: ObservedService, driver: str | None, has_unit: bool) -> Ite
     for fault in filter(None, [*seen.damage, seen.proof_damage]):
         yield Drift("files", fault)
     edited = [name for name, digest in seen.written.items() if seen.digests.get(name) != digest]
-    edited += ["the unit"] * (has_unit and bool(seen.current) and not seen.unit_is_own)
+    if has_unit and seen.current and not seen.unit_is_own:
+        edited.append("the unit")
     if edited:
         yield Drift("files", f"{some(edited)} changed on the host")
     proved_on = (seen.passed or {}).get("driver")

@@ -37,9 +37,8 @@ def model_request(service: Service) -> str | None:
     source, engine = service.model, ENGINES[service.engine]
     if source.where == "controller":
         # Not its whole path, which differs from one controller to the next.
-        return " ".join(
-            filter(None, [f"./{source.name}", engine.model_format, service.quantization])
-        )
+        parts = [f"./{source.name}", engine.model_format, service.quantization]
+        return " ".join(filter(None, parts))
     return hub_request(service, engine) if source.where == "hub" else None
 
 
@@ -72,18 +71,19 @@ def staleness(lock: Lock, fleet: Fleet) -> Iterator[SettingWarning]:
         if model != model_request(service):
             yield ("services", name, "model"), _stale(model)
         # A lock that has none may be older than they are, and still holds.
-        for text, one in delivered(service).items() if pins.companions else ():
-            had = pins.companions[text].asked if text in pins.companions else None
-            if had != model_request(one.service):
-                yield ("services", name, "args", one.flag), _stale(had)
+        if pins.companions:
+            for text, one in delivered(service).items():
+                had = pins.companions[text].asked if text in pins.companions else None
+                if had != model_request(one.service):
+                    yield ("services", name, "args", one.flag), _stale(had)
 
 
 def unpinned(lock: Lock, fleet: Fleet) -> Iterator[SettingWarning]:
     for name, service in fleet.services.items():
-        has_some = lock.services.get(name, ServicePins()).companions
-        for text, one in () if has_some else delivered(service).items():
-            message = f"the lock file does not pin {text}. {RELOCK}"
-            yield ("services", name, "args", one.flag), message
+        if not lock.services.get(name, ServicePins()).companions:
+            for text, one in delivered(service).items():
+                message = f"the lock file does not pin {text}. {RELOCK}"
+                yield ("services", name, "args", one.flag), message
 
 
 def requests_of(pins: ServicePins) -> tuple[str | None, str | None]:

@@ -75,8 +75,8 @@ def check_service(service: Service, hardware: Hardware) -> None:
     if (service.tensor_parallel or 1) > 1 and not uses_cards(service, kind):
         what = kind if kind == "cpu" else service.engine
         raise SettingError(f"{what} has no cards to span. Remove it.", "tensor_parallel")
-    for name in ACCELERATORS[kind].card_variables if uses_cards(service, kind) else ():
-        if name in service.env:
+    for name in ACCELERATORS[kind].card_variables:
+        if name in service.env and uses_cards(service, kind):
             message = "each replica is given its cards. Remove this, and set tensor_parallel."
             raise SettingError(message, "env", name)
     if service.task not in engine.tasks:
@@ -102,18 +102,15 @@ def check_service(service: Service, hardware: Hardware) -> None:
 
 
 def _warnings(service: Service) -> Iterator[SettingWarning]:
-    open_routes = ENGINES[service.engine].open_routes
     if service.gateway and not service.api_key:
         yield ("gateway",), "anyone who can reach it can use the model. Set api_key."
     is_guarded = service.gateway and not service.open_internal_ports
-    if not is_guarded and not ipaddress.ip_address(service.bind).is_loopback:
-        if not service.api_key:
-            yield ("bind",), "anyone who can reach the hosts can use the model. Set api_key."
-        if open_routes:
-            yield (
-                ("bind",),
-                f"a key does not guard {open_routes}. Put a firewall or proxy in front.",
-            )
+    if is_guarded or ipaddress.ip_address(service.bind).is_loopback:
+        return
+    if not service.api_key:
+        yield ("bind",), "anyone who can reach the hosts can use the model. Set api_key."
+    if open_routes := ENGINES[service.engine].open_routes:
+        yield ("bind",), f"a key does not guard {open_routes}. Put a firewall or proxy in front."
 
 
 def _shell_leftovers(service: Service) -> Iterator[SettingWarning]:
@@ -164,7 +161,8 @@ def check_spec(spec: ReleaseSpec, is_preview: bool = False) -> list[SettingWarni
             if not is_preview:
                 raise
             unchecked = str(error)
-        warnings += [(KEYS, unchecked)] if unchecked else []
+        if unchecked:
+            warnings.append((KEYS, unchecked))
     return warnings
 
 

@@ -12,6 +12,7 @@ from inferfleet.plan.release.deployments import Deployment
 from inferfleet.probe.layout import items_of
 
 _MANAGE = "Set accelerator.driver to have one installed, or install it yourself."
+_REPAIR = "serve repairs what the fleet file needs."
 _ENROL = "Enrol DKMS's key with mokutil --import at the console, or turn Secure Boot off."
 
 
@@ -24,24 +25,26 @@ def install_problems(
     """
     if not driver.needs_install:
         return
-    host, has = driver.host, f"has driver {driver.loaded}" if driver.loaded else "has no driver"
+    has = f"has driver {driver.loaded}" if driver.loaded else "has no driver"
     if not driver.can_be_managed:
         cause = f"the host {has}, and installing {driver.wanted} takes root and systemd."
         yield Problem("driver", cause, "Log in with sudo, or change accelerator.driver.")
     yield from _system(driver, is_error=True)
     if driver.system.refuses_modules:
         yield Problem("secure boot", "Secure Boot would refuse the driver's modules.", _ENROL)
-    for name in (name for name in host.held_cards if name not in ours):
-        cause = f'"{name}" is using cards, and the driver must change to {driver.wanted}.'
-        yield Problem("busy", cause, "Stop it, or wait until it has ended.")
-    yield from () if takes_over else _other_processes(driver, is_error=True)
+    for name in driver.host.held_cards:
+        if name not in ours:
+            cause = f'"{name}" is using cards, and the driver must change to {driver.wanted}.'
+            yield Problem("busy", cause, "Stop it, or wait until it has ended.")
+    if not takes_over:
+        yield from _other_processes(driver, is_error=True)
 
 
 def driver_problems(driver: Driver, takes_over: bool = False) -> Iterator[Problem]:
     """Why an engine could not start on these cards, or might not do well."""
     system, found = driver.system, list(driver.vendor.problems(driver.system))
-    mended = ["driver", "fabric"] if driver.needs_install else ["fabric"] * driver.is_unsettled
-    yield from (problem for problem in found if problem.check not in mended)
+    mended = {"driver": driver.needs_install, "fabric": driver.needs_install or driver.is_unsettled}
+    yield from (problem for problem in found if not mended.get(problem.check))
     if system.closed_devices:
         yield Problem(
             "permissions",
@@ -57,9 +60,12 @@ def driver_problems(driver: Driver, takes_over: bool = False) -> Iterator[Proble
         return
     if not any(problem.check == "driver" for problem in found):
         yield from _missing_cards(driver)
-    yield from () if takes_over else _other_processes(driver, is_error=False)
-    yield from _kernels(driver)
-    yield from _system(driver, is_error=False) if system.pci else ()
+    if not takes_over:
+        yield from _other_processes(driver, is_error=False)
+    if driver.loaded:
+        yield from _kernels(driver)
+    if system.pci:
+        yield from _system(driver, is_error=False)
     if is_needed and program not in system.programs and not driver.is_unsettled:
         cause = f"containers cannot use the cards without {program}."
         yield Problem("containers", cause, "Install it, or set accelerator.driver.")
@@ -102,7 +108,7 @@ def _other_processes(driver: Driver, is_error: bool) -> Iterator[Problem]:
 
 
 def _kernels(driver: Driver) -> Iterator[Problem]:
-    for kernel, module in driver.system.kernels.items() if driver.loaded else ():
+    for kernel, module in driver.system.kernels.items():
         is_in_tree = "/kernel/drivers/" in (module.filename or "")
         if is_in_tree or not agree(module.version or "", driver.loaded or ""):
             yield Problem(
@@ -136,12 +142,10 @@ def file_problems(host: Survey, wanted: Sequence[Deployment]) -> Iterator[Proble
     if path := first(executed, lambda folder: folder.is_noexec):
         cause = f"{path} is mounted noexec, and the engine starts from there."
         yield Problem("disk", cause, f"Mount it with exec, or {elsewhere}.")
-    for name in (one.spec.name for one in wanted):
-        for fault in host.damage(name):
-            cause = f"{name} has a damaged file: {fault}."
-            yield Problem(
-                "files", cause, "serve repairs what the fleet file needs.", is_error=False
-            )
+    for one in wanted:
+        for fault in host.damage(one.spec.name):
+            cause = f"{one.spec.name} has a damaged file: {fault}."
+            yield Problem("files", cause, _REPAIR, is_error=False)
 
 
 def host_packages(services: Mapping[str, Service], host: Survey, closes_ports: bool) -> list[str]:
@@ -149,10 +153,9 @@ def host_packages(services: Mapping[str, Service], host: Survey, closes_ports: b
     system = host.system
     if host.supervisor != "systemd" or not system.manager:
         return []
-    has_image = any(service.runtime.image for service in services.values())
-    engine = {"docker": "docker.io"}.get(system.chosen_engine, system.chosen_engine)
-    needs = {
-        engine: has_image and not system.container_engine,
-        "nftables": closes_ports and "nft" not in system.programs,
-    }
-    return [name for name, is_needed in needs.items() if is_needed]
+    packages = []
+    if not system.container_engine and any(one.runtime.image for one in services.values()):
+        packages.append("docker.io" if system.chosen_engine == "docker" else system.chosen_engine)
+    if closes_ports and "nft" not in system.programs:
+        packages.append("nftables")
+    return packages

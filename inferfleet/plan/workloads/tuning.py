@@ -48,10 +48,12 @@ class Candidate:
 
 def candidates(service: Service) -> list[Candidate]:
     """Every combination of the values to try, less the current one."""
-    choices = service.tune.choices if service.tune else {}
-    for name in service.tune.env if service.tune else ():
+    if not service.tune:
+        return []
+    for name in service.tune.env:
         if isinstance(service.env.get(name), Secret):
             raise SettingError("this is a secret, which is not tuned.", "tune", "env", name)
+    choices = service.tune.choices
     found: list[Candidate] = []
     for values in product(*choices.values()):
         settings = _changes(service, dict(zip(choices, values, strict=True)))
@@ -62,16 +64,18 @@ def candidates(service: Service) -> list[Candidate]:
 
 def _changes(service: Service, settings: Settings) -> Settings:
     """The workload is each replica's, so it changes with their number to load the host the same."""
-
-    def is_current(keys: tuple[str, ...], value: Any) -> bool:
-        current = getattr(service, keys[0])
-        return bool(current.get(keys[1], ...) == value if keys[1:] else current == value)
-
-    changes = {keys: value for keys, value in settings.items() if not is_current(keys, value)}
-    for key in ("concurrency", "requests") if ("replicas",) in changes else ():
-        if each := getattr(service.workload, key):
-            changes["workload", key] = math.ceil(each * service.replicas / changes["replicas",])
+    changes = {keys: value for keys, value in settings.items() if _current(service, keys) != value}
+    if replicas := changes.get(("replicas",)):
+        for key in ("concurrency", "requests"):
+            if each := getattr(service.workload, key):
+                changes["workload", key] = math.ceil(each * service.replicas / replicas)
     return changes
+
+
+def _current(service: Service, keys: tuple[str, ...]) -> Any:
+    """A key that its section lacks gives `...`, which equals no setting, not even null."""
+    value = getattr(service, keys[0])
+    return value.get(keys[1], ...) if keys[1:] else value
 
 
 def _key(name: str) -> str:

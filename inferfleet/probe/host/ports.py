@@ -20,9 +20,11 @@ def listening_ports() -> list[int]:
 
 def port_owners(ports: Sequence[int]) -> dict[int, str]:
     """The process that listens on each, as far as this login may see."""
-    sockets = {name: port for name, port in _listeners().items() if port in ports} if ports else {}
+    sockets = {name: port for name, port in _listeners().items() if port in ports}
+    if not sockets:
+        return {}
     owners: dict[int, str] = {}
-    for process in Path("/proc").glob("[0-9]*") if sockets else ():
+    for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             for name in (os.readlink(link) for link in (process / "fd").iterdir()):
                 if name in sockets:
