@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from inferfleet.accelerators.base import listed
 from inferfleet.errors import Problem
+from inferfleet.plan.host.placement import all_cards
 from inferfleet.plan.host.survey import Survey
 from inferfleet.plan.release.deployments import Deployment
 from inferfleet.probe.devices.cards import table
@@ -30,9 +31,8 @@ def obstacle(deployment: Deployment) -> Problem | None:
         return None
     if _is_loose(deployment) and not deployment.start_reason:
         return Problem("cards", f"{fault}.", NEEDS_SYSTEMD)
-    freed = {card for cards in host.system.taken_cards[spec.name] for card in cards}
-    wanted = {card for cards in spec.cards for card in cards}
-    if held := sorted(wanted.intersection(spec.hardware.busy) - freed):
+    freed = all_cards(host.system.taken_cards[spec.name])
+    if held := sorted(all_cards(spec.cards).intersection(spec.hardware.busy) - freed):
         cause = f"{fault}, and something else is using {listed(held)}."
         return Problem("cards", cause, "Run stop for this host, and then serve.")
     return None

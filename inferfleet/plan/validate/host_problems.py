@@ -7,6 +7,7 @@ from inferfleet.errors import Problem, SettingError
 from inferfleet.fleet import Service
 from inferfleet.fleet.versions import agree
 from inferfleet.plan.host.drivers import Driver
+from inferfleet.plan.host.placement import all_cards
 from inferfleet.plan.host.survey import ObservedFolder, Survey
 from inferfleet.plan.release.deployments import Deployment
 from inferfleet.probe.layout import items_of
@@ -96,8 +97,7 @@ def _other_processes(driver: Driver, is_error: bool) -> Iterator[Problem]:
         hardware = driver.asking(count=None).hardware()
     except SettingError:
         return
-    ours = (*driver.host.held_cards.values(), *driver.system.taken_cards.values())
-    held = {card for replicas in ours for one in replicas for card in one}
+    held = all_cards(*driver.host.held_cards.values(), *driver.system.taken_cards.values())
     who = "" if held else ", ".join(driver.card_users[:3])
     # However little memory it takes, a process keeps the module loaded.
     if (cards := sorted(set(hardware.busy) - held)) or (who and is_error):

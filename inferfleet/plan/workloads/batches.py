@@ -12,7 +12,7 @@ from inferfleet.engines.settings import plain_env
 from inferfleet.errors import SettingError
 from inferfleet.fleet import Batch, Service
 from inferfleet.fleet.inputs.prompts import Prompt, read_prompts
-from inferfleet.plan.host.placement import place, uses_cards
+from inferfleet.plan.host.placement import all_cards, place, uses_cards
 from inferfleet.plan.host.survey import Survey
 from inferfleet.plan.ids import content_id
 from inferfleet.plan.release.spec import File, ReleaseSpec, text_file
@@ -138,9 +138,8 @@ def find_room(spec: BatchSpec, host: Survey) -> tuple[BatchSpec, list[str]]:
     own = name.removesuffix(BATCH_SUFFIX)
     if uses_cards(spec.service, spec.hardware.kind):
         spec = replace(spec, cards=_cards(spec, host))
-        taken = {card for cards in spec.cards for card in cards}
-        held = ((other, sum(cards, ())) for other, cards in host.held_cards.items())
-        pausing = [other for other, cards in held if other != name and taken & set(cards)]
+        taken, held = all_cards(spec.cards), host.held_cards
+        pausing = [other for other in held if other != name and taken & all_cards(held[other])]
     else:
         pausing = [] if host.service(own).stopped else [own]
     if pausing and not spec.batch.stop_service:
@@ -159,7 +158,7 @@ def _cards(spec: BatchSpec, host: Survey) -> tuple[Cards, ...]:
     choices = [group for size in range(len(servers) + 1) for group in combinations(servers, size)]
     choices.sort(key=lambda group: sum(other + BATCH_SUFFIX != name for other in group))
     for leaving in choices:
-        freed = {card for other in leaving for cards in held[other] for card in cards}
+        freed = all_cards(*(held[other] for other in leaving))
         hardware = replace(spec.hardware, busy=tuple(set(spec.hardware.busy) - freed))
         staying = {other: cards for other, cards in held.items() if other not in leaving}
         try:

@@ -10,7 +10,7 @@ from typing import Any
 
 from inferfleet.errors import SettingError
 from inferfleet.fleet import Secret, Service
-from inferfleet.plan.host.placement import place
+from inferfleet.plan.host.placement import all_cards, place
 from inferfleet.plan.host.survey import Survey
 from inferfleet.plan.release.spec import ReleaseSpec
 from inferfleet.plan.validate.checks import check_service, check_sharing
@@ -109,7 +109,7 @@ def trial_of(
         raise SettingError("a replica would have more than 4,096 requests in flight.")
     check_service(service, current.hardware)
     held = {other: cards for other, cards in host.held_cards.items() if other != name + TUNE_SUFFIX}
-    busy = set(current.hardware.busy).difference(*left_over.cards)
+    busy = set(current.hardware.busy) - all_cards(left_over.cards)
     hardware = replace(current.hardware, busy=tuple(busy))
     parts = {part.name: getattr(current, part.name) for part in fields(current)}
     parts |= {
