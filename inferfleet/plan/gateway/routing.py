@@ -107,14 +107,12 @@ class Routing(BaseModel, defer_build=True):
 
     def _pools(self) -> list[_Pool]:
         pools: dict[tuple[str, str, bool], _Pool] = {}
-        for host, member in sorted(self.members.items()):
-            kind = (member.key, member.health_route, member.tls)
-            pools.setdefault(kind, _Pool(*kind)).servers.extend(
-                _Server(
-                    f"{server_prefix(host)}{port}", authority(member.address, port), member.admitted
-                )
-                for port in member.ports
-            )
+        for host, backend in sorted(self.members.items()):
+            kind = (backend.key, backend.health_route, backend.tls)
+            pool = pools.setdefault(kind, _Pool(*kind))
+            for port in backend.ports:
+                name, address = f"{server_prefix(host)}{port}", authority(backend.address, port)
+                pool.servers.append(_Server(name, address, backend.admitted))
         return list(pools.values())
 
 

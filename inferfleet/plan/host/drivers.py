@@ -115,9 +115,8 @@ class Driver:
     @property
     def missing_additions(self) -> list[str]:
         # Ubuntu's own archive has them under longer names.
-        lacks = [
-            a for a in self.recipe.additions if not any(p.startswith(a) for p in self.packages)
-        ]
+        wanted, installed = self.recipe.additions, self.packages
+        lacks = [name for name in wanted if not any(one.startswith(name) for one in installed)]
         return lacks + self.missing_tools
 
     @property

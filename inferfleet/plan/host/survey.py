@@ -249,9 +249,7 @@ class Survey(BaseModel, defer_build=True):
         faults = [self.damaged.get(f"{s}/{item}", f"{s}/{item} is missing") for s, item in lacking]
         has_tool = any(item.startswith(SUPERVISOR_PREFIX) for item in self.stores.get("tools", ()))
         if seen.current and self.supervisor == "supervisord" and not has_tool:
-            copies = (
-                item for item in self.damaged if item.startswith(f"tools/{SUPERVISOR_PREFIX}")
-            )
+            copies = [key for key in self.damaged if key.startswith(f"tools/{SUPERVISOR_PREFIX}")]
             faults.append(self.damaged.get(max(copies, default=""), "supervisord is missing"))
         return faults
 

@@ -123,14 +123,15 @@ class ReleaseSpec:
 
     def release(self, layout: Layout) -> Release:
         if layout not in self._releases:
-            self._releases[layout] = self._release(layout)
+            self._releases[layout] = Release(self._release_id, self._files(layout))
         return self._releases[layout]
 
     @cached_property
     def _releases(self) -> dict[Layout, Release]:
         return {}
 
-    def _release(self, layout: Layout) -> Release:
+    @cached_property
+    def _release_id(self) -> str:
         # Hashed as if in the usual place and on the first cards, so that equal hosts share an id.
         usual = replace(
             self,
@@ -139,8 +140,7 @@ class ReleaseSpec:
             container_engine="podman",
         )
         neutral = usual._files(Layout()) | usual._files(Layout(supervisor="supervisord"))
-        contents = {name: [file.digest, file.executable] for name, file in neutral.items()}
-        return Release(content_id(contents), self._files(layout))
+        return content_id({name: [file.digest, file.executable] for name, file in neutral.items()})
 
     def _files(self, layout: Layout) -> dict[str, File]:
         folder, manifest, render = layout.service(self.name), self.manifest(), self.templates.render
@@ -232,7 +232,7 @@ class ReleaseSpec:
 
     def manifest(self) -> dict[str, Any]:
         launches = self.usual_launches
-        first = launches[0]
+        first, runtime = launches[0], self.environment.identity()
         # Keys that say nothing are left out, so that a new one changes no release's id.
         optional = {
             "cards": [list(cards) for cards in self.cards],
@@ -252,7 +252,9 @@ class ReleaseSpec:
             "format": RELEASE_FORMAT,
             "service": self.name,
             "engine": self.service.engine,
-            "runtime": _without_empty(self.environment.identity(), "installed"),
+            "runtime": {
+                key: value for key, value in runtime.items() if value or key != "installed"
+            },
             "model": self.model.recorded(),
             "bind": self.service.bind,
             "ports": list(self.service.ports),
@@ -260,10 +262,6 @@ class ReleaseSpec:
             "key_variable": self.engine.key_variable,
             **{key: value for key, value in optional.items() if value},
         }
-
-
-def _without_empty(fields: Mapping[str, Any], optional: str) -> dict[str, Any]:
-    return {key: item for key, item in fields.items() if item or key != optional}
 
 
 def text_file(text: str, executable: bool = False) -> File:

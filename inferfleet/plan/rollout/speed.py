@@ -112,18 +112,17 @@ def _slowdown(attempts: Sequence[Summary], baseline: Baseline, allowed: float) -
         f"rollout.max_slowdown allows {allowed:.0%}."
     )
     if any(_at_equal_length(one, baseline) > (1 + ALIKE) * throughput(one) for one in attempts):
-        text += (
-            f" Its replies were shorter, and each counts as {baseline.reply_tokens:,.0f} tokens."
-        )
-    if len(clean(attempts)) < LEAST_TO_CONDEMN or not min(rates):
-        return Finding("slowdown", text, len(clean(attempts)) >= LEAST_TO_CONDEMN)
+        length = baseline.reply_tokens
+        text += f" Its replies were shorter, and each counts as {length:,.0f} tokens."
+    has_enough = len(clean(attempts)) >= LEAST_TO_CONDEMN
+    if not has_enough or not min(rates):
+        return Finding("slowdown", text, has_enough)
     # The baseline is one draw with as much noise as these, which widens the margin.
     logs, count = list(map(math.log, rates)), len(rates)
     margin = t_quantile(CERTAINTY, count - 1) * statistics.stdev(logs) * math.sqrt(1 + 1 / count)
     # Beyond noise it is slower than the baseline, and in every measurement slower than allowed.
-    return Finding(
-        "slowdown", text, statistics.fmean(logs) + margin < math.log(baseline.throughput)
-    )
+    is_certain = statistics.fmean(logs) + margin < math.log(baseline.throughput)
+    return Finding("slowdown", text, is_certain)
 
 
 def _at_equal_length(summary: Summary, baseline: Baseline) -> float:

@@ -80,12 +80,8 @@ def check_format(service: Service, selected: Collection[str]) -> None:
         raise SettingError(f"{message}Name one file by its path, or use llamacpp.", "model")
     # TGI would convert them in place, which a store or an image's mount does not allow.
     is_read_only = service.model.where != "host" or service.runtime.image
-    if (
-        service.engine == "tgi"
-        and is_read_only
-        and ".bin" in formats
-        and ".safetensors" not in formats
-    ):
+    has_only_bin = ".bin" in formats and ".safetensors" not in formats
+    if service.engine == "tgi" and is_read_only and has_only_bin:
         raise SettingError(f"{where} has no safetensors, which TGI needs. Convert it.", "model")
 
 
@@ -105,7 +101,8 @@ def check_whole(service: Service, folder: ModelFolder, selected: Collection[str]
     """Raise SettingError for faults in those of the `selected` files that an engine would read."""
     where = service.model.location
     # A broken link is in no selection. Beside a GGUF, it can only be a shard or another model.
-    lost = () if _is_gguf(selected) else folder.broken_links
+    is_gguf = selected and all(name.endswith(".gguf") for name in selected)
+    lost = () if is_gguf else folder.broken_links
     read = _read_by_engine(service, {*selected, *lost})
     faults = {
         "is a Git LFS pointer, not the file. Run git lfs pull there": folder.pointers,
@@ -158,10 +155,6 @@ def _read_by_engine(service: Service, names: Collection[str]) -> set[str]:
     is_mistral = _reads_mistral_format(service, if_unknown=True)
     twins = [*_TWINS, (_MISTRAL, _TRANSFORMERS) if is_mistral else (_TRANSFORMERS, _MISTRAL)]
     return {name for name in _without(twins, names) if not _EXTRAS.match(name)}
-
-
-def _is_gguf(names: Collection[str]) -> bool:
-    return bool(names) and all(name.endswith(".gguf") for name in names)
 
 
 def _missing_shards(folder: ModelFolder, read: Collection[str]) -> Iterator[str]:

@@ -127,8 +127,10 @@ def select_named_file(engine: Engine, name: str, beside: Iterable[str]) -> Selec
     """A model given as one file, with its other shards if it is a split GGUF."""
     if engine.model_format == "gguf" and name.endswith((".safetensors", ".json", ".bin")):
         raise SettingError(f"{name} is not a GGUF file. Name the model's folder.", "model")
+    if not _SHARD.search(name):
+        return Selection((name,), entry=name)
     shards = sorted({name, *(other for other in beside if _whole(other) == _whole(name) != other)})
-    return Selection(tuple(shards), entry=shards[0]) if _SHARD.search(name) else _alone(name)
+    return Selection(tuple(shards), entry=shards[0])
 
 
 def model_on_host(
@@ -154,10 +156,6 @@ def model_on_host(
     return Model(model_id(service, selection, content), selection, folder=str(path))
 
 
-def _alone(name: str) -> Selection:
-    return Selection((name,), entry=name)
-
-
 def _whole(name: str) -> str:
     return _SHARD.sub("", name)
 
@@ -180,7 +178,7 @@ def _select_gguf(service: Service, names: list[str]) -> Selection:
     shards = tuple(name for name in files if _whole(name) == matches[0])
     # Some repositories hold a model both whole and split.
     if service.model.where == "hub" and matches[0] in shards:
-        return _alone(matches[0])
+        shards = (matches[0],)
     return Selection(shards, entry=shards[0])
 
 

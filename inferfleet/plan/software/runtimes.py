@@ -191,10 +191,8 @@ def _installed(
     # A build from a branch may call itself anything, so there the fleet file decides.
     is_release = engine.reports_exact_version and not re.search("dev|rc", found)
     if stated and not agree(stated, found if is_release else found.partition(".")[0]):
-        message = (
-            f"{holder} {service.engine} {found}. Write that in runtime.version, or leave it out."
-        )
-        raise SettingError(message, "runtime", "version")
+        advice = "Write that in runtime.version, or leave it out."
+        raise SettingError(f"{holder} {service.engine} {found}. {advice}", "runtime", "version")
     if stated and not (engine.reports_exact_version and agree(stated, found)):
         found = stated
     return Installed(found, rest.partition("\n")[0] or None)

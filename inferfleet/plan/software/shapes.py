@@ -140,8 +140,8 @@ def _full_layers(config: Mapping[str, Any]) -> int | None:
         if isinstance(kinds := config.get(key), list | str):
             full = ("full_attention", "attention", "hybrid", "*")
             return sum(kind in full for kind in kinds) or None
-    period = _number(config, "full_attention_interval", "attn_layer_period")
-    period = period or _number(config, "sliding_window_pattern")
+    keys = ("full_attention_interval", "attn_layer_period", "sliding_window_pattern")
+    period = _number(config, *keys)
     return _number(config, "num_hidden_layers") // period if period else None
 
 

@@ -192,20 +192,16 @@ def port_problems(
 
 
 def check_runtime(service: Service, host: Survey) -> None:
-    check_runtime_path(service, host)
-    if service.runtime.image and host.supervisor != "systemd":
+    runtime = service.runtime
+    if runtime.path and host.paths[f"{runtime.path}/bin"] is None:
+        message = f"{runtime.path}/bin is not on the host. Name the folder above bin."
+        raise SettingError(message, "runtime", "path")
+    if runtime.image and host.supervisor != "systemd":
         message = "an image takes root and systemd on the host. Log in with sudo, or use wheels."
         raise SettingError(message, "runtime", "image")
-    if service.runtime.image and not (host.system.container_engine or host.system.manager):
-        raise SettingError(
-            "the host has neither Podman nor Docker. Install one.", "runtime", "image"
-        )
-
-
-def check_runtime_path(service: Service, host: Survey) -> None:
-    if service.runtime.path and host.paths[f"{service.runtime.path}/bin"] is None:
-        message = f"{service.runtime.path}/bin is not on the host. Name the folder above bin."
-        raise SettingError(message, "runtime", "path")
+    if runtime.image and not (host.system.container_engine or host.system.manager):
+        message = "the host has neither Podman nor Docker. Install one."
+        raise SettingError(message, "runtime", "image")
 
 
 def check_ports(

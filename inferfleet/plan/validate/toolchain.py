@@ -23,39 +23,30 @@ def toolchain_for(environment: Environment, seen: Toolchain | None) -> Toolchain
 
 def toolchain_packages(spec: ReleaseSpec, host: Survey) -> list[str]:
     """What the distribution can add. The headers of a user's own Python are not among that."""
-    toolchain, manager = spec.toolchain, host.system.manager
-    if not (_compiles(spec) and manager and host.supervisor == "systemd"):
+    toolchain, manager, needs = spec.toolchain, host.system.manager, spec.usual_launches[0].needs
+    if not (needs and needs.compiles and manager and host.supervisor == "systemd"):
         return []
     packages = []
     if not toolchain.compiler and "CC" not in spec.service.env:
         packages += ["gcc", "libc6-dev"] if manager == "apt" else ["gcc"]
-    if not toolchain.headers and _is_the_hosts(toolchain, host):
+    if not toolchain.headers and host.machine["python"].startswith(f"{toolchain.python}."):
         packages.append(f"python{toolchain.python}-{'dev' if manager == 'apt' else 'devel'}")
     return packages
 
 
 def check_toolchain(spec: ReleaseSpec, host: Survey) -> Iterator[SettingWarning]:
     """Name what is lacking and will not be installed."""
-    toolchain, coming = spec.toolchain, " ".join(toolchain_packages(spec, host))
-    lacking = []
+    toolchain, needs = spec.toolchain, spec.usual_launches[0].needs
+    lacking, coming = [], toolchain_packages(spec, host)
     if not toolchain.compiler and "gcc" not in coming:
         lacking.append("a C compiler (gcc)")
-    if not toolchain.headers and "python" not in coming:
+    if not toolchain.headers and not any(name.startswith("python") for name in coming):
         lacking.append(f"the headers of Python {toolchain.python} (Python.h)")
-    if not (lacking and _compiles(spec)):
+    if not (lacking and needs and needs.compiles):
         return
     message = f"{spec.service.engine} compiles kernels as it starts, and the host lacks "
     message += f"{' and '.join(lacking)}. Install what it lacks, or use runtime.image."
-    # One that is running has what it compiled in its cache.
-    if _compiles(spec) == "always" and not host.service(spec.name).answers:
+    # A running engine has what it compiled in its cache.
+    if needs.compiles == "always" and not host.service(spec.name).answers:
         raise SettingError(message, "runtime")
     yield ("runtime",), message
-
-
-def _compiles(spec: ReleaseSpec) -> str | None:
-    needs = spec.usual_launches[0].needs
-    return needs.compiles if needs else None
-
-
-def _is_the_hosts(toolchain: Toolchain, host: Survey) -> bool:
-    return str(host.machine["python"]).startswith(f"{toolchain.python}.")
