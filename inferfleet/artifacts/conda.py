@@ -23,12 +23,11 @@ CHANNEL = "conda-forge"
 
 def solve_conda(packages: list[str], platform: str, glibc: str) -> list[dict[str, Any]]:
     records = _run(_solve(packages, platform, glibc), packages, platform)
-    return [
-        Blob(
-            name=r.file_name, size=r.size or 0, sha256=(r.sha256 or b"").hex(), url=r.url
-        ).model_dump()
-        for r in sorted(records, key=lambda record: record.file_name)
+    blobs = [
+        Blob(name=one.file_name, size=one.size or 0, sha256=(one.sha256 or b"").hex(), url=one.url)
+        for one in sorted(records, key=lambda record: record.file_name)
     ]
+    return [blob.model_dump() for blob in blobs]
 
 
 def build_environment(

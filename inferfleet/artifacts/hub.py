@@ -21,7 +21,7 @@ from inferfleet.agent.host.downloads import PAUSES, download_file, wait_if_busy
 from inferfleet.agent.host.files import Entry
 from inferfleet.agent.rpc.wire import Meter, report
 from inferfleet.errors import Failure
-from inferfleet.probe.survey import file_digest
+from inferfleet.probe.service.damage import file_digest
 
 LIST_TIMEOUT = 60
 AT_ONCE = 8

@@ -57,16 +57,13 @@ def local_wheels(service: Service, only: int | None = None) -> dict[str, Path]:
     for index, source in enumerate(service.runtime.wheels):
         if not source.folder or only not in (None, index):
             continue
-        keys, pattern = ("runtime", "wheels", index), os.path.expanduser(source.written)
-        plain = source.path
+        keys, plain = ("runtime", "wheels", index), source.path
         if plain.is_dir():
             paths = sorted(plain.glob("[!.]*.whl"))
+        elif plain.exists():
+            paths = [plain]
         else:
-            names = (
-                [pattern]
-                if plain.exists()
-                else glob(pattern, root_dir=source.folder, recursive=True)
-            )
+            names = glob(os.path.expanduser(source.written), root_dir=source.folder, recursive=True)
             paths = sorted(source.folder / name for name in names)
         if not paths:
             raise SettingError(f"no wheel matches {plain}. Paths start at the fleet file.", *keys)

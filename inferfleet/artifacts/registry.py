@@ -1,7 +1,6 @@
 """Reads images from a registry, so that the controller needs neither Podman nor Docker."""
 
 import base64
-import hashlib
 import json
 import os
 import re
@@ -20,6 +19,7 @@ from inferfleet.artifacts.files import Headers, fetch
 from inferfleet.errors import Failure
 from inferfleet.fleet.lock import Blob, ImagePin
 from inferfleet.fleet.schema.sources import Image
+from inferfleet.plan.ids import sha256
 from inferfleet.probe.layout import read_json
 
 MAX_MANIFEST_BYTES = 4 << 20
@@ -48,10 +48,8 @@ def resolve_image(image: dict[str, Any], arch: str) -> dict[str, Any]:
     except (ValueError, KeyError, TypeError):
         raise Failure(f"{named.site} does not describe {named} as an image. Check it.") from None
     except Failure as failure:
-        advice = (
-            "Check the name and the tag; for a private image, run podman login or docker login."
-        )
-        raise Failure(f"{failure} {advice}") from None
+        advice = "for a private image, run podman login or docker login."
+        raise Failure(f"{failure} Check the name and the tag; {advice}") from None
     if built_for != wanted:
         raise Failure(f"{named} is for {built_for}, and the hosts are {arch}. Name another image.")
     return ImagePin(digest=digest, config=config, layers=layers, cuda=cuda).model_dump()
@@ -85,7 +83,7 @@ def _read(folder: str, reference: str) -> tuple[str, Any]:
     accept = {"Accept": ", ".join(_MANIFESTS)}
     with explained(url), open_url(url, lambda: {**accept, **_authorization(url)}) as reply:
         body = reply.read(MAX_MANIFEST_BYTES)
-    digest = "sha256:" + hashlib.sha256(body).hexdigest()
+    digest = f"sha256:{sha256(body)}"
     if reference.startswith("sha256:") and reference != digest:
         raise Failure(f"{url} fails its hash.")
     return digest, json.loads(body)
@@ -149,9 +147,8 @@ def _ask_helper(helper: str, registry: str) -> str | None:
     """Desktops and clouds keep a login in a program of their own."""
     with suppress(OSError, ValueError, KeyError):
         argv = [f"docker-credential-{helper}", "get"]
-        login = json.loads(
-            subprocess.run(argv, input=registry.encode(), capture_output=True).stdout
-        )
+        done = subprocess.run(argv, input=registry.encode(), capture_output=True)
+        login = json.loads(done.stdout)
         return _encoded(login["Username"], login["Secret"])
     return None
 

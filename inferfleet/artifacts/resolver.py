@@ -2,8 +2,6 @@
 
 import os
 import re
-import subprocess
-import sys
 import tempfile
 import tomllib
 from collections.abc import Mapping, Sequence
@@ -11,12 +9,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import uv
-
 from inferfleet.agent.host.downloads import explained, open_url
 from inferfleet.agent.rpc.wire import report
 from inferfleet.artifacts.files import measure, netrc_headers
-from inferfleet.artifacts.sdists import build_wheel
+from inferfleet.artifacts.sdists import build_wheel, run_uv
 from inferfleet.errors import Failure
 from inferfleet.fleet.lock import Blob, Target
 from inferfleet.fleet.versions import parse_version
@@ -63,11 +59,7 @@ def resolve_wheels(
     if search.lacking or search.conflicts:
         raise Failure(search.complaint())
     ours = {name for name, line in requirements.items() if " @ file:" in line}
-    return {
-        package["name"]: search.wheel_of(package).model_dump()
-        for package in packages
-        if package["name"] not in ours
-    }
+    return {one["name"]: search.wheel_of(one) for one in packages if one["name"] not in ours}
 
 
 @dataclass
@@ -113,8 +105,9 @@ class _Search:
             self.suspects, self.sources = set(), set()
         return []
 
-    def wheel_of(self, package: Mapping[str, Any]) -> Blob:
-        return self.built.get(package["name"]) or _best_wheel(package, self.python, self.target)
+    def wheel_of(self, package: Mapping[str, Any]) -> dict[str, Any]:
+        blob = self.built.get(package["name"]) or _best_wheel(package, self.python, self.target)
+        return blob.model_dump()
 
     def complaint(self) -> str:
         names = f" These cannot be had: {', '.join(sorted(self.lacking))}." if self.lacking else ""
@@ -140,11 +133,9 @@ class _Search:
             "pylock.toml": [_pylock(self.preferred)],
         }
         options = [
-            *(
-                *self._options,
-                *options,
-                f"--python-platform={self.target.arch}-manylinux_2_{glibc}",
-            ),
+            *self._options,
+            *options,
+            f"--python-platform={self.target.arch}-manylinux_2_{glibc}",
             *("--excludes=excluded.in", "--constraints=constraints.in", "--overrides=overrides.in"),
             *(f"--no-binary={name}" for name in self.sources),
         ]
@@ -215,18 +206,14 @@ def _compile(
     with tempfile.TemporaryDirectory() as folder:
         for name, content in {"wanted.in": lines, **files}.items():
             Path(folder, name).write_text("\n".join(content))
-        argv = [
+        arguments = [
             # Hosts compile nothing, and a build by uv would be for this machine.
-            *(uv.find_uv_bin(), "pip", "compile", "wanted.in", "--only-binary=:all:", *options),
-            *("--format=pylock.toml", "--quiet", "--color=never"),
-            *("--output-file=pylock.toml", "--no-python-downloads", f"--python={sys.executable}"),
+            *("pip", "compile", "wanted.in", "--only-binary=:all:", *options),
+            *("--format=pylock.toml", "--output-file=pylock.toml", "--quiet"),
             # Or a wheel that was rebuilt at its URL would keep the hash in uv's cache.
             "--refresh",
         ]
-        env = {**os.environ, "UV_NO_WRAP": "1"}
-        done = subprocess.run(
-            argv, cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True
-        )
+        done = run_uv(arguments, folder, UV_NO_WRAP="1")
         if done.returncode:
             raise _Unresolved(done.stderr.decode(errors="replace").strip())
         packages = tomllib.loads(Path(folder, "pylock.toml").read_text()).get("packages", [])

@@ -28,7 +28,7 @@ from inferfleet.artifacts.files import fetch
 from inferfleet.errors import Failure
 from inferfleet.fleet.lock import Blob
 from inferfleet.plan.software.wheels import built_url, read_name, source_of
-from inferfleet.probe.survey import file_digest
+from inferfleet.probe.service.damage import file_digest
 
 SHOWN_LINES = 6
 
@@ -38,6 +38,10 @@ _NO_COMPILERS = dict.fromkeys(("CC", "CXX", "FC", "RUSTC", "CARGO"), "false")
 _MACHINE_CODE = (b"\x7fELF", b"\xcf\xfa\xed\xfe")
 # What uv adds to the build's own last words.
 _WRAPPING = re.compile("^error: Failed to build|cause: The build backend|cause: Call to")
+_REPIN = (
+    "Run inferfleet bundle on the controller that pinned it, and bring the bundle here; "
+    "or pin this machine's build with inferfleet lock --update."
+)
 _WHEEL = b"Wheel-Version: 1.0\nGenerator: inferfleet\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
 
 
@@ -52,35 +56,29 @@ def rebuild_wheels(blobs: Sequence[Mapping[str, Any]], indexes: Sequence[str]) -
     """The path of each pinned wheel, which another controller may have built."""
     paths = []
     for pinned in (Blob(**blob) for blob in blobs):
-        advice = (
-            "Run inferfleet bundle on the controller that pinned it, and bring the bundle here; "
-            "or pin this machine's build with inferfleet lock --update."
-        )
         try:
             built, path = build_wheel(source_of(pinned), indexes)
         except Failure as failure:
-            raise Failure(f"cannot build {pinned.name} again: {failure}\n{advice}") from None
+            raise Failure(f"cannot build {pinned.name} again: {failure}\n{_REPIN}") from None
         if built.sha256 != pinned.sha256:
-            raise Failure(
-                f"{pinned.name}, as built here, is not the wheel that is pinned. {advice}"
-            )
+            message = f"{pinned.name}, as built here, is not the wheel that is pinned."
+            raise Failure(f"{message} {_REPIN}")
         paths.append(str(path))
     return paths
+
+
+def run_uv(arguments: Sequence[str], folder: str, **env: str) -> subprocess.CompletedProcess[bytes]:
+    options = ["--color=never", "--no-python-downloads", f"--python={sys.executable}"]
+    argv, env = [uv.find_uv_bin(), *arguments, *options], {**os.environ, **env}
+    return subprocess.run(argv, cwd=folder, env=env, stdin=subprocess.DEVNULL, capture_output=True)
 
 
 def _build(source: Blob, indexes: Sequence[str], folder: Path) -> None:
     (archive,) = fetch([source.model_dump()])
     report(f"building {source.name}")
     with tempfile.TemporaryDirectory() as scratch:
-        argv = [
-            *(uv.find_uv_bin(), "build", archive, "--wheel", "--out-dir=."),
-            *("--color=never", "--no-python-downloads", f"--python={sys.executable}"),
-            *(f"--index={url}" for url in indexes),
-        ]
-        env = {**os.environ, **_NO_COMPILERS, "PYTHONHASHSEED": "0"}
-        done = subprocess.run(
-            argv, cwd=scratch, env=env, stdin=subprocess.DEVNULL, capture_output=True
-        )
+        options = ["--wheel", "--out-dir=.", *(f"--index={url}" for url in indexes)]
+        done = run_uv(["build", archive, *options], scratch, PYTHONHASHSEED="0", **_NO_COMPILERS)
         if done.returncode:
             said = done.stderr.decode(errors="replace").partition("\nhint:")[0].splitlines()
             told = (line for line in said if line.strip() and not _WRAPPING.search(line))
@@ -99,8 +97,8 @@ def _repack(wheel: Path, folder: Path) -> None:
     with zipfile.ZipFile(wheel) as archive:
         members = {_place(m.filename, stem): m for m in archive.infolist() if not m.is_dir()}
         files = {path: archive.read(member) for path, member in members.items()}
-    for path in (path for path, content in files.items() if content.startswith(_MACHINE_CODE)):
-        raise Failure(f"it holds {path}, which is compiled for one kind of machine.")
+    if compiled := [path for path, content in files.items() if content.startswith(_MACHINE_CODE)]:
+        raise Failure(f"it holds {compiled[0]}, which is compiled for one kind of machine.")
     info = f"{stem}.dist-info"
     files[f"{info}/METADATA"] = _metadata(name, version, files[f"{info}/METADATA"])
     files[f"{info}/WHEEL"] = _WHEEL

@@ -4,7 +4,6 @@ from functools import partial
 
 from inferfleet.artifacts.local import (
     Report,
-    blob_of,
     digest_of,
     local_selection,
     local_wheels,
@@ -30,36 +29,38 @@ def fresh_lock(file: FleetFile, report: Report | None = None, hashes: bool = Tru
         return None
     if stale := [file.document.message(*warning) for warning in staleness(lock, file.fleet)]:
         raise Failure("\n".join(stale))
+    # Files that are not on this machine at all may be in the bundle.
+    has_bundle = file.bundle.is_dir()
+    check_model = partial(_check_model, has_bundle=has_bundle, report=report, hashes=hashes)
     for name, service in file.fleet.services.items():
+        pins = lock.services.get(name, ServicePins())
         with file.at("services", name):
-            _check_local_files(
-                file, service, lock.services.get(name, ServicePins()), report, hashes
-            )
+            for pin in pins.runtimes:
+                _check_wheels(service, pin, has_bundle)
+            check_model(service, pins.model)
+            for text, companion in delivered(service).items():
+                with companion.blamed():
+                    check_model(companion.service, pins.companions.get(text))
     return lock
 
 
 def changed_wheels(service: Service, pin: RuntimePin) -> list[str]:
     """The wheels on this machine that are not as pinned."""
-    here = {(path.name, blob_of(path).sha256) for path in local_wheels(service).values()}
+    here = {(name, digest_of(path)) for name, path in local_wheels(service).items()}
     pinned = {(wheel.name, wheel.sha256) for wheel in pin.wheels if not wheel.url}
     return sorted({name for name, _ in here ^ pinned})
 
 
-def _check_local_files(
-    file: FleetFile, service: Service, pins: ServicePins, report: Report | None, hashes: bool
-) -> None:
-    """Those that are not on this machine at all may be in the bundle."""
-    has_bundle = file.bundle.is_dir()
-    for pin in pins.runtimes:
-        changed = changed_wheels(service, pin) if _has_wheels(service, has_bundle) else []
-        if changed:
-            message = f"the lock file is stale: {changed[0]} is new, gone or rebuilt. {RELOCK}"
-            raise SettingError(message, "runtime", "wheels")
-    check = partial(_check_model, has_bundle=has_bundle, report=report, hashes=hashes)
-    check(service, pins.model)
-    for text, companion in delivered(service).items():
-        with companion.blamed():
-            check(companion.service, pins.companions.get(text))
+def _check_wheels(service: Service, pin: RuntimePin, has_bundle: bool) -> None:
+    try:
+        is_here = bool(local_wheels(service))
+    except SettingError:
+        if has_bundle:
+            return
+        raise
+    if is_here and (changed := changed_wheels(service, pin)):
+        message = f"the lock file is stale: {changed[0]} is new, gone or rebuilt. {RELOCK}"
+        raise SettingError(message, "runtime", "wheels")
 
 
 def _check_model(
@@ -73,12 +74,3 @@ def _check_model(
     if changed := sorted(name for name, _ in here ^ pinned):
         message = f"the lock file is stale: {changed[0]} is new, gone or changed. {RELOCK}"
         raise SettingError(message, "model")
-
-
-def _has_wheels(service: Service, has_bundle: bool) -> bool:
-    try:
-        return bool(local_wheels(service))
-    except SettingError:
-        if has_bundle:
-            return False
-        raise
