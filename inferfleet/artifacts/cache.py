@@ -16,7 +16,7 @@ def cache_folder() -> Path:
 def cached(kind: str, name: str, build: Callable[[Path], None]) -> Path:
     """The folder `name`, built now unless an earlier run, or one alongside, has finished it."""
     folder = cache_folder() / kind / name
-    draft = folder.with_name(f".{name}.part")
+    unfinished = folder.with_name(f".{name}.part")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         lock = folder.with_name(f".{name}.lock").open("w")
@@ -26,11 +26,11 @@ def cached(kind: str, name: str, build: Callable[[Path], None]) -> Path:
     with lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         if not folder.exists():
-            shutil.rmtree(draft, ignore_errors=True)
-            draft.mkdir()
+            shutil.rmtree(unfinished, ignore_errors=True)
+            unfinished.mkdir()
             try:
-                build(draft)
-                draft.rename(folder)
+                build(unfinished)
+                unfinished.rename(folder)
             finally:
-                shutil.rmtree(draft, ignore_errors=True)
+                shutil.rmtree(unfinished, ignore_errors=True)
     return folder

@@ -61,9 +61,9 @@ def build_environment(
 def list_environment(folder: str) -> list[dict[str, Any]]:
     """The entries of a built environment. Hashing it takes seconds, so they are kept."""
 
-    def write(draft: Path) -> None:
+    def write(target: Path) -> None:
         report("hashing")
-        (draft / "entries.json").write_text(json.dumps(list(list_entries(Path(folder)))))
+        (target / "entries.json").write_text(json.dumps(list(list_entries(Path(folder)))))
 
     name = f"{Path(folder).name}-{Path(folder).stat().st_ctime_ns}"
     return list(json.loads((cached("listings", name, write) / "entries.json").read_text()))

@@ -26,8 +26,8 @@ def convert(folder: str, files: list[str], quantization: str, name: str) -> str:
     """Return the cached folder that holds the converted model."""
     weights = [Path(folder, file) for file in files if file.endswith(".safetensors")]
 
-    def build(draft: Path) -> None:
-        write_gguf(describe(Path(folder)), weights, quantization, draft / CONVERTED_FILE)
+    def build(target: Path) -> None:
+        write_gguf(describe(Path(folder)), weights, quantization, target / CONVERTED_FILE)
 
     return str(cached("models", name, build))
 

@@ -64,7 +64,7 @@ def resolve_wheels(
 
 @dataclass
 class _Search:
-    """uv stops at the first package that it cannot have. This mends or notes that, and goes on.
+    """uv stops at the first package that it cannot have. This fixes or notes that, and goes on.
 
     The first try takes published wheels alone, so nothing is built where those will do.
     """

@@ -65,7 +65,7 @@ def adapted(recipe: str, found: Mapping[str, Found], ssh: Mapping[str, Any]) -> 
     hosts = by_kind.pop(kind, [])
     if len(hosts) < len(groups):
         raise Failure(
-            f"The recipe takes {len(groups)} or more {kind} hosts, and there are {len(hosts)}. "
+            f"The recipe requires {len(groups)} or more {kind} hosts, and there are {len(hosts)}. "
             "Nothing was written. inferfleet recipes lists the others."
         )
     lines = ["groups:"]

@@ -43,7 +43,7 @@ class Templates:
         return jinja2.ChoiceLoader([*theirs, ours, jinja2.PrefixLoader({"inferfleet": ours})])
 
     def check(self) -> Iterator[str]:
-        """Raise Failure for one that cannot be read, and say which are used."""
+        """Raise Failure for a user's template that cannot be read, and say which are used."""
         if not self.folder:
             return
         names = sorted(path.name for path in _OURS.iterdir())
@@ -74,15 +74,14 @@ class Templates:
                 cause = f"there is no template {cause}"
             elif isinstance(error, RecursionError):
                 cause = f"it includes itself. Ours is inferfleet/{Path(path).name}"
-            raise Failure(f"{path}:{line}: {cause}. Mend it, or delete it to use ours.") from None
+            raise Failure(f"{path}:{line}: {cause}. Fix it, or delete it to use ours.") from None
 
 
 OURS = Templates()
-render = OURS.render
 
 
 class _UsersLoader(jinja2.FileSystemLoader):
-    """Takes the encodings that a fleet file may have."""
+    """Accepts the encodings that a fleet file may have."""
 
     def get_source(
         self, environment: jinja2.Environment, template: str

@@ -11,7 +11,7 @@ _CONNECTS = {*_BINDS, 4331, 5001, 5003, 5004, 5005}
 
 
 def require_release(host: str, system: System) -> None:
-    """One that the site has installed is judged when it reads the configuration."""
+    """An HAProxy that is already installed is judged when it reads the configuration."""
     is_rhel8 = system.manager == "dnf" and system.version.partition(".")[0] == "8"
     if is_rhel8 and "haproxy" not in system.programs:
         raise SettingError(
@@ -22,7 +22,7 @@ def require_release(host: str, system: System) -> None:
 
 
 def require_ports(host: str, system: System, front: int, replicas: Collection[int]) -> None:
-    """Confined, it would start, and answer every request with 503."""
+    """Under SELinux, HAProxy would start, and answer every request with 503."""
     denied = sorted({front} - _BINDS | {*replicas} - _CONNECTS)
     if system.confines_haproxy and denied:
         raise SettingError(

@@ -66,7 +66,7 @@ class Routing(BaseModel, defer_build=True):
     # Its owner: a fleet's name, or the path of a fleet file that has none.
     fleet: str
     front: Listener
-    # Those that clients may present.
+    # The API keys that clients may present.
     keys: list[str]
     members: dict[str, Backend] = {}
 
@@ -78,13 +78,13 @@ class Routing(BaseModel, defer_build=True):
         return self.having(members={name: one for name, one in members.items() if one})
 
     def draining(self, host: str) -> Self:
-        member = self.members.get(host)
-        return self.with_member(host, member and member.model_copy(update={"admitted": False}))
+        backend = self.members.get(host)
+        return self.with_member(host, backend and backend.model_copy(update={"admitted": False}))
 
     def without_old_keys(self, absent: Collection[str], key: str) -> Self:
         """A key is accepted while a host serves with it. One that cannot be reached has no say."""
         serving = (one for host, one in self.members.items() if one.admitted and host not in absent)
-        used = {member.key for member in serving}
+        used = {backend.key for backend in serving}
         return self.having(keys=[one for one in self.keys if one in used] or [key])
 
     @property
@@ -93,7 +93,7 @@ class Routing(BaseModel, defer_build=True):
         return [f"{pool.name}/{one.name}" for pool in pools for one in pool.servers if one.is_open]
 
     def layout_id(self, folder: GatewayFolder, templates: Templates = OURS) -> str:
-        """Names all that takes a reload. Which replicas are drained takes none."""
+        """A hash of all that requires a reload. Draining a replica does not."""
         return content_id(self._render(folder, templates, layout_id="", marks_drained=False))
 
     def config(self, folder: GatewayFolder, templates: Templates = OURS) -> str:

@@ -142,7 +142,7 @@ class Driver:
 
     @property
     def is_unsettled(self) -> bool:
-        """The right version runs, but lacks something that takes no restart."""
+        """The right version runs, but lacks something that requires no restart."""
         if self.needs_install or not self.is_adoptable:
             return False
         runtime, system = self.recipe.docker_runtime, self.system

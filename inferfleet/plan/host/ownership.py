@@ -32,7 +32,7 @@ class Ownership:
         hosts: Mapping[str, Mapping[str, ObservedService]],
         by_likeness: bool = True,
     ) -> Self:
-        """A path alone proves nothing: CI gives one path to many files, and many paths to one."""
+        """A path alone settles nothing: CI gives one path to many files, and many paths to one."""
         paths = set()
         for host, services in hosts.items():
             for name, seen in services.items():

@@ -81,7 +81,7 @@ def _sizes(services: Mapping[str, Service], hardware: Hardware) -> dict[str, int
 
 def _too_many(name: str, service: Service, hardware: Hardware, wanted: int, left: int) -> Exception:
     has = f"other services leave {left} of" if left < hardware.cards else "a host has"
-    message = f"this takes {wanted} cards, but {has} {hardware.cards}. "
+    message = f"this service requires {wanted} cards, but {has} {hardware.cards}. "
     if choices := parallel_choices(service, hardware, left):
         message += f"Set tensor_parallel to {one_of(choices)}"
         message += ", or lower replicas." if service.replicas > 1 else "."

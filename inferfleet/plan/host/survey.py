@@ -85,7 +85,7 @@ class ObservedGateway(BaseModel, defer_build=True):
 
 
 class ObservedService(BaseModel, defer_build=True):
-    # The path of the fleet file that deployed it.
+    # Its owner: a fleet's name, or the path of a fleet file that has none.
     fleet: str | None = None
     current: str | None = None
     previous: str | None = None
@@ -116,9 +116,9 @@ class ObservedService(BaseModel, defer_build=True):
     last: Checkpoint | None = None
     # The kind and id of the last rollout that it has seen succeed.
     ended: tuple[str, str] | None = None
-    # The latest proof of its release, which this start of it may not have passed.
+    # The release's latest verification record, which may be from an earlier start.
     passed: dict[str, Any] | None = None
-    # As probe/service/damage.py words them: faults beside its release, in it, and in its proof.
+    # As probe/service/damage.py words them: faults beside its release, in it, and in proof.json.
     damage: list[str] = []
     release_damage: list[str] = []
     proof_damage: str | None = None

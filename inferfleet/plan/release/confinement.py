@@ -12,24 +12,24 @@ from inferfleet.probe.devices.usage import NEEDS_SYSTEMD, describe
 
 
 def strays(host: Survey, name: str) -> str | None:
-    """Those of a running service, in words."""
+    """Says which replicas of a running service are on the wrong cards, if any are."""
     return describe(host.service(name).cards, host.system.taken_cards.get(name, []))
 
 
 def confinement_problems(deployment: Deployment) -> Iterator[Problem]:
     if problem := obstacle(deployment):
         yield problem
-    elif deployment.start_reason and _is_loose(deployment):
+    elif deployment.start_reason and _is_unconfined(deployment):
         cause = f"{deployment.spec.name} may take any free cards, and fails its start if so."
         yield Problem("cards", cause, NEEDS_SYSTEMD, is_error=False)
 
 
 def obstacle(deployment: Deployment) -> Problem | None:
-    """Why a service that has strayed must not be stopped: it would not get its own cards."""
+    """Why a service on the wrong cards must not be stopped: it would not get its own."""
     host, spec = deployment.host, deployment.spec
     if not (fault := strays(host, spec.name)) or deployment.new_driver:
         return None
-    if _is_loose(deployment) and not deployment.start_reason:
+    if _is_unconfined(deployment) and not deployment.start_reason:
         return Problem("cards", f"{fault}.", NEEDS_SYSTEMD)
     freed = all_cards(host.system.taken_cards[spec.name])
     if held := sorted(all_cards(spec.cards).intersection(spec.hardware.busy) - freed):
@@ -38,8 +38,8 @@ def obstacle(deployment: Deployment) -> Problem | None:
     return None
 
 
-def _is_loose(deployment: Deployment) -> bool:
-    """HLS_MODULE_ID names one card. To close the others to a process takes root."""
+def _is_unconfined(deployment: Deployment) -> bool:
+    """HLS_MODULE_ID names one card. Hiding the others from a process requires root."""
     host, launch = deployment.host, deployment.launches[0]
     if host.supervisor == "systemd" or "HABANA_VISIBLE_MODULES" not in launch.env:
         return False

@@ -1,4 +1,4 @@
-"""One service on one host: what it should be, and what that takes from where it stands."""
+"""One service on one host: what it should be, and how that differs from what the host has."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -89,7 +89,7 @@ class Deployment:
             {
                 "release": self.release.id,
                 "driver": self.spec.hardware.driver,
-                # Defaults are left out, so that a new optional key voids no proof.
+                # Defaults are left out, so that a new optional key voids no verification record.
                 "checks": [check.model_dump(exclude_defaults=True) for check in service.checks],
                 "workload": service.workload.model_dump(exclude_defaults=True),
                 "request": service.request,

@@ -28,9 +28,9 @@ def host_drift(seen: ObservedService, driver: str | None, has_unit: bool) -> Ite
         edited.append("the unit")
     if edited:
         yield Drift("files", f"{some(edited)} changed on the host")
-    proved_on = (seen.passed or {}).get("driver")
-    if proved_on and not agree(proved_on, driver or ""):
-        yield Drift("driver", f"it was proved on driver {proved_on}, and the host has {driver}")
+    passed_on = (seen.passed or {}).get("driver")
+    if passed_on and not agree(passed_on, driver or ""):
+        yield Drift("driver", f"it was verified on driver {passed_on}, and the host has {driver}")
     if seen.running and not all(replica.enabled for replica in seen.replicas):
         yield Drift("boot", "it is disabled, and would not start at boot")
 
@@ -50,7 +50,9 @@ def file_drift(wanted: Deployment, knows_secrets: bool) -> Iterator[Drift]:
     if knows_secrets and (changed := _changed_secrets(seen, wanted.secrets)):
         yield Drift("secrets", f"{some(changed)} is not as the controller has it")
     if seen.proof and seen.proof["key"] != wanted.proof_key:
-        yield Drift("proof", "it was proved with other checks, another workload or another driver")
+        yield Drift(
+            "proof", "it was verified with other checks, another workload or another driver"
+        )
 
 
 def differences(wanted: Deployment) -> list[str]:

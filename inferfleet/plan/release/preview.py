@@ -1,4 +1,4 @@
-"""Blueprints made without asking a host or the hub."""
+"""Release specs made without asking a host or the hub."""
 
 from collections.abc import Mapping
 from pathlib import PurePosixPath

@@ -1,4 +1,4 @@
-"""Which rollouts have ended, and which services a rollback takes back."""
+"""Which rollouts have ended, and which services a rollback reverts."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -22,7 +22,7 @@ class RollbackPlan:
     # The checkpoint that each place returns to. It is None where a host has nothing earlier,
     # and the service's other hosts do.
     goals: dict[Place, Checkpoint | None]
-    # That rollout never ended, and is put back as after a failed gate.
+    # That rollout never ended, and is reverted as after a failed gate.
     is_cut_short: bool = False
     # The services that it installed for the first time, which stay.
     newcomers: Sequence[str] = ()
@@ -41,8 +41,10 @@ def next_rollout(services: Iterable[ObservedService], clocks: Sequence[float], r
     """
     counts = [median_low(clocks)]
     for one in services:
-        marks = [mark.rollout for mark in (one.before, one.last) if mark]
-        for rollout in [*marks, *(one.ended or ())[1:]]:
+        rollouts = [mark.rollout for mark in (one.before, one.last) if mark]
+        if one.ended:
+            rollouts.append(one.ended[1])
+        for rollout in rollouts:
             with suppress(ValueError):
                 count = datetime.strptime(rollout.rpartition("-")[0], _COUNT)
                 counts.append(count.replace(tzinfo=UTC).timestamp() + 1)
@@ -57,7 +59,7 @@ def awaits_closing(seen: ObservedService, over: set[tuple[str, str]]) -> bool:
 def plan_rollback(seen: Mapping[Place, ObservedService], wanted: Iterable[Place]) -> RollbackPlan:
     """To before the newest rollout that changed a release or a driver of the `wanted` services.
 
-    Finding the same way again, less what is done, makes a rollback safe to repeat.
+    A second call gives the same plan, less what is done, so a rollback is safe to repeat.
     """
     over = ended(seen.values())
     begun = [s.before for s in seen.values() if s.before and not awaits_closing(s, over)]
@@ -67,30 +69,30 @@ def plan_rollback(seen: Mapping[Place, ObservedService], wanted: Iterable[Place]
     marks = {place: mark for place, one in seen.items() if (mark := _mark(one))}
     undone = [rollout for kind, rollout in over if kind == "rollback"]
     newest = max([*(mark.rollout for mark in marks.values()), *undone], default="")
-    goals: dict[Place, Checkpoint | None] = {}
+    targets: dict[Place, Checkpoint | None] = {}
     leaving = set()
     for place, mark in marks.items():
         before, current = seen[place].before, seen[place].current
         if before and before.kind == "rollback":
-            goals[place], left = mark, before.current
+            targets[place], left = mark, before.current
         elif mark.rollout != newest:
             continue
         elif mark.kind == "rollback":
             left = mark.current
         else:
-            goals[place], left = mark, current
+            targets[place], left = mark, current
         # Only a driver has changed where the release stays.
-        if left != (mark.release if place in goals else current):
+        if left != (mark.release if place in targets else current):
             leaving.add((place[1], left))
     # A release that went out in several runs, as with --limit, goes back in one.
     for place, one in seen.items():
         if (place[1], one.current) in leaving:
-            goals.setdefault(place, marks.get(place))
-    possible = {place: goal for place, goal in goals.items() if goal and goal.proof}
+            targets.setdefault(place, marks.get(place))
+    possible = {place: mark for place, mark in targets.items() if mark and mark.proof}
     going = {service for _, service in possible}
-    newcomers = sorted({service for _, service in goals} - going)
-    goals = {place: possible.get(place) for place in goals if place[1] in going}
-    return RollbackPlan(newest, goals, newcomers=newcomers)
+    newcomers = sorted({service for _, service in targets} - going)
+    targets = {place: possible.get(place) for place in targets if place[1] in going}
+    return RollbackPlan(newest, targets, newcomers=newcomers)
 
 
 def _mark(seen: ObservedService) -> Checkpoint | None:

@@ -55,13 +55,13 @@ def check_fleet(file: FleetFile) -> list[str]:
 
 
 def _try_templates(spec: ReleaseSpec) -> None:
-    """So that a fault in one of the user's shows before any host is touched."""
+    """So that a fault in a user's template shows before any host is touched."""
     spec.release(Layout())
     spec.trial(Layout())
     if gateway := spec.service.gateway:
-        folder, front = Layout().gateway(spec.name), Listener(bind=gateway.bind, port=80)
-        member = Backend(address="127.0.0.1", ports=[8000], health_route="/health", key=NO_KEY)
-        routing = Routing(fleet="", front=front, keys=[NO_KEY], members={"host": member})
+        folder, listener = Layout().gateway(spec.name), Listener(bind=gateway.bind, port=80)
+        backend = Backend(address="127.0.0.1", ports=[8000], health_route="/health", key=NO_KEY)
+        routing = Routing(fleet="", front=listener, keys=[NO_KEY], members={"host": backend})
         routing.config(folder, spec.templates)
         unit_of(folder, spec.templates)
 
@@ -197,7 +197,10 @@ def check_runtime(service: Service, host: Survey) -> None:
         message = f"{runtime.path}/bin is not on the host. Name the folder above bin."
         raise SettingError(message, "runtime", "path")
     if runtime.image and host.supervisor != "systemd":
-        message = "an image takes root and systemd on the host. Log in with sudo, or use wheels."
+        message = (
+            "running a container image requires root and systemd on the host. "
+            "Log in as a user with sudo, or install the engine with runtime.packages."
+        )
         raise SettingError(message, "runtime", "image")
     if runtime.image and not (host.system.container_engine or host.system.manager):
         message = "the host has neither Podman nor Docker. Install one."
@@ -221,7 +224,7 @@ def check_ports(
     firewall = "all ports" if gets_nftables else host.firewall
     # Only Podman can keep a container in its unit's cgroup, and only under cgroup v2.
     escapes = spec.container_engine != "podman" or not host.system.has_cgroup2
-    cause = "closing them takes root, systemd and a working nft (package nftables)"
+    cause = "closing them requires root, systemd and a working nft (package nftables)"
     if firewall and spec.environment.image and escapes:
         firewall = "named ports"
         cause = "only Podman on cgroup v2 lets nftables tell a container's sockets from others"

@@ -31,7 +31,7 @@ def is_fitted(service: Service, kind: str) -> bool:
 def check_fit(
     service: Service, needs: Needs, hardware: Hardware, model: Model
 ) -> list[SettingWarning]:
-    """Raise SettingError for what cannot work, and return what is doubtful."""
+    """Raise SettingError for what cannot work, and return warnings for what might not."""
     checks: list[Callable[[], Iterable[SettingWarning] | None]] = [
         partial(_check_driver, service, needs, hardware),
         partial(_check_model_files, service, needs, model),

@@ -28,7 +28,7 @@ def install_problems(
         return
     has = f"has driver {driver.loaded}" if driver.loaded else "has no driver"
     if not driver.can_be_managed:
-        cause = f"the host {has}, and installing {driver.wanted} takes root and systemd."
+        cause = f"the host {has}, and installing {driver.wanted} requires root and systemd."
         yield Problem("driver", cause, "Log in with sudo, or change accelerator.driver.")
     yield from _system(driver, is_error=True)
     if driver.system.refuses_modules:
@@ -44,8 +44,9 @@ def install_problems(
 def driver_problems(driver: Driver, takes_over: bool = False) -> Iterator[Problem]:
     """Why an engine could not start on these cards, or might not do well."""
     system, found = driver.system, list(driver.vendor.problems(driver.system))
-    mended = {"driver": driver.needs_install, "fabric": driver.needs_install or driver.is_unsettled}
-    yield from (problem for problem in found if not mended.get(problem.check))
+    # This run installs the driver, or completes it, which solves these.
+    solved = {"driver": driver.needs_install, "fabric": driver.needs_install or driver.is_unsettled}
+    yield from (problem for problem in found if not solved.get(problem.check))
     if system.closed_devices:
         yield Problem(
             "permissions",

@@ -29,7 +29,7 @@ def runner_settings(service: Service, kind: str, engine: str | None = None) -> d
 
 
 def bench_dialect(service: Service, proved: Mapping[str, Any]) -> dict[str, Any]:
-    """What the proof has found the server to accept, asked as the fleet file says now."""
+    """What the gates found the server to accept, asked as the fleet file says now."""
     chat = service.bench.api == "chat" or proved.get("chat", False)
     if proved.get("prompts") == "ids as text" and (chat or service.bench.prompts):
         message = "without its tokenizer this engine takes no text. Remove prompts and api."

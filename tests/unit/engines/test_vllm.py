@@ -75,7 +75,7 @@ def test_a_flag_is_spelt_for_the_release(render, version, args, words):
         ("0.30.0", {"cc": {"mode": 0}, "cc.mode": 3}, "--compilation-config.mode is given twice"),
         ("0.30.0", {"compilation-confg.mode": 3}, 'Did you mean "compilation-config"?'),
         ("0.30.0", {"served-model-name": "a"}, "set the service's served_name"),
-        ("0.30.0", {"pp": 16}, "args: this takes 16 cards"),
+        ("0.30.0", {"pp": 16}, "args: this service requires 16 cards"),
         ("0.30.0", {"gpu-memory-utilization": 92, "pp": 2}, "expected a share"),
         ("0.30.0", {"max-num-batched-tokens": 128}, "at least max-num-seqs, which is 256"),
         ("0.30.0", {"enable-lora": True, "no-enable-lora": True}, "given twice"),
