@@ -78,6 +78,7 @@ class Templates:
 
 
 OURS = Templates()
+render = OURS.render  # Kept for compatibility.
 
 
 class _UsersLoader(jinja2.FileSystemLoader):

@@ -50,9 +50,8 @@ def file_drift(wanted: Deployment, knows_secrets: bool) -> Iterator[Drift]:
     if knows_secrets and (changed := _changed_secrets(seen, wanted.secrets)):
         yield Drift("secrets", f"{some(changed)} is not as the controller has it")
     if seen.proof and seen.proof["key"] != wanted.proof_key:
-        yield Drift(
-            "proof", "it was verified with other checks, another workload or another driver"
-        )
+        others = "other checks, another workload or another driver"
+        yield Drift("proof", f"it was verified with {others}")
 
 
 def differences(wanted: Deployment) -> list[str]:

@@ -252,9 +252,7 @@ class ReleaseSpec:
             "format": RELEASE_FORMAT,
             "service": self.name,
             "engine": self.service.engine,
-            "runtime": {
-                key: value for key, value in runtime.items() if value or key != "installed"
-            },
+            "runtime": {key: one for key, one in runtime.items() if one or key != "installed"},
             "model": self.model.recorded(),
             "bind": self.service.bind,
             "ports": list(self.service.ports),
