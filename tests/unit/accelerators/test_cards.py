@@ -96,7 +96,7 @@ def test_a_running_service_keeps_its_cards_as_it_grows():
         (
             {"a": service(8, 2)},
             {},
-            "takes 16 cards, but a host has 8. Set tensor_parallel to 1, 2 or 4",
+            "requires 16 cards, but a host has 8. Set tensor_parallel to 1, 2 or 4",
         ),
         ({"a": service(None, 9)}, {}, "Lower replicas"),
         ({"a": service(3)}, {}, "1, 2, 4 or 8 of these cards, not 3"),
