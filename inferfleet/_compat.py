@@ -141,6 +141,32 @@ def _probe_server(self: Any, task: str, doing: str, **arguments: Any) -> Any:
 def _send_files(plan: Any, verb: str, title: str, files: Any, **arguments: Any) -> None:
     with _find("steps.install.transfer:sending_files")(plan, title, files) as (entries, payload):
         plan.agent.call(verb, payload, entries=entries, **arguments)
+def _stored_items(deployment: Any) -> dict[str, str]:
+    """The release's own item in each store: its runtime, and not the Python beneath that."""
+    from inferfleet.probe.layout import items_of
+
+    return dict(items_of(deployment.spec.manifest() | {"companions": {}}))
+
+
+def _lacks(self: Any, store: str) -> str | None:
+    item = self.stored_items.get(store)
+    return None if item in self.host.stores[store] else item
+
+
+def _check_host(name: str, service: Any, host: Any) -> None:
+    """Raise SettingError rather than stop a working server that could not start again."""
+    from inferfleet.plan.validate.checks import port_problems
+
+    for error in port_problems(name, service, host):
+        raise error
+    _check_runtime_path(service, host)
+
+
+def _check_runtime_path(service: Any, host: Any) -> None:
+    from inferfleet.plan.validate.checks import check_runtime
+
+    runtime = service.runtime.model_copy(update={"image": None})
+    check_runtime(service.model_copy(update={"runtime": runtime}), host)
 
 
 # A module's old path, and its new one.
@@ -395,7 +421,10 @@ RENAMED: dict[str, dict[str, Any]] = {
     "plan.release.deployments": {
         "Deployment.__init__(blueprint)": "spec",
         "Deployment.blueprint": "spec",
+        "Deployment.stored_items": property(_stored_items),
+        "Deployment.lacks": _lacks,
     },
+    "plan.release.drift": {"MAX_NAMED": "probe.service.damage:MAX_NAMED"},
     "plan.release.spec": {"Blueprint": "ReleaseSpec"},
     "plan.rollout.rollback": {"Way": "RollbackPlan", "way_back": "plan_rollback"},
     "plan.validate.checks": {
@@ -403,6 +432,8 @@ RENAMED: dict[str, dict[str, Any]] = {
         "check_blueprint": "check_spec",
         "check_spec(blueprint)": "spec",
         "check_ports(blueprint)": "spec",
+        "check_host": _check_host,
+        "check_runtime_path": _check_runtime_path,
     },
     "plan.workloads.batches": {"BatchBlueprint": "BatchSpec", "find_room(blueprint)": "spec"},
     "plan.workloads.benches": {"rig_settings": "runner_settings"},
