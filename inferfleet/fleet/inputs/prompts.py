@@ -8,8 +8,7 @@ from pathlib import Path
 
 from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet.inputs import rows
-from inferfleet.fleet.parsing.text import decode, tidy
-from inferfleet.fleet.schema.spec import MAX_PROMPTS
+from inferfleet.fleet.schema.workloads import MAX_PROMPTS
 
 MAX_BYTES = 256 << 20
 
@@ -29,8 +28,7 @@ class Prompt:
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    found = rows.rows_of(path, tidy(decode(_read(path), path)), _ADVICE)
-    prompts = list(islice(rows.converted(path, found, _prompt), MAX_PROMPTS + 1))
+    prompts = list(islice(rows.converted(path, _all_rows(path), _prompt), MAX_PROMPTS + 1))
     if not 0 < len(prompts) <= MAX_PROMPTS:
         count = f"more than {MAX_PROMPTS:,}" if prompts else "0"
         raise Failure(f"{path}: it holds {count} prompts. Give it 1 to {MAX_PROMPTS:,}.")
@@ -43,15 +41,16 @@ def batch_notes(prompts: Sequence[Prompt]) -> list[str]:
         f"batch.input gives a reply's length in {count:,} of its rows, and a batch does not use "
         "those. workload.output_tokens is the longest reply for every prompt."
     )
-    return [note] * bool(count)
+    return [note] if count else []
 
 
-def _read(path: Path) -> bytes:
+def _all_rows(path: Path) -> rows.Rows:
     try:
-        with path.open("rb") as file:
-            raw = b"" if path.stat().st_size > MAX_BYTES else file.read(MAX_BYTES + 1)
-        if max(len(raw), path.stat().st_size) <= MAX_BYTES:
-            return raw
+        if path.stat().st_size <= MAX_BYTES:
+            found, is_cut = rows.read_rows(path, _ADVICE, MAX_BYTES)
+            # A pipe has no size until it is read.
+            if not is_cut:
+                return found
         problem = f"{path} may hold {MAX_BYTES >> 20} MiB at most. Split it."
     except OSError as error:
         problem = f"cannot read {path}: {error.strerror}. Paths start at the fleet file."

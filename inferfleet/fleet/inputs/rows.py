@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from inferfleet.errors import Failure
-from inferfleet.fleet.parsing.text import line_at
+from inferfleet.fleet.parsing.text import decode, line_at, tidy
 
 T = TypeVar("T")
 Row = dict[str, Any]
@@ -40,11 +40,23 @@ _AS_JSON = 'write each line as {"prompt": "..."} in a .jsonl file'
 _TWICE = object()
 
 
-def rows_of(path: Path, text: str, advice: str, is_cut: bool = False) -> Rows:
-    """`is_cut` says that the text is only the start of the file."""
+def read_rows(path: Path, advice: str, max_bytes: int) -> tuple[Rows, bool]:
+    """The rows in the first `max_bytes` of a file, and whether the file is longer than that.
+
+    Raises OSError. The rows raise Failure as they are read; `advice` says how to write one in JSON.
+    """
+    with path.open("rb") as file:
+        raw, is_cut = file.read(max_bytes), bool(file.read(1))
+    return _parse(path, raw, advice, is_cut), is_cut
+
+
+def _parse(path: Path, raw: bytes, advice: str, is_cut: bool) -> Rows:
+    text = tidy(decode(raw, path, is_cut))
+    del raw  # It may be hundreds of megabytes.
     if path.suffix.lower() in JSON_SUFFIXES or opens_with_json(text):
-        return json_rows(path, text, advice, is_cut)
-    return text_rows(path, text, is_cut)
+        yield from json_rows(path, text, advice, is_cut)
+    else:
+        yield from text_rows(path, text, is_cut)
 
 
 def converted(path: Path, rows: Rows, convert: Callable[[int, Row], T]) -> Iterator[T]:
@@ -57,12 +69,12 @@ def converted(path: Path, rows: Rows, convert: Callable[[int, Row], T]) -> Itera
 
 
 def respelled(row: Row) -> Row:
-    """With its keys in one spelling, and none that is null."""
+    """The row with its keys as bare names, and without its null values."""
     return _row((bare_name(key), value) for key, value in row.items() if value is not None)
 
 
 def values_of(row: Row, *keys: str) -> list[Any]:
-    """Those of `keys` that have one, in that order."""
+    """The values that the row has for `keys`, in that order."""
     for key in keys:
         if row.get(key) is _TWICE:
             raise ValueError(f'duplicate key "{key}". Keep one.')
@@ -96,7 +108,7 @@ def opens_with_json(text: str) -> int | None:
 
 
 def json_rows(path: Path, text: str, advice: str, is_cut: bool = False) -> Rows:
-    """One after another or in one list, however they are laid out. Text is short for a prompt."""
+    """JSON values, one after another or in one list. A string stands for {"prompt": string}."""
     decoder, opening = json.JSONDecoder(object_pairs_hook=_row), re.match(r"\s*\[", text)
     end, start, line = opening.end() if opening else 0, 0, 1
     while (position := _next_row(text, end)) < len(text):
@@ -122,7 +134,7 @@ def json_rows(path: Path, text: str, advice: str, is_cut: bool = False) -> Rows:
 
 
 def text_rows(path: Path, text: str, is_cut: bool = False) -> Rows:
-    """Of a table or of plain lines, as the file's name says."""
+    """The rows of a table or of plain lines, by the file's extension."""
     suffix = path.suffix.lower()
     if suffix in (".yaml", ".yml"):
         raise Failure(f"{path}: prompts are not read from YAML. Instead, {_AS_JSON}.")
@@ -202,8 +214,8 @@ def _table_rows(path: Path, records: Iterable[tuple[int, list[str]]]) -> Rows:
 def _records(
     path: Path, text: str, delimiter: str, is_cut: bool
 ) -> Iterator[tuple[int, list[str]]]:
-    """Those that are not blank."""
-    # Its default is shorter than a long prompt.
+    """The table's records that are not blank, each with its line."""
+    # The csv module's own limit is shorter than a long prompt.
     csv.field_size_limit(max(len(text), csv.field_size_limit()))
     lines = (line[0] for line in re.finditer(".*\n|.+", text))
     is_spaced = f"{delimiter} " in text.lstrip().partition("\n")[0]

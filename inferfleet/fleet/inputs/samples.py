@@ -3,15 +3,14 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
 from inferfleet.errors import Failure
 from inferfleet.fleet.inputs import rows
-from inferfleet.fleet.parsing.text import decode, tidy
-from inferfleet.probe.loadgen.prompts import Messages, as_text
-from inferfleet.probe.loadgen.prompts import Sample as Sample
+from inferfleet.probe.loadgen.prompts import Messages, Sample, as_text
 
 # Only the start of a longer file is read. The usual ShareGPT file is ten times this.
 MAX_BYTES = 64 << 20
@@ -35,7 +34,7 @@ _UNSENT = {
 class Samples:
     name: str
     samples: list[Sample]
-    # Those that were left out for their length.
+    # Prompts that were left out for their length.
     too_long: int
     # Conversations that were left out for want of a question.
     unasked: int = 0
@@ -62,7 +61,7 @@ class Samples:
         return sum(not isinstance(prompt, str) for prompt, _ in self.samples)
 
     def as_sent(self, chat: bool, output_tokens: int) -> Self:
-        """By a load with that route and that longest reply."""
+        """The samples as a load sends them, given its route and its longest reply."""
         samples, omissions = self.samples, list(self.omissions)
         if self.histories and not chat:
             samples = [(as_text(prompt), tokens) for prompt, tokens in samples]
@@ -80,15 +79,15 @@ class Samples:
 
 def read_samples(path: Path, longest: int | None = None) -> Samples:
     """Raises OSError if the file cannot be read. `longest` is in tokens."""
-    with path.open("rb") as file:
-        raw, is_cut = file.read(MAX_BYTES), bool(file.read(1))
-    found = rows.rows_of(path, tidy(decode(raw, path, is_cut)), _SHAPES, is_cut)
+    found, is_cut = rows.read_rows(path, _SHAPES, MAX_BYTES)
     reader = _Reader()
     read: list[Sample] = []
     unasked = 0
     for sample in rows.converted(path, found, lambda _, row: reader.sample(row)):
-        read += [sample] if sample else []
-        unasked += not sample
+        if sample:
+            read.append(sample)
+        else:
+            unasked += 1
         if len(read) == MAX_SAMPLES:
             is_cut = is_cut or _has_more(found)
             break
@@ -96,8 +95,10 @@ def read_samples(path: Path, longest: int | None = None) -> Samples:
     if not kept:
         advice = f"of {longest:,} tokens or fewer. Raise the input tokens" if read else "in it"
         raise Failure(f"{path}: there is no prompt {advice}.")
-    omissions = [f"only its first {len(read):,} prompts are read."] * is_cut + reader.omissions
-    return Samples(path.name, kept, len(read) - len(kept), unasked, tuple(omissions))
+    omissions = tuple(reader.omissions())
+    if is_cut:
+        omissions = (f"only its first {len(read):,} prompts are read.", *omissions)
+    return Samples(path.name, kept, len(read) - len(kept), unasked, omissions)
 
 
 def rough_tokens(text: str) -> int:
@@ -120,14 +121,14 @@ class _Reader:
     shortened: int = 0
     unsent: set[str] = field(default_factory=set)
 
-    @property
-    def omissions(self) -> list[str]:
-        first = (
-            f"in {self.shortened:,} of its rows, only the first question is sent. To send a whole "
-            'history, write it as {"messages": [...]}.'
-        )
-        fields = f"these fields of its rows are not sent: {', '.join(sorted(self.unsent))}."
-        return [first] * bool(self.shortened) + [fields] * bool(self.unsent)
+    def omissions(self) -> Iterator[str]:
+        if self.shortened:
+            yield (
+                f"in {self.shortened:,} of its rows, only the first question is sent. To send a "
+                'whole history, write it as {"messages": [...]}.'
+            )
+        if self.unsent:
+            yield f"these fields of its rows are not sent: {', '.join(sorted(self.unsent))}."
 
     def sample(self, row: rows.Row) -> Sample | None:
         row = rows.respelled(row)
@@ -146,7 +147,7 @@ class _Reader:
 
     def _first_exchange(self, said: Messages, tokens: int | None) -> Sample | None:
         """The first question, after the system's text. ShareGPT has conversations without any."""
-        if not (asked := _places_of(said, "user")):
+        if not (asked := _indexes_of(said, "user")):
             return None
         self.shortened += len(asked) > 1
         system = [one for one in said[: asked[0]] if one["role"] == "system"]
@@ -155,13 +156,13 @@ class _Reader:
 
 def _history(said: Messages, tokens: int | None) -> Sample | None:
     """All up to the last question, or to the last result of a tool."""
-    if not _places_of(said, "user"):
+    if not _indexes_of(said, "user"):
         return None
-    last = _places_of(said, "user", "tool")[-1]
+    last = _indexes_of(said, "user", "tool")[-1]
     return said[: last + 1] if last else said[0]["content"], tokens or _reply_length(said, last)
 
 
-def _places_of(said: Messages, *roles: str) -> list[int]:
+def _indexes_of(said: Messages, *roles: str) -> list[int]:
     return [n for n, one in enumerate(said) if one["role"] in roles and one["content"].strip()]
 
 
@@ -180,7 +181,7 @@ def _length(row: rows.Row) -> int | None:
 
 
 def _own_length(turns: list[Any]) -> int | None:
-    """aiperf gives each turn one."""
+    """aiperf writes the reply's length in each turn."""
     return _length(rows.respelled(turns[0])) if turns and isinstance(turns[0], dict) else None
 
 
