@@ -24,6 +24,8 @@ MOST_HUGE_SHARE = 0.1
 
 _GAUDI3 = ("1060", "1063")
 _MODULE = "/sys/module/habanalabs"
+# In the order of loading.
+_MODULES = ["habanalabs_compat", "habanalabs", "habanalabs_cn", "habanalabs_en", "habanalabs_ib"]
 _RUNTIME = "habanalabs-container-runtime"
 _ECC = "ecc.errors.uncorrected.volatile.total"
 
@@ -58,7 +60,7 @@ def source(system: System, mirror: str | None) -> Source:
 def recipe(system: System, version: str, machine: Mapping[str, Any], engine: str | None) -> Recipe:
     on_apt = system.manager == "apt"
     parts = ("firmware", "rdma-core", "thunk", "firmware-tools", "graph")
-    load = ["habanalabs_compat", "habanalabs", "habanalabs_cn", "habanalabs_en", "habanalabs_ib"]
+    load = _MODULES
     if parse_version(version)[:2] < (1, 21):
         load = ["habanalabs", "habanalabs_cn", "habanalabs_ib", "habanalabs_en"]
     most = int(MOST_HUGE_SHARE * machine["memory_bytes"] / HUGE_PAGE)
@@ -75,17 +77,9 @@ def recipe(system: System, version: str, machine: Mapping[str, Any], engine: str
         # For ib_uverbs, which habanalabs_ib cannot load without.
         per_kernel=("linux-modules-extra-",) if on_apt else (),
         load=("ib_uverbs", *load),
-        unload=(
-            "habanalabs_ib",
-            "habanalabs_en",
-            "habanalabs_cn",
-            "habanalabs",
-            "habanalabs_compat",
-        ),
+        unload=tuple(reversed(_MODULES)),
         huge_pages=min(110 * machine["cores"] + 1, most),
-        docker_runtime=("habana", "/usr/bin/habana-container-runtime")
-        if engine == "docker"
-        else None,
+        docker_runtime=("habana", "/usr/bin/habana-container-runtime") if runtime else None,
         purges_first=True,
     )
 

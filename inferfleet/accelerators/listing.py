@@ -25,7 +25,7 @@ class Card:
 
 
 def read_rows(outcome: Mapping[str, Any], tool: str, key: str) -> list[dict[str, str]]:
-    """One for each card."""
+    """One row for each card."""
     if cards := table(outcome["output"], key):
         return cards
     said = " ".join(outcome["output"].split())[:300] or "nothing"

@@ -34,6 +34,7 @@ MODELS = {
 FIRST_OPEN_ID = 0x1E00
 
 _FOLDERS = {"x86_64": "x86_64", "aarch64": "sbsa"}
+_UNLOAD = ("nvidia_peermem", "nvidia_fs", "nvidia_uvm", "nvidia_drm", "nvidia_modeset", "nvidia")
 _TOOLKIT = (
     *("nvidia-container-toolkit", "nvidia-container-toolkit-base"),
     *("libnvidia-container-tools", "libnvidia-container1"),
@@ -58,24 +59,24 @@ def source(system: System, mirror: str | None) -> Source:
 
 
 def recipe(system: System, version: str, machine: Mapping[str, Any], engine: str | None) -> Recipe:
-    branch, has_fabric = parse_version(version)[0], has_switch(system)
-    fabric = (_fabric_manager(system, branch),) if has_fabric else ()
-    has_subnet = needs_subnet_manager(system)
+    branch = parse_version(version)[0]
+    tools, build_needs = list(_TOOLKIT if engine else ()), ["dkms", "gcc", "make"]
+    load, services, fabric = ["nvidia", "nvidia_uvm"], ["nvidia-persistenced"], []
+    if has_switch(system):
+        fabric.append(_fabric_manager(system, branch))
+        services.append("nvidia-fabricmanager")
+    if needs_subnet_manager(system):
+        tools.append("nvlsm")
+        build_needs.append("infiniband-diags")
+        load.append("ib_umad")
     return Recipe(
         packages=(*_packages(system, branch), *fabric),
-        additions=fabric,
-        tools=(*(_TOOLKIT if engine else ()), *["nvlsm"] * has_subnet),
-        build_needs=("dkms", "gcc", "make", *["infiniband-diags"] * has_subnet),
-        load=("nvidia", "nvidia_uvm", *["ib_umad"] * has_subnet),
-        unload=(
-            "nvidia_peermem",
-            "nvidia_fs",
-            "nvidia_uvm",
-            "nvidia_drm",
-            "nvidia_modeset",
-            "nvidia",
-        ),
-        services=("nvidia-persistenced", *["nvidia-fabricmanager"] * has_fabric),
+        additions=tuple(fabric),
+        tools=tuple(tools),
+        build_needs=tuple(build_needs),
+        load=tuple(load),
+        unload=_UNLOAD,
+        services=tuple(services),
         blacklist=("nouveau",),
         # On Ubuntu it was part of nvidia-compute-utils, until some release before 580.
         if_offered=("nvidia-persistenced",),

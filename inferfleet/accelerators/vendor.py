@@ -28,7 +28,7 @@ class Recipe:
     additions: tuple[str, ...] = ()
     # Packages with versions of their own.
     tools: tuple[str, ...] = ()
-    # From the distribution: what building the module takes, and what else each kernel needs.
+    # From the distribution: what building the module requires, and what else each kernel needs.
     build_needs: tuple[str, ...] = ()
     per_kernel: tuple[str, ...] = ()
     load: tuple[str, ...] = ()

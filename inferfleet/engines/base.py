@@ -54,6 +54,10 @@ class Placement:
     cuda: str | None = None
     toolchain: Toolchain = Toolchain()
 
+    @property
+    def on_gaudi(self) -> bool:
+        return self.hardware.kind == "gaudi"
+
 
 @dataclass(frozen=True)
 class Needs:
@@ -150,14 +154,14 @@ class Engine:
     # Raises SettingError for settings that cannot work.
     launch: Callable[[Service, Placement], Launch]
     # The conda-forge packages to install when the service names no runtime of its own.
-    packages: Callable[[Service], tuple[str, ...]]
-    model_format: Literal["gguf", "any"]
+    packages: Callable[[Service], tuple[str, ...]] = lambda service: ()
+    model_format: Literal["gguf", "any"] = "any"
     # The variable from which the engine reads its API key.
-    key_variable: str
+    key_variable: str = "API_KEY"
     # Answers 200 once the model is loaded, without running it.
-    health_route: str
+    health_route: str = "/health"
     # Request fields that make a reply run to max_tokens.
-    fixed_length: Mapping[str, Any]
+    fixed_length: Mapping[str, Any] = field(default_factory=dict)
     # The kinds of accelerator that it uses. With cpu among them it runs on any host.
     accelerators: tuple[str, ...] = ("cpu",)
     tasks: tuple[str, ...] = ("generate",)
@@ -180,7 +184,7 @@ class Engine:
     speculation_counters: tuple[str, ...] = ()
     offline: Offline | None = None
     wheels: Wheels | None = None
-    # What the entry point of its vendor's image does, as shell, and whether that takes root.
+    # What the entry point of its vendor's image does, as shell, and whether that requires root.
     image_setup: str | None = None
     image_needs_root: bool = False
     # A program on PATH that it starts with --api-key KEY, and which also reads `key_variable`.

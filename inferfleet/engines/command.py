@@ -47,9 +47,6 @@ def _check(service: Service) -> None:
 
 ENGINE = Engine(
     launch=launch,
-    packages=lambda service: (),
-    model_format="any",
-    key_variable="API_KEY",
     health_route="/v1/models",
     fixed_length={"ignore_eos": True},
     accelerators=("cpu", "gaudi", "nvidia"),

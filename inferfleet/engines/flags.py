@@ -19,9 +19,10 @@ from pathlib import Path
 from typing import Any
 
 from inferfleet.engines.base import Placement
-from inferfleet.engines.settings import as_word
+from inferfleet.engines.settings import Flags, as_word
 from inferfleet.errors import SettingError, SettingWarning
 from inferfleet.fleet import Service
+from inferfleet.fleet.schema.values import one_or_many
 from inferfleet.fleet.versions import Version, parse_version
 
 _ON_OR_OFF = ("switch", "toggle", "optional", "truth")
@@ -115,10 +116,10 @@ class FlagSet:
             raise faults[0]
         return flags
 
-    def words(self, flags: Mapping[str, Any]) -> list[str]:
+    def words(self, flags: Flags) -> list[str]:
         return [word for flag, value in flags.items() for word in self._words(flag, value)]
 
-    def warnings(self, flags: Mapping[str, Any]) -> Iterator[SettingWarning]:
+    def warnings(self, flags: Flags) -> Iterator[SettingWarning]:
         """What `read` let through without knowing it."""
         unread = "" if self.was_read else ", whose source was not read"
         advice = f"not known in {self.title}{unread}. It is passed on as it is."
@@ -209,7 +210,7 @@ class FlagSet:
             return [f"--no-{flag[2:]}"] if kind == "toggle" else []
         if value is True:
             return [flag]
-        items = [as_word(item) for item in (value if isinstance(value, list) else [value])]
+        items = [as_word(item) for item in one_or_many(value)]
         if kind == "repeated":
             return [word for item in items for word in (flag, item)]
         return [flag, *items] if kind == "list" else [flag, ",".join(items)]

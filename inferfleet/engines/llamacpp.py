@@ -1,12 +1,13 @@
 """llama.cpp's llama-server, from conda-forge."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from inferfleet.engines.base import Engine, Launch, PathFlag, Placement
 from inferfleet.engines.settings import (
     SECRET_FLAG,
+    Flags,
     as_word,
     flag_words,
     own_keys,
@@ -43,7 +44,7 @@ _OWN_KEYS = {
     **own_keys(api_key="--api-key-file"),
     **{flag: own_keys(model=flag)[flag] for flag in _MODEL_SOURCES},
     **dict.fromkeys(("--hf-token", "-hft"), SECRET_FLAG),
-    "--api-prefix": "inferfleet proves a server on its usual routes. Remove this flag.",
+    "--api-prefix": "inferfleet verifies a server on its usual routes. Remove this flag.",
 }
 # A flag would override its variable, so a default gives way to it.
 _VARIABLES = {
@@ -94,8 +95,6 @@ _NEGATABLE = {
 
 
 def launch(service: Service, placement: Placement) -> Launch:
-    if service.command:
-        raise SettingError("only engine command takes this key. Use args.", "command")
     model, workload = service.model, service.workload
     # The context is divided among the parallel slots.
     context = workload.concurrency * request_room(workload)
@@ -122,7 +121,7 @@ def launch(service: Service, placement: Placement) -> Launch:
     )
 
 
-def _task_flags(service: Service, given: Mapping[str, Any]) -> dict[str, Any]:
+def _task_flags(service: Service, given: Flags) -> dict[str, Any]:
     """An encoder takes a whole input in one physical batch, which is 512 tokens by default."""
     if service.task not in _TASK_FLAGS:
         return {}
@@ -138,7 +137,7 @@ def _task_flags(service: Service, given: Mapping[str, Any]) -> dict[str, Any]:
     return {_TASK_FLAGS[service.task]: True, **tuned(service, sizes)}
 
 
-def _missing_for_tls(service: Service, flags: Mapping[str, Any]) -> list[str]:
+def _missing_for_tls(service: Service, flags: Flags) -> list[str]:
     return [flag for flag, name in _TLS.items() if not (flags.get(flag) or service.env.get(name))]
 
 
@@ -174,7 +173,7 @@ def _turn_off(flag: str) -> list[str]:
     return [f"--no-{flag[2:]}"] if flag in _NEGATABLE else []
 
 
-def _warnings(service: Service, flags: Mapping[str, Any]) -> Iterator[SettingWarning]:
+def _warnings(service: Service, flags: Flags) -> Iterator[SettingWarning]:
     for flag in _GPU_LAYERS:
         if flags.get(flag) not in (None, "0") and flags["--device"] == "none":
             advice = "Name a GPU build in runtime.path, and set device in args, if only to null."
@@ -207,7 +206,6 @@ ENGINE = Engine(
     packages=packages,
     model_format="gguf",
     key_variable="LLAMA_API_KEY",
-    health_route="/health",
     fixed_length={"ignore_eos": True},
     tasks=("generate", "embed", "rerank"),
     path_flags=(

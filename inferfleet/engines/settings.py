@@ -11,16 +11,21 @@ from inferfleet.accelerators import ACCELERATORS
 from inferfleet.engines.base import Placement
 from inferfleet.errors import SettingError, SettingWarning
 from inferfleet.fleet import Service, Workload
+from inferfleet.fleet.schema.values import one_or_many
 from inferfleet.fleet.versions import Version, parse_version
 
 T = TypeVar("T")
+# An engine's flags, each with its dashes, and its environment variables.
+Flags = Mapping[str, Any]
+Env = Mapping[str, str]
 
 MIN_REQUEST_ROOM = 2048
 # Internal ports lie from here to 31999, below those that the kernel hands out at random.
 FIRST_INTERNAL_PORT = 20000
 PORTS_PER_REPLICA = 3
 CONFIG_FLAG = "a file on the hosts could not be checked. Keep it beside the fleet file."
-PLAIN_HTTP_FLAG = "inferfleet proves a server over HTTP on its port. Remove this flag."
+PLAIN_HTTP_FLAG = "inferfleet verifies a server over HTTP on its port. Remove this flag."
+NO_ROOM_FOR_CACHE = "the weights leave no room for a KV cache. Use more cards, or quantization."
 REMOTE_CODE_FAILURE = {
     r"trust_remote_code=True": (
         "the model brings code of its own. If you trust it, set trust-remote-code in args."
@@ -38,7 +43,7 @@ for folder in getattr(importlib.util.find_spec(package), "submodule_search_locat
 """
 
 
-def flag_words(flags: Mapping[str, Any], turn_off: Callable[[str], list[str]]) -> list[str]:
+def flag_words(flags: Flags, turn_off: Callable[[str], list[str]]) -> list[str]:
     """Spell flags for a command line. `turn_off` gives the engine's own words for `false`."""
     words: list[str] = []
     for flag, value in flags.items():
@@ -47,7 +52,7 @@ def flag_words(flags: Mapping[str, Any], turn_off: Callable[[str], list[str]]) -
         elif value is False:
             words += turn_off(flag)
         elif value is not None:
-            words += [flag, *map(as_word, value if isinstance(value, list) else [value])]
+            words += [flag, *map(as_word, one_or_many(value))]
     return words
 
 
@@ -62,7 +67,7 @@ def tuned(service: Service, settings: Mapping[str, T]) -> dict[str, T | None]:
     return {name: value if service.defaults else None for name, value in settings.items()}
 
 
-def plain_env(defaults: Mapping[str, str], service: Service) -> dict[str, str]:
+def plain_env(defaults: Env, service: Service) -> dict[str, str]:
     """The variables that may be written into a launch script, which leaves out the secrets."""
     layered = {**defaults, **service.env}
     return {name: value for name, value in layered.items() if isinstance(value, str)}
@@ -83,7 +88,7 @@ def served_name(service: Service) -> str | None:
     return service.served_name or {"hub": model.location, "controller": model.name}.get(model.where)
 
 
-def revision_warnings(service: Service, flags: Mapping[str, Any]) -> Iterator[SettingWarning]:
+def revision_warnings(service: Service, flags: Flags) -> Iterator[SettingWarning]:
     """The engine is given a folder, in which it cannot choose a revision."""
     model, revision = service.model, flags.get("--revision")
     if model.where == "hub" and revision and revision != (model.revision or "main"):
@@ -106,7 +111,7 @@ def count(settings: Mapping[str, Any], name: str, under: str = "args") -> int | 
     return int(value)
 
 
-def share(flags: Mapping[str, Any], flag: str) -> float | None:
+def share(flags: Flags, flag: str) -> float | None:
     if not flags.get(flag):
         return None
     with suppress(ValueError, TypeError):
@@ -128,7 +133,7 @@ def request_room(workload: Workload, at_most: int | None = None) -> int:
 
 
 def internal_ports(
-    service: Service, placement: Placement, flags: Sequence[str], given: Mapping[str, Any]
+    service: Service, placement: Placement, flags: Sequence[str], given: Flags
 ) -> dict[str, int]:
     """They follow from the replica's own port, so that no other service's coming moves them."""
     ports = {}

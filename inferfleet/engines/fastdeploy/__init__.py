@@ -1,12 +1,13 @@
 """PaddlePaddle's FastDeploy, on Gaudi and NVIDIA."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from inferfleet.engines import cuda, habana
 from inferfleet.engines.base import Engine, Launch, Needs, Offline, PathFlag, Placement, Wheels
 from inferfleet.engines.fastdeploy import gaudi
+from inferfleet.engines.fastdeploy.sizes import size
 from inferfleet.engines.fastdeploy.speculation import (
     SPECULATION,
     fakes_acceptance,
@@ -16,7 +17,10 @@ from inferfleet.engines.fastdeploy.speculation import (
 from inferfleet.engines.flags import FlagHistory, FlagSet
 from inferfleet.engines.settings import (
     CONFIG_FLAG,
+    NO_ROOM_FOR_CACHE,
     SECRET_FLAG,
+    Env,
+    Flags,
     card_variables,
     count,
     internal_ports,
@@ -61,7 +65,7 @@ _CAPABILITIES = ("8.0", "8.6", "8.9", "9.0")
 
 def launch(service: Service, placement: Placement) -> Launch:
     known = FLAGS.at(service, placement, DEFAULT_VERSION)
-    given, on_gaudi = known.read(service), placement.hardware.kind == "gaudi"
+    given, on_gaudi = known.read(service), placement.on_gaudi
     workload = sized_for(service.workload, USUAL_WORKLOAD)
     ports = internal_ports(service, placement, _PORT_FLAGS, given)
     if given.get("--controller-port") not in (None, "-1"):
@@ -120,12 +124,12 @@ def _defaults(service: Service, placement: Placement, workload: Workload) -> dic
     }
 
 
-def _most_batched_tokens(flags: Mapping[str, Any]) -> int:
-    """It asserts this too, even of its own default."""
-    return (count(flags, "--max-model-len") or 2048) * (count(flags, "--max-num-seqs") or 8)
+def _most_batched_tokens(flags: Flags) -> int:
+    """FastDeploy asserts this limit, even on its own default."""
+    return size(flags, "--max-model-len") * size(flags, "--max-num-seqs")
 
 
-def _check(service: Service, known: FlagSet, flags: Mapping[str, Any], on_gaudi: bool) -> None:
+def _check(service: Service, known: FlagSet, flags: Flags, on_gaudi: bool) -> None:
     if on_gaudi and service.task == "embed":
         raise SettingError("FastDeploy cannot embed on Gaudi. Use vllm.", "task")
     # It starts its workers through a shell, and does not quote the path.
@@ -136,7 +140,7 @@ def _check(service: Service, known: FlagSet, flags: Mapping[str, Any], on_gaudi:
     if service.api_key and "--api-key" not in known:
         raise SettingError(f"{known.title} has no keys. Remove it, or use 2.4.", "api_key")
     most = 512 if known.version >= (2, 6) else 256
-    if (count(flags, "--max-num-seqs") or 0) > most:
+    if size(flags, "--max-num-seqs") > most:
         given = "--max-num-seqs" in service.args
         raise SettingError(
             f"{known.title} runs at most {most} sequences. Set max-num-seqs in args to that.",
@@ -144,19 +148,17 @@ def _check(service: Service, known: FlagSet, flags: Mapping[str, Any], on_gaudi:
         )
 
 
-def _check_batched_tokens(
-    known: FlagSet, flags: Mapping[str, Any], env: Mapping[str, str], on_gaudi: bool
-) -> None:
+def _check_batched_tokens(known: FlagSet, flags: Flags, env: Env, on_gaudi: bool) -> None:
     """A step must hold a token of each sequence, and a block or a whole prompt."""
-    least = count(flags, "--max-num-seqs") or 8
+    least = size(flags, "--max-num-seqs")
     speculation = flags[SPECULATION] or {}
     if known.version >= (2, 6) and speculation.get("method") not in (None, "naive"):
         least *= 1 + speculation.get("num_speculative_tokens", 1)
     chunks_anyway = not on_gaudi and env.get("FD_DISABLE_CHUNKED_PREFILL") != "1"
     if flags.get("--enable-chunked-prefill") or chunks_anyway:
-        least = max(least, count(flags, "--block-size") or 64)
+        least = max(least, size(flags, "--block-size"))
     elif gaudi.has_old_scheduler(known, env, on_gaudi):
-        least = max(least, count(flags, "--max-model-len") or 2048)
+        least = max(least, size(flags, "--max-model-len"))
     batched, most = count(flags, "--max-num-batched-tokens"), _most_batched_tokens(flags)
     if batched and not least <= batched <= most:
         message = f"write a number from {least} to {most}."
@@ -176,27 +178,26 @@ def _dialect(service: Service, on_gaudi: bool) -> dict[str, Any]:
     }
 
 
-def _needs(placement: Placement, flags: Mapping[str, Any]) -> Needs:
-    on_gaudi = placement.hardware.kind == "gaudi"
-    blocks, block = count(flags, "--num-gpu-blocks-override"), count(flags, "--block-size") or 64
+def _needs(placement: Placement, flags: Flags) -> Needs:
+    blocks, block = count(flags, "--num-gpu-blocks-override"), size(flags, "--block-size")
     method = str(flags.get("--quantization") or "")
     draft = str((flags.get(SPECULATION) or {}).get("model"))
     inside = draft.removeprefix(f"{placement.model}/")
     return Needs(
         shards=len(placement.cards),
-        context=count(flags, "--max-model-len") or 2048,
+        context=size(flags, "--max-model-len"),
         spare_tokens=1,
         kv_tokens=blocks and blocks * block,
         memory_share=1 if blocks else share(flags, "--gpu-memory-utilization") or 0.9,
         weight_bits=next((bits for bits in (2, 4, 8) if str(bits) in method), None),
         model_folder=(inside, SPECULATION) if inside != draft else None,
-        driver_floor=None if on_gaudi else "535",
-        drivers=(gaudi.SOFTWARE,) if on_gaudi else (),
+        driver_floor=None if placement.on_gaudi else "535",
+        drivers=(gaudi.SOFTWARE,) if placement.on_gaudi else (),
     )
 
 
 def _warnings(
-    service: Service, placement: Placement, flags: Mapping[str, Any], env: Mapping[str, str]
+    service: Service, placement: Placement, flags: Flags, env: Env
 ) -> Iterator[SettingWarning]:
     yield from revision_warnings(service, flags)
     yield from speculation_warnings(flags, placement)
@@ -209,21 +210,15 @@ def _warnings(
         advice = f"the workload's {length} tokens would compile graphs while serving. Raise it."
         yield ("env", "HPU_WARMUP_MODEL_LEN"), advice
     if "FD_LOG_DIR" in service.env:
-        yield (
-            ("env", "FD_LOG_DIR"),
-            "its logs are collected and searched only in their usual place.",
-        )
+        advice = "its logs are collected and searched only in their usual place."
+        yield ("env", "FD_LOG_DIR"), advice
     if service.api_key and service.open_internal_ports:
         yield ("open_internal_ports",), "/config-info on the metrics port gives away the key."
 
 
 ENGINE = Engine(
     launch=launch,
-    packages=lambda service: (),
-    model_format="any",
     key_variable="FD_API_KEY",
-    health_route="/health",
-    fixed_length={},
     accelerators=("gaudi", "nvidia"),
     tasks=("generate", "embed"),
     version_query=python_version_query(
@@ -243,7 +238,7 @@ ENGINE = Engine(
     logs=("workerlog.*", "launch_*.log", "*_error.log"),
     failures={
         r"total number of blocks cannot be less than zero|replace the machine with larger GPU": (
-            "the weights leave no room for a KV cache. Use more cards, or quantization."
+            NO_ROOM_FOR_CACHE
         ),
         r"increase num_gpu_blocks_override": "too few KV blocks. Lower max-model-len in args.",
         r"is already in use\.": "one of its four ports is taken.",

@@ -1,14 +1,13 @@
 """FastDeploy on Gaudi: Paddle's plug-in, the shapes to warm up, and a KV cache of a fixed size."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 from inferfleet.accelerators.base import listed
 from inferfleet.engines import habana
 from inferfleet.engines.base import Placement
+from inferfleet.engines.fastdeploy.sizes import size
 from inferfleet.engines.flags import FlagSet
-from inferfleet.engines.settings import count, share
+from inferfleet.engines.settings import Env, Flags, count, share
 from inferfleet.errors import SettingError
 from inferfleet.fleet import Service, Workload
 
@@ -25,10 +24,10 @@ def variables(
     service: Service,
     placement: Placement,
     workload: Workload,
-    flags: Mapping[str, Any],
+    flags: Flags,
     old_scheduler: bool = True,
 ) -> dict[str, str]:
-    block = count(flags, "--block-size") or 64
+    block = size(flags, "--block-size")
     path, installed = service.runtime.path, placement.installed
     if installed and not installed.site and not service.runtime.image:
         raise SettingError("it lacks Paddle's Gaudi plug-in. Install paddle_intel_hpu.", "runtime")
@@ -69,12 +68,10 @@ def _growth(workload: Workload, block: int, old_scheduler: bool) -> int:
     return math.ceil(length / block) - math.ceil(workload.input_tokens / block)
 
 
-def kv_blocks(
-    workload: Workload, flags: Mapping[str, Any], env: Mapping[str, str], old_scheduler: bool = True
-) -> int:
+def kv_blocks(workload: Workload, flags: Flags, env: Env, old_scheduler: bool = True) -> int:
     """Enough that no sequence waits or is preempted. Output gets a whole reserve at a time."""
     sequences = count(flags, "--max-num-seqs") or workload.concurrency
-    block, reserve = count(flags, "--block-size") or 64, _reserve(env)
+    block, reserve = size(flags, "--block-size"), _reserve(env)
     reserves = math.ceil(_growth(workload, block, old_scheduler) / reserve)
     if old_scheduler:
         # It takes the first with the prompt, needed or not.
@@ -84,17 +81,17 @@ def kv_blocks(
     return max(blocks, _least_blocks(flags, env, old_scheduler=True))
 
 
-def _least_blocks(flags: Mapping[str, Any], env: Mapping[str, str], old_scheduler: bool) -> int:
+def _least_blocks(flags: Flags, env: Env, old_scheduler: bool) -> int:
     """It asserts at start that the longest request fits, with the reserve for its output."""
-    longest, block = count(flags, "--max-model-len") or 2048, count(flags, "--block-size") or 64
+    longest, block = size(flags, "--max-model-len"), size(flags, "--block-size")
     return _in_all(longest // block + _reserve(env), flags, old_scheduler)
 
 
-def _reserve(env: Mapping[str, str]) -> int:
+def _reserve(env: Env) -> int:
     return count(env, "FD_ENC_DEC_BLOCK_NUM", under="env") or 2
 
 
-def _in_all(usable: int, flags: Mapping[str, Any], old_scheduler: bool) -> int:
+def _in_all(usable: int, flags: Flags, old_scheduler: bool) -> int:
     """The older scheduler admits requests into only a share of the blocks, rounded down."""
     ratio = (share(flags, "--kv-cache-ratio") or 0.75) if old_scheduler else 1
     blocks = math.ceil(usable / ratio)
@@ -102,13 +99,11 @@ def _in_all(usable: int, flags: Mapping[str, Any], old_scheduler: bool) -> int:
     return blocks if int(blocks * ratio) >= usable else blocks + 1
 
 
-def has_old_scheduler(known: FlagSet, env: Mapping[str, str], on_gaudi: bool) -> bool:
+def has_old_scheduler(known: FlagSet, env: Env, on_gaudi: bool) -> bool:
     return env.get("ENABLE_V1_KVCACHE_SCHEDULER") == "0" or (on_gaudi and known.version < (2, 5))
 
 
-def check_blocks(
-    known: FlagSet, flags: Mapping[str, Any], env: Mapping[str, str], on_gaudi: bool
-) -> None:
+def check_blocks(known: FlagSet, flags: Flags, env: Env, on_gaudi: bool) -> None:
     """A cache of a fixed size, which the user may also ask for on NVIDIA."""
     old = has_old_scheduler(known, env, on_gaudi)
     blocks, least = count(flags, "--num-gpu-blocks-override"), _least_blocks(flags, env, old)

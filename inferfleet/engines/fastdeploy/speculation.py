@@ -5,8 +5,9 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from inferfleet.engines.base import Placement
+from inferfleet.engines.fastdeploy.sizes import size
 from inferfleet.engines.flags import FlagSet
-from inferfleet.engines.settings import by_version, count
+from inferfleet.engines.settings import Flags, by_version
 from inferfleet.errors import SettingError, SettingWarning, suggest
 
 SPECULATION = "--speculative-config"
@@ -25,13 +26,11 @@ _METHODS = {
 }
 
 
-def speculation_flags(
-    flags: Mapping[str, Any], known: FlagSet, placement: Placement
-) -> dict[str, Any]:
+def speculation_flags(flags: Flags, known: FlagSet, placement: Placement) -> dict[str, Any]:
     """The user's keys over our defaults, where a null takes a default away."""
     speculation = dict(flags.get(SPECULATION) or {})
     graphs: dict[str, Any] = {}
-    if placement.hardware.kind == "gaudi":
+    if placement.on_gaudi:
         graphs = {"use_cudagraph": False}
         if speculation:
             raise SettingError(
@@ -52,7 +51,7 @@ def _without_nulls(mapping: Mapping[str, Any]) -> dict[str, Any] | None:
     return {key: value for key, value in mapping.items() if value is not None} or None
 
 
-def _check(speculation: Mapping[str, Any], flags: Mapping[str, Any], known: FlagSet) -> None:
+def _check(speculation: Mapping[str, Any], flags: Flags, known: FlagSet) -> None:
     method, methods = speculation.get("method"), by_version(_METHODS, known.version)
     if method not in methods and (known.was_read or not method):
         message = f"name one of the methods of {known.title}. {suggest(str(method), methods)}"
@@ -61,7 +60,7 @@ def _check(speculation: Mapping[str, Any], flags: Mapping[str, Any], known: Flag
     for key, value in steps.items():
         if method != "naive" and (type(value) is not int or not 1 <= value <= 5):
             raise SettingError("write a number from 1 to 5.", "args", SPECULATION, key)
-    odd_batch = (count(flags, "--max-num-seqs") or 8) % 2
+    odd_batch = size(flags, "--max-num-seqs") % 2
     if method == "mtp" and known.version < (2, 6) and odd_batch and max(steps.values()) % 2 == 0:
         raise SettingError(
             f"{known.title} needs an even number of tokens in each step. "
@@ -70,16 +69,14 @@ def _check(speculation: Mapping[str, Any], flags: Mapping[str, Any], known: Flag
         )
 
 
-def speculation_warnings(
-    flags: Mapping[str, Any], placement: Placement
-) -> Iterator[SettingWarning]:
-    if placement.hardware.kind == "gaudi" and (flags[GRAPHS] or {}).get("use_cudagraph"):
+def speculation_warnings(flags: Flags, placement: Placement) -> Iterator[SettingWarning]:
+    if placement.on_gaudi and (flags[GRAPHS] or {}).get("use_cudagraph"):
         yield ("args", GRAPHS, "use_cudagraph"), "FastDeploy turns this off on Gaudi."
     if fakes_acceptance(flags):
         yield ("args", SPECULATION), "this fakes the acceptance rate, and spoils the answers."
 
 
-def fakes_acceptance(flags: Mapping[str, Any]) -> bool:
+def fakes_acceptance(flags: Flags) -> bool:
     speculation = flags[SPECULATION] or {}
     policy = speculation.get("accept_policy", "normal")
     return bool(speculation.get("benchmark_mode")) or policy != "normal"

@@ -1,7 +1,7 @@
 """Hugging Face's TGI: on NVIDIA from 3.0, and on Gaudi as the fork (1.2, 2.0) or from 3.1.1."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from inferfleet.engines import cuda, habana
@@ -10,6 +10,8 @@ from inferfleet.engines.flags import FlagHistory, FlagSet
 from inferfleet.engines.settings import (
     REMOTE_CODE_FAILURE,
     SECRET_FLAG,
+    Env,
+    Flags,
     card_variables,
     count,
     internal_ports,
@@ -22,7 +24,7 @@ from inferfleet.engines.settings import (
     tuned,
 )
 from inferfleet.engines.tgi import gaudi
-from inferfleet.errors import KeyPath, SettingError, SettingWarning, suggest
+from inferfleet.errors import KeyPath, SettingError, suggest
 from inferfleet.fleet import Service, Workload
 from inferfleet.fleet.versions import parse_version
 
@@ -53,7 +55,7 @@ _TOKEN_IDS = re.compile(r" *\d+( *, *\d+)* *")
 
 def launch(service: Service, placement: Placement) -> Launch:
     known = FLAGS.at(service, placement, DEFAULT_VERSION)
-    given, on_gaudi = known.read(service), placement.hardware.kind == "gaudi"
+    given, on_gaudi = known.read(service), placement.on_gaudi
     _check_service(service, known, on_gaudi)
     if given.get("--usage-stats") is False:
         given["--usage-stats"] = "off"
@@ -76,8 +78,10 @@ def launch(service: Service, placement: Placement) -> Launch:
     _check_lengths(flags, input_flag, on_gaudi)
     _check_requests(service, known, longest_input, count(flags, "--max-total-tokens"))
     _check_variables(service, flags, input_flag)
+    warnings = [*known.warnings(flags), *revision_warnings(service, flags)]
     if on_gaudi:
         gaudi.check(service, known, env, longest_input)
+        warnings += gaudi.ignored_variables(service, known)
     return Launch(
         argv=("text-generation-launcher", *known.words(flags)),
         env=env,
@@ -86,16 +90,12 @@ def launch(service: Service, placement: Placement) -> Launch:
         health_route="/info" if known.version < (3,) else None,
         dialect=_dialect(env, longest_input),
         needs=_needs(service, placement, known, flags, env),
-        warnings=(
-            *known.warnings(flags),
-            *revision_warnings(service, flags),
-            *_warnings(service, known, on_gaudi),
-        ),
+        warnings=tuple(warnings),
     )
 
 
 def _defaults(service: Service, placement: Placement, known: FlagSet) -> dict[str, Any]:
-    shards, on_gaudi = len(placement.cards), placement.hardware.kind == "gaudi"
+    shards, on_gaudi = len(placement.cards), placement.on_gaudi
     measured = on_gaudi and known.version < gaudi.PAGED
     requests = max(CONCURRENT_REQUESTS, service.workload.concurrency)
     is_bf16 = (on_gaudi and service.defaults) or service.quantization == "bf16"
@@ -113,15 +113,13 @@ def _defaults(service: Service, placement: Placement, known: FlagSet) -> dict[st
     }
 
 
-def _ports(
-    service: Service, placement: Placement, known: FlagSet, given: Mapping[str, Any]
-) -> dict[str, int]:
+def _ports(service: Service, placement: Placement, known: FlagSet, given: Flags) -> dict[str, int]:
     ports = internal_ports(service, placement, ("--prometheus-port", "--master-port"), given)
     if "--prometheus-port" not in known:
         del ports["--prometheus-port"]
     if len(placement.cards) == 1:
         del ports["--master-port"]
-    elif placement.hardware.kind == "gaudi" and known.version < gaudi.PAGED:
+    elif placement.on_gaudi and known.version < gaudi.PAGED:
         # Its shards meet through DeepSpeed, which --master-port does not reach.
         del ports["--master-port"]
         ports["DeepSpeed"] = 29500
@@ -163,13 +161,14 @@ def _check_service(service: Service, known: FlagSet, on_gaudi: bool) -> None:
             raise SettingError(message, "checks", index, "prompt")
 
 
-def _check_lengths(flags: Mapping[str, Any], input_flag: str, on_gaudi: bool) -> None:
+def _check_lengths(flags: Flags, input_flag: str, on_gaudi: bool) -> None:
     rules = [
         (input_flag, "--max-total-tokens", 1),
         ("--max-total-tokens", "--max-batch-total-tokens", 0),
         ("--max-batch-prefill-tokens", "--max-batch-total-tokens", 0),
-        *([(input_flag, "--max-batch-prefill-tokens", 0)] if on_gaudi else []),
     ]
+    if on_gaudi:
+        rules.append((input_flag, "--max-batch-prefill-tokens", 0))
     for smaller, larger, gap in rules:
         low, high = count(flags, smaller), count(flags, larger)
         if low and high and high < low + gap:
@@ -180,7 +179,7 @@ def _check_lengths(flags: Mapping[str, Any], input_flag: str, on_gaudi: bool) ->
 def _check_requests(
     service: Service, known: FlagSet, longest: int | None, total: int | None
 ) -> None:
-    """Our own requests must be within the limits, or the proof would fail after a long start."""
+    """Our own requests must be within the limits, or a gate would fail after a long start."""
     if longest and longest < service.workload.input_tokens:
         message = f"TGI is set to take {longest} at most. Lower this, or raise max-input-tokens."
         raise SettingError(message, "workload", "input_tokens")
@@ -196,7 +195,7 @@ def _check_requests(
             raise SettingError(f"TGI is set to give {total - counted} at most. Lower this.", *keys)
 
 
-def _check_variables(service: Service, flags: Mapping[str, Any], input_flag: str) -> None:
+def _check_variables(service: Service, flags: Flags, input_flag: str) -> None:
     """The launcher also reads each flag from a variable, which a flag overrides or clashes with."""
     for name, value in service.env.items():
         flag = "--" + name.lower().replace("_", "-")
@@ -210,7 +209,7 @@ def _takes_token_ids(env: Mapping[str, object]) -> bool:
     return str(env.get("SKIP_TOKENIZER_IN_TGI")).lower() == "true"
 
 
-def _dialect(env: Mapping[str, str], longest: int | None) -> dict[str, Any]:
+def _dialect(env: Env, longest: int | None) -> dict[str, Any]:
     return {
         "api": "tgi",
         # Any temperature turns sampling on, and 0 is refused.
@@ -221,14 +220,7 @@ def _dialect(env: Mapping[str, str], longest: int | None) -> dict[str, Any]:
     }
 
 
-def _needs(
-    service: Service,
-    placement: Placement,
-    known: FlagSet,
-    flags: Mapping[str, Any],
-    env: Mapping[str, str],
-) -> Needs:
-    on_gaudi = placement.hardware.kind == "gaudi"
+def _needs(service: Service, placement: Placement, known: FlagSet, flags: Flags, env: Env) -> Needs:
     cuda_release = placement.cuda or ("12.4" if known.version >= (3, 1, 1) else "12.1")
     method = service.quantization or "bf16"
     small_cache = flags.get("--kv-cache-dtype") or env.get("QUANT_CONFIG")
@@ -242,24 +234,16 @@ def _needs(
         kv_bytes=1 if small_cache else 2,
         memory_share=share(flags, "--cuda-memory-fraction") or 1,
         weight_bits={"bf16": None, "fp8": 8, "eetq": 8, "bitsandbytes": 8}.get(method, 4),
-        driver_floor=None if on_gaudi else cuda.driver_floor(cuda_release),
-        drivers=(gaudi.software(known) if on_gaudi else cuda.paired_driver(cuda_release),),
-        quant_config=env.get("QUANT_CONFIG") if on_gaudi else None,
+        driver_floor=None if placement.on_gaudi else cuda.driver_floor(cuda_release),
+        drivers=(
+            gaudi.software(known) if placement.on_gaudi else cuda.paired_driver(cuda_release),
+        ),
+        quant_config=env.get("QUANT_CONFIG") if placement.on_gaudi else None,
     )
-
-
-def _warnings(service: Service, known: FlagSet, on_gaudi: bool) -> Iterator[SettingWarning]:
-    if on_gaudi:
-        yield from gaudi.ignored_variables(service, known)
 
 
 ENGINE = Engine(
     launch=launch,
-    packages=lambda service: (),
-    model_format="any",
-    key_variable="API_KEY",
-    health_route="/health",
-    fixed_length={},
     accelerators=("gaudi", "nvidia"),
     version_query=("text-generation-launcher", "--version"),
     # 3.3.7 calls itself 3.3.6-dev0, and the fork's 2.0.5 calls itself 2.0.4.

@@ -1,11 +1,11 @@
 """TGI on Gaudi, where every batch has one of a few fixed shapes that are compiled at start."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from inferfleet.engines.flags import FlagSet
-from inferfleet.engines.settings import by_version, count
+from inferfleet.engines.settings import Env, Flags, by_version, count
 from inferfleet.errors import SettingError, SettingWarning
 from inferfleet.fleet import Service, Workload
 
@@ -55,7 +55,7 @@ class Batching:
 
     service: Service
     known: FlagSet
-    given: Mapping[str, Any]
+    given: Flags
     longest_input: int
     total_tokens: int
     workload: Workload
@@ -113,7 +113,7 @@ def quantizations(known: FlagSet) -> tuple[str, ...]:
     return ("awq", "compressed-tensors", "fp8", "gptq") if known.version >= PAGED else ("fp8",)
 
 
-def check(service: Service, known: FlagSet, env: Mapping[str, str], longest: int | None) -> None:
+def check(service: Service, known: FlagSet, env: Env, longest: int | None) -> None:
     if known.version >= PAGED and "QUANT_CONFIG" in env:
         message = f"{known.title} ignores it. Remove it: quantization fp8 needs no measurements."
         raise SettingError(message, "env", "QUANT_CONFIG")

@@ -1,13 +1,15 @@
 """vLLM on NVIDIA, on Gaudi through its plug-in, and on the CPU."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from inferfleet.engines import cuda, habana
 from inferfleet.engines.base import Engine, Launch, Offline, Placement, Wheels
 from inferfleet.engines.flags import FlagSet
 from inferfleet.engines.settings import (
+    NO_ROOM_FOR_CACHE,
     REMOTE_CODE_FAILURE,
+    Flags,
     card_variables,
     count,
     plain_env,
@@ -20,9 +22,7 @@ from inferfleet.engines.settings import (
     tuned,
 )
 from inferfleet.engines.vllm import kernels
-from inferfleet.engines.vllm.options import FLAGS as FLAGS
-from inferfleet.engines.vllm.options import PATH_FLAGS, length, user_flags
-from inferfleet.engines.vllm.options import card_groups as card_groups
+from inferfleet.engines.vllm.options import FLAGS, PATH_FLAGS, card_groups, length, user_flags
 from inferfleet.engines.vllm.requirements import needs
 from inferfleet.errors import SettingError, SettingWarning
 from inferfleet.fleet import Service
@@ -51,6 +51,7 @@ def launch(service: Service, placement: Placement) -> Launch:
             *known.warnings(flags),
             *revision_warnings(service, flags),
             *_warnings(service, placement, flags),
+            *kernels.vocabulary_warnings(service, placement, known),
             *kernels.warnings(service, placement, known, flags, env),
         ),
         tls=bool(flags.get("--ssl-certfile")),
@@ -112,7 +113,7 @@ def _gaudi_flags(service: Service, placement: Placement) -> dict[str, Any]:
 
 
 def _variables(
-    service: Service, placement: Placement, known: FlagSet, flags: Mapping[str, Any]
+    service: Service, placement: Placement, known: FlagSet, flags: Flags
 ) -> dict[str, str]:
     kind = placement.hardware.kind
     env = card_variables(placement) | {
@@ -141,16 +142,14 @@ def _variables(
     return env
 
 
-def _uses_ray(placement: Placement, known: FlagSet, flags: Mapping[str, Any]) -> bool:
-    needs_ray = placement.hardware.kind == "gaudi" and known.version < (0, 7)
+def _uses_ray(placement: Placement, known: FlagSet, flags: Flags) -> bool:
+    needs_ray = placement.on_gaudi and known.version < (0, 7)
     usual = "ray" if needs_ray and len(placement.cards) > 1 else None
     workers = flags.get("--distributed-executor-backend") or usual
     return "ray" in (workers, flags.get("--data-parallel-backend"))
 
 
-def _warnings(
-    service: Service, placement: Placement, flags: Mapping[str, Any]
-) -> Iterator[SettingWarning]:
+def _warnings(service: Service, placement: Placement, flags: Flags) -> Iterator[SettingWarning]:
     memory_share = share(flags, "--gpu-memory-utilization") or 1
     if placement.hardware.shares_memory and memory_share > SHARED_MEMORY_SHARE:
         message = (
@@ -166,7 +165,7 @@ def _warnings(
         yield ("args", "--config"), f"{cause} {advice}"
 
 
-def _check(service: Service, known: FlagSet, flags: Mapping[str, Any]) -> None:
+def _check(service: Service, known: FlagSet, flags: Flags) -> None:
     if service.batch and service.task == "embed" and known.version < (0, 6, 5):
         raise SettingError("vLLM embeds offline from 0.6.5 on. Use a newer one.", "batch")
     if service.task == "rerank" and known.version < (0, 7):
@@ -179,7 +178,7 @@ def _check(service: Service, known: FlagSet, flags: Mapping[str, Any]) -> None:
             "a key needs its certificate. Add ssl-certfile.", "args", "--ssl-keyfile"
         )
     if str(flags.get("--ssl-cert-reqs")) == "2":
-        message = "inferfleet has no client certificate to prove the server with. Use api_key."
+        message = "inferfleet has no client certificate to verify the server with. Use api_key."
         raise SettingError(message, "args", "--ssl-cert-reqs")
     batched, sequences = length(flags, "--max-num-batched-tokens"), count(flags, "--max-num-seqs")
     if batched and sequences and batched < sequences:
@@ -189,10 +188,7 @@ def _check(service: Service, known: FlagSet, flags: Mapping[str, Any]) -> None:
 
 ENGINE = Engine(
     launch=launch,
-    packages=lambda service: (),
-    model_format="any",
     key_variable="VLLM_API_KEY",
-    health_route="/health",
     fixed_length={"ignore_eos": True},
     accelerators=("cpu", "gaudi", "nvidia"),
     tasks=("generate", "embed", "rerank"),
@@ -211,9 +207,7 @@ ENGINE = Engine(
         r"larger than the (available KV cache memory|maximum number of tokens that can be)": (
             "the KV cache cannot hold one full request. Enlarge it, or lower max-model-len."
         ),
-        r"No available memory for the cache blocks": (
-            "the weights leave no room for a KV cache. Use more cards, or quantization."
-        ),
+        r"No available memory for the cache blocks": NO_ROOM_FOR_CACHE,
         r"User-specified max_model_len": "max-model-len is more than the model allows. Lower it.",
         r"must be divisible by tensor parallel size": "tensor_parallel does not divide its heads.",
         r"Insufficient space in /dev/shm": "/dev/shm is too small. Enlarge it.",

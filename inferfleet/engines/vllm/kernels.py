@@ -1,11 +1,12 @@
 """What vLLM compiles or downloads after it is installed, and what a bare host must do without."""
 
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any, Literal
+from collections.abc import Iterator
+from typing import Literal
 
 from inferfleet.engines.base import Placement
 from inferfleet.engines.flags import FlagSet
+from inferfleet.engines.settings import Env, Flags
 from inferfleet.errors import SettingWarning
 from inferfleet.fleet import Service
 from inferfleet.fleet.versions import parse_version
@@ -18,13 +19,13 @@ _HAS_VOCABULARY = (0, 31)
 _TOOLKIT = "Install the CUDA toolkit, or use runtime.image"
 
 
-def compiles(known: FlagSet, flags: Mapping[str, Any]) -> Literal["always", "perhaps"]:
+def compiles(known: FlagSet, flags: Flags) -> Literal["always", "perhaps"]:
     """Triton builds a module for Python with the C compiler, before its first kernel."""
     return "always" if known.version >= (0, 8) and not flags.get("--enforce-eager") else "perhaps"
 
 
 def variables(
-    service: Service, placement: Placement, known: FlagSet, flags: Mapping[str, Any]
+    service: Service, placement: Placement, known: FlagSet, flags: Flags
 ) -> dict[str, str]:
     """Set only where the start would fail without them, as they make another release."""
     oldest_card = (8,) if known.version >= (0, 24) else (7, 5)
@@ -38,12 +39,8 @@ def variables(
     return {SAMPLER: "0", DEEP_GEMM: "0"} if uses_sampler and _lacks_kernels(placement) else {}
 
 
-def warnings(
-    service: Service,
-    placement: Placement,
-    known: FlagSet,
-    flags: Mapping[str, Any],
-    env: Mapping[str, str],
+def vocabulary_warnings(
+    service: Service, placement: Placement, known: FlagSet
 ) -> Iterator[SettingWarning]:
     is_gpt_oss = placement.model_type == "gpt_oss" or "gpt-oss" in service.model.name.lower()
     has_copy = any(name.startswith("TIKTOKEN_") for name in service.env)
@@ -54,18 +51,14 @@ def warnings(
             "name it in env.TIKTOKEN_ENCODINGS_BASE."
         )
         yield ("model",), message
-    if placement.hardware.kind == "nvidia":
-        yield from _kernel_warnings(service, placement, known, flags, env)
 
 
-def _kernel_warnings(
-    service: Service,
-    placement: Placement,
-    known: FlagSet,
-    flags: Mapping[str, Any],
-    env: Mapping[str, str],
+def warnings(
+    service: Service, placement: Placement, known: FlagSet, flags: Flags, env: Env
 ) -> Iterator[SettingWarning]:
-    # Only on its data-centre cards is FlashInfer the first choice for attention.
+    if placement.hardware.kind != "nvidia":
+        return
+    # Only on NVIDIA's data-centre cards is FlashInfer the first choice for attention.
     is_blackwell = _capability(placement)[:1] == (10,)
     is_quantized = placement.is_quantized or flags.get("--quantization")
     backends = [value for name, value in {**flags, **env}.items() if "backend" in name.lower()]

@@ -2,12 +2,18 @@
 
 import math
 import re
-from collections.abc import Mapping
 from typing import Any
 
 from inferfleet.engines.base import PathFlag
 from inferfleet.engines.flags import FlagHistory, FlagSet
-from inferfleet.engines.settings import PLAIN_HTTP_FLAG, SECRET_FLAG, as_word, count, own_keys
+from inferfleet.engines.settings import (
+    PLAIN_HTTP_FLAG,
+    SECRET_FLAG,
+    Flags,
+    as_word,
+    count,
+    own_keys,
+)
 from inferfleet.fleet import Service
 
 FLAGS = FlagHistory(
@@ -81,7 +87,7 @@ def user_flags(service: Service, known: FlagSet) -> dict[str, Any]:
     return given | {flag: as_word(given[flag]) for flag in _JSON_LISTS if given.get(flag)}
 
 
-def length(flags: Mapping[str, Any], flag: str) -> int | None:
+def length(flags: Flags, flag: str) -> int | None:
     """vLLM reads 32k as 32,000 and 32K as 32,768, and has words for "whatever fits"."""
     text = str(flags.get(flag))
     if match := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)([kKmM])", text):

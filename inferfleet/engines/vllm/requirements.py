@@ -1,14 +1,12 @@
 """What a launch of vLLM asks of the cards, their driver and the model."""
 
 import re
-from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any
 
 from inferfleet.engines import cuda
 from inferfleet.engines.base import Needs, Placement
 from inferfleet.engines.flags import FlagSet
-from inferfleet.engines.settings import by_version, count, share
+from inferfleet.engines.settings import Env, Flags, by_version, count, share
 from inferfleet.engines.vllm import kernels
 from inferfleet.engines.vllm.options import card_groups, length
 from inferfleet.fleet import Service
@@ -25,13 +23,7 @@ _GAUDI_SOFTWARE = {
 }
 
 
-def needs(
-    service: Service,
-    placement: Placement,
-    known: FlagSet,
-    flags: Mapping[str, Any],
-    env: Mapping[str, str],
-) -> Needs:
+def needs(service: Service, placement: Placement, known: FlagSet, flags: Flags, env: Env) -> Needs:
     kind, cuda_release = placement.hardware.kind, _cuda_release(placement, known)
     # With NVIDIA's forward-compatibility libraries, a data-centre card runs on an older driver.
     is_compatible = env.get("VLLM_ENABLE_CUDA_COMPATIBILITY", "").lower() in ("1", "true")
@@ -65,7 +57,7 @@ def _cuda_release(placement: Placement, known: FlagSet) -> str:
     return placement.cuda or usual
 
 
-def _weight_bits(flags: Mapping[str, Any]) -> int | None:
+def _weight_bits(flags: Flags) -> int | None:
     """Where a method's width is not known, the least, so that nothing is refused wrongly."""
     if method := flags.get("--quantization"):
         return 8 if method in ("fp8", "inc") else 4
@@ -75,13 +67,13 @@ def _weight_bits(flags: Mapping[str, Any]) -> int | None:
     return 4 if is_quantized else None
 
 
-def _offloaded_share(flags: Mapping[str, Any]) -> float:
+def _offloaded_share(flags: Flags) -> float:
     """Of each group of layers, the last ones stay in the host's memory."""
     group = _number(flags, "--offload-group-size")
     return min(1, (_number(flags, "--offload-num-in-group") or 1) / group) if group else 0
 
 
-def _number(flags: Mapping[str, Any], flag: str) -> float:
+def _number(flags: Flags, flag: str) -> float:
     with suppress(ValueError, TypeError):
         return max(0, float(flags.get(flag) or 0))
     return 0
