@@ -3,20 +3,14 @@
 from inferfleet.fleet.load import FleetFile, fleet_path, load_fleet
 from inferfleet.fleet.schema.benchmarks import Bench, Tune
 from inferfleet.fleet.schema.gateway import Gateway
+from inferfleet.fleet.schema.groups import Accelerator, Group, Ssh
 from inferfleet.fleet.schema.hosts import LOCAL
-from inferfleet.fleet.schema.spec import (
-    Accelerator,
-    Batch,
-    Check,
-    Fleet,
-    Group,
-    Rollout,
-    Runtime,
-    Service,
-    Ssh,
-    Workload,
-)
+from inferfleet.fleet.schema.rollout import Rollout
+from inferfleet.fleet.schema.runtime import Runtime
+from inferfleet.fleet.schema.service import Service
+from inferfleet.fleet.schema.spec import Fleet
 from inferfleet.fleet.schema.values import ModelSource, Secret
+from inferfleet.fleet.schema.workloads import Batch, Check, Workload
 
 __all__ = [
     "LOCAL",

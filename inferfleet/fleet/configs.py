@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from inferfleet.errors import Failure
-from inferfleet.fleet.parsing.document import Bare, Document, read_document
+from inferfleet.fleet.parsing.document import Bare, Document, bare_flag, read_document
 from inferfleet.fleet.schema.values import as_switch, one_or_many
 
 _ENGINES = ("fastdeploy", "vllm")
@@ -22,11 +22,13 @@ _OWN_KEYS = {
 def include_configs(document: Document) -> None:
     """As in the engines, what the service itself says wins. A path on the hosts stays a flag."""
     services = document.data.get("services")
-    for name, service in services.items() if isinstance(services, dict) else ():
+    if not isinstance(services, dict):
+        return
+    for name, service in services.items():
         args = service.get("args") if isinstance(service, dict) else None
         if not isinstance(args, dict) or str(service.get("engine")).lower() not in _ENGINES:
             continue
-        for flag, path in [item for item in args.items() if _bare(item[0]) == "config"]:
+        for flag, path in [item for item in args.items() if bare_flag(item[0]) == "config"]:
             if isinstance(path, str) and not path.startswith("/"):
                 del args[flag]
                 _include(document, name, _read(document, name, flag, path))
@@ -50,13 +52,13 @@ def _read(document: Document, name: str, flag: str, written: str) -> Document:
 
 def _include(document: Document, name: str, config: Document) -> None:
     service = document.data["services"][name]
-    given = set(map(_bare, service["args"]))
+    given = set(map(bare_flag, service["args"]))
     for key, value in (config.data or {}).items():
-        own = None if isinstance(value, list) else _OWN_KEYS.get(_bare(key))
+        own = None if isinstance(value, list) else _OWN_KEYS.get(bare_flag(key))
         if own and service.get(own) is None:
             service[own] = value
             document.included["services", name, own] = (config, key)
-        elif not own and _bare(key) not in given and value != []:
+        elif not own and bare_flag(key) not in given and value != []:
             service["args"][key] = _as_the_engine_reads(value)
             document.included["services", name, "args", key] = (config, key)
             document.lines["services", name, "args", key] = config.lines[key,]
@@ -68,7 +70,3 @@ def _as_the_engine_reads(value: Any) -> Any:
         return {key: _as_the_engine_reads(item) for key, item in value.items()}
     is_switch = as_switch(value) is not None and str(value).lower() != "none"
     return Bare(as_switch(value)) if is_switch else value
-
-
-def _bare(flag: str) -> str:
-    return flag.lstrip("-").replace("_", "-")

@@ -4,14 +4,14 @@ from pathlib import Path, PurePosixPath
 from typing import Annotated
 
 import yaml
-from pydantic import AfterValidator, Field, field_validator
+from pydantic import AfterValidator, Field
 
 from inferfleet.errors import Failure
 from inferfleet.fleet.load import FleetFile, validated
 from inferfleet.fleet.parsing.document import read_document
+from inferfleet.fleet.schema.groups import DriverVersion
 from inferfleet.fleet.schema.sources import Url
-from inferfleet.fleet.schema.spec import DriverVersion
-from inferfleet.fleet.schema.values import Json, Section, Text, matching
+from inferfleet.fleet.schema.values import FormatVersion, Json, Section, Text, matching
 
 MAX_BYTES = 4 << 20
 MAX_VALUES = 500_000
@@ -103,16 +103,9 @@ class DriverPin(Section):
 
 
 class Lock(Section):
-    version: int
+    version: FormatVersion
     drivers: dict[str, DriverPin] = {}
     services: dict[str, ServicePins] = {}
-
-    @field_validator("version")
-    @classmethod
-    def _is_known(cls, version: int) -> int:
-        if version != 1:
-            raise ValueError(f"this inferfleet reads version 1, not {version}. Upgrade it.")
-        return version
 
     def text(self) -> str:
         data = self.model_dump(mode="json", exclude_defaults=True)
@@ -132,10 +125,9 @@ def lock_notes(file: FleetFile) -> list[str]:
 
 
 def load_lock(file: FleetFile) -> Lock | None:
-    """The one beside the fleet file or, failing that, the copy in its bundle."""
-    places = [lock_path(file), file.bundle / "fleet.lock"]
-    path = next((path for path in places if path.exists()), None)
-    if path is None:
+    """The lock file beside the fleet file or, failing that, the copy in its bundle."""
+    path = lock_path(file) if lock_path(file).exists() else file.bundle / "fleet.lock"
+    if not path.exists():
         return None
     try:
         document = read_document(path, "lock file", MAX_BYTES, MAX_VALUES)

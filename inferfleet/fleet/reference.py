@@ -40,8 +40,8 @@ def _tables(section: type[Section], path: list[str]) -> Iterator[str]:
     yield f"### {title}\n\n| Key | Default | Meaning |\n| --- | --- | --- |\n{''.join(rows)}"
     for key, field in section.model_fields.items():
         for inner in _sections(field.annotation):
-            is_named = get_origin(field.annotation) is dict
-            yield from _tables(inner, [*path, key, *["NAME"] * is_named])
+            name = f"{key}.NAME" if get_origin(field.annotation) is dict else key
+            yield from _tables(inner, [*path, name])
 
 
 def _sections(annotation: Any) -> Iterator[type[Section]]:

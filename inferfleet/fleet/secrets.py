@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from inferfleet.errors import SettingError
 from inferfleet.fleet.parsing.text import encoding_of
 from inferfleet.fleet.schema.gateway import Tls
-from inferfleet.fleet.schema.spec import Service
+from inferfleet.fleet.schema.service import Service
 from inferfleet.fleet.schema.values import Secret
 
 MAX_BYTES = 64 * 1024
@@ -35,21 +35,23 @@ def read_tls(tls: Tls) -> str:
     from cryptography.exceptions import UnsupportedAlgorithm
     from cryptography.hazmat.primitives import serialization
 
-    own, other = (("gateway", "tls", name) for name in ("certificate", "key"))
-    text = read_secret(Secret(file=tls.certificate), *own)
+    at_cert, at_key = ("gateway", "tls", "certificate"), ("gateway", "tls", "key")
+    text = read_secret(Secret(file=tls.certificate), *at_cert)
     try:
         chain = x509.load_pem_x509_certificates(text.encode())
     except ValueError:
-        raise SettingError(f"{tls.certificate} holds no certificate in PEM form.", *own) from None
-    key_text = read_secret(tls.key, *other) if tls.key else text
+        raise SettingError(
+            f"{tls.certificate} holds no certificate in PEM form.", *at_cert
+        ) from None
+    key_text = read_secret(tls.key, *at_key) if tls.key else text
     try:
         key = serialization.load_pem_private_key(key_text.encode(), password=None)
     except (ValueError, TypeError, UnsupportedAlgorithm):
-        raise SettingError("name a private key in PEM form, with no password.", *other) from None
+        raise SettingError("name a private key in PEM form, with no password.", *at_key) from None
     if key.public_key() != chain[0].public_key():
-        raise SettingError("it is not the key of the first certificate. Name that one.", *other)
+        raise SettingError("it is not the key of the first certificate. Name that one.", *at_key)
     if (end := chain[0].not_valid_after_utc) < datetime.now(UTC):
-        raise SettingError(f"it expired on {end:%Y-%m-%d}. Renew it.", *own)
+        raise SettingError(f"it expired on {end:%Y-%m-%d}. Renew it.", *at_cert)
     pem, plain = serialization.Encoding.PEM, serialization.NoEncryption()
     private = key.private_bytes(pem, serialization.PrivateFormat.PKCS8, plain)
     return b"".join([*(one.public_bytes(pem) for one in chain), private]).decode()

@@ -8,8 +8,7 @@ from typing import Any
 import yaml
 
 from inferfleet.errors import Failure, KeyPath
-from inferfleet.fleet.parsing.text import decode as decode
-from inferfleet.fleet.parsing.text import line_at, tidy
+from inferfleet.fleet.parsing.text import decode, line_at, tidy
 from inferfleet.fleet.parsing.typos import explain, warning_about
 
 MAX_BYTES = 256 * 1024
@@ -61,11 +60,14 @@ class Document:
         for key in keys:
             if written[-1:] == ("args",) and (*written, key) not in self.lines:
                 given = (str(path[-1]) for path in self.lines if path[:-1] == written)
-                spellings = {name.lstrip("-").replace("_", "-"): name for name in given}
-                name = str(key).lstrip("-")
-                key = spellings.get(name.replace("_", "-"), name)
+                spellings = {bare_flag(name): name for name in given}
+                key = spellings.get(bare_flag(str(key)), str(key).lstrip("-"))
             written = (*written, key)
         return written
+
+
+def bare_flag(flag: str) -> str:
+    return flag.lstrip("-").replace("_", "-")
 
 
 def read_document(

@@ -38,12 +38,12 @@ def decode(raw: bytes, path: Path, is_cut: bool = False) -> str:
 
 def save_text(path: Path, text: str) -> bool:
     """Whole or not at all, as others may be reading. Returns whether the file has changed."""
-    draft = path.parent / f".{path.name}.new"
+    partial = path.parent / f".{path.name}.new"
     try:
         if path.exists() and path.read_text(encoding="utf-8", errors="replace") == text:
             return False
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
     except OSError as error:
         raise Failure(f"cannot write {path}: {error.strerror}.") from None
     return True

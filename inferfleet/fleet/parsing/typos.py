@@ -1,4 +1,4 @@
-"""Slips of typing and pasting in YAML, and what to say about each."""
+"""Mistakes of typing and pasting in YAML, and what to say about each."""
 
 import re
 

@@ -12,6 +12,7 @@ from inferfleet.fleet.schema.values import (
     Count,
     LocalPath,
     Many,
+    Replicas,
     Section,
     Text,
     Variable,
@@ -97,7 +98,7 @@ class Tune(Section):
     """Likewise for each variable. Secrets are not tuned."""
     tensor_parallel: Annotated[list[Count], Many] = []
     """The values to try."""
-    replicas: Annotated[list[Annotated[int, Field(ge=1, le=64)]], Many] = []
+    replicas: Annotated[list[Replicas], Many] = []
     """The values to try. With more replicas each gets less of the workload, so that the host's load
     stays the same."""
     take_hosts: bool = False
@@ -105,7 +106,7 @@ class Tune(Section):
 
     @property
     def choices(self) -> dict[tuple[str, ...], list[Any]]:
-        """By each setting's place in a service."""
+        """The values to try, by each setting's key path in a service."""
         sizes = {("tensor_parallel",): self.tensor_parallel, ("replicas",): self.replicas}
         return {
             **{keys: values for keys, values in sizes.items() if values},

@@ -1,4 +1,4 @@
-"""A service's `gateway`: the front door to all of its replicas."""
+"""A service's `gateway`: the load balancer in front of its replicas."""
 
 import ipaddress
 from typing import Annotated, Any

@@ -3,12 +3,7 @@
 import re
 from typing import Annotated, Self
 
-from pydantic import (
-    AfterValidator,
-    Field,
-    ValidationInfo,
-    model_validator,
-)
+from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
 from inferfleet.errors import SettingError
 from inferfleet.fleet.schema.hosts import MAX_FLEET_HOSTS, expand_hosts

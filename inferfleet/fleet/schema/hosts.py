@@ -32,7 +32,7 @@ def expand_hosts(patterns: list[str]) -> list[str]:
 
 
 def fold_hosts(hosts: Iterable[str]) -> list[tuple[str, int]]:
-    """The other way: as few patterns as keep the order, each with its number of hosts."""
+    """Undoes `expand_hosts`: the fewest patterns that keep the order, each with its host count."""
     runs: list[list[re.Match[str]]] = []
     for name in filter(None, map(_LAST_NUMBER.fullmatch, hosts)):
         if runs and name[0] == _next_in(runs[-1]):

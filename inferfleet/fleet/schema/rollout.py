@@ -3,21 +3,10 @@
 import re
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, model_validator
 
 from inferfleet.errors import SettingError
-from inferfleet.fleet.schema.values import (
-    NULL_MEANS_OFF,
-    Many,
-    Section,
-    Text,
-    as_switch,
-    matching,
-)
+from inferfleet.fleet.schema.values import NULL_MEANS_OFF, Many, Section, Text, as_switch, matching
 
 Share = Annotated[str, BeforeValidator(str), matching(r"\d{1,4}%?", "Write a count, or 25%.")]
 

@@ -4,10 +4,7 @@ import re
 from typing import Annotated, Any, Self
 
 from packaging.utils import canonicalize_name
-from pydantic import (
-    PlainValidator,
-    model_validator,
-)
+from pydantic import PlainValidator, model_validator
 
 from inferfleet.errors import SettingError
 from inferfleet.fleet.schema.sources import FileSetting, ImageSetting, RequirementText, Url

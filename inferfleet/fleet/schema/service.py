@@ -5,14 +5,7 @@ import os
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    AfterValidator,
-    BeforeValidator,
-    Field,
-    PrivateAttr,
-    field_validator,
-    model_validator,
-)
+from pydantic import AfterValidator, BeforeValidator, PrivateAttr, field_validator, model_validator
 
 from inferfleet.errors import SettingError
 from inferfleet.fleet.schema.benchmarks import Bench, Tune
@@ -30,6 +23,7 @@ from inferfleet.fleet.schema.values import (
     Many,
     ModelSetting,
     Port,
+    Replicas,
     Secret,
     Section,
     Text,
@@ -82,7 +76,7 @@ class Service(Section):
     tensor_parallel: Count | None = None
     """The cards that each layer is split over. By default, a replica's share of the host's. Only 1
     on the CPU."""
-    replicas: Annotated[int, Field(ge=1, le=64)] = 1
+    replicas: Replicas = 1
     """Engines on a host, up to 64, each on its own cards. On the CPU they share the cores, so limit
     their threads."""
     workload: Workload = Workload()
@@ -134,15 +128,15 @@ class Service(Section):
 
     @property
     def dialect(self) -> dict[str, Any]:
-        """What the fleet file says of how its server is asked. Readiness finds out the rest."""
+        """What the fleet file says about the server's API. The readiness wait detects the rest."""
         route = self.endpoint.api
-        said = {
+        stated = {
             "api": TASK_APIS.get(self.task),
             # Any other engine is told its name, and lists it.
             "model": self.served_name if self.engine == "command" else None,
             "chat": route and route == "chat",
         }
-        return {key: value for key, value in said.items() if value is not None}
+        return {key: value for key, value in stated.items() if value is not None}
 
     @property
     def load(self) -> dict[str, int]:
@@ -160,7 +154,7 @@ class Service(Section):
 
     @field_validator("request")
     @classmethod
-    def _leave_the_probe_its_fields(cls, request: dict[str, Any]) -> dict[str, Any]:
+    def _refuse_reserved_fields(cls, request: dict[str, Any]) -> dict[str, Any]:
         for key, value in request.items():
             if problem := field_problem(key, value):
                 raise SettingError(problem, key)
@@ -176,7 +170,7 @@ class Service(Section):
             )
             raise SettingError(message, "bind")
         if self.load["output_tokens"] < 2 and self.workload.limits.tpot_ms:
-            message = "it takes two output tokens to measure this. Use ttft_ms."
+            message = "measuring this requires two output tokens. Use ttft_ms."
             raise SettingError(message, "workload", "limits", "tpot_ms")
         if self.task != "generate" and self.bench.api == "chat":
             reply = "an embedding" if self.task == "embed" else "a score"
@@ -190,14 +184,14 @@ class Service(Section):
         return self
 
     @model_validator(mode="after")
-    def _can_be_asked_so(self) -> Self:
+    def _endpoint_and_request_apply(self) -> Self:
         if self.engine != "command" and self.endpoint != Endpoint():
             raise SettingError("only engine command takes this key. Remove it.", "endpoint")
         if self.task != "generate" and self.endpoint.api:
             message = f"task {self.task} has a route of its own. Remove it."
             raise SettingError(message, "endpoint", "api")
-        for key in ("model", "stream_options") if self.batch else ():
-            if key in self.request:
+        for key in ("model", "stream_options"):
+            if self.batch and key in self.request:
                 message = "a batch asks no server, and cannot take this field. Remove one of them."
                 raise SettingError(message, "request", key)
         return self

@@ -2,58 +2,25 @@
 
 from typing import Annotated, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    field_validator,
-    model_validator,
-)
+from pydantic import Field, model_validator
 
 from inferfleet.errors import SettingError, suggest
 from inferfleet.fleet.schema.gateway import Gateway
-from inferfleet.fleet.schema.groups import Accelerator, DriverVersion, Group, Repository, Ssh
-from inferfleet.fleet.schema.rollout import Rollout, Share
-from inferfleet.fleet.schema.runtime import PythonVersion, Runtime
+from inferfleet.fleet.schema.groups import Group
 from inferfleet.fleet.schema.service import Service
-from inferfleet.fleet.schema.values import (
-    LocalPath,
-    Name,
-    Section,
-    Text,
-    one_or_many,
-)
-from inferfleet.fleet.schema.workloads import MAX_PROMPTS, Batch, Check, Limits, Workload
-
-__all__ = [
-    "MAX_PROMPTS",
-    "Accelerator",
-    "Batch",
-    "Check",
-    "DriverVersion",
-    "Fleet",
-    "Group",
-    "Limits",
-    "PythonVersion",
-    "Repository",
-    "Rollout",
-    "Runtime",
-    "Service",
-    "Share",
-    "Ssh",
-    "Workload",
-]
+from inferfleet.fleet.schema.values import FormatVersion, LocalPath, Many, Name, Section, Text
 
 # pyinfra's own groups, and the parameters of the constructor that receives ours as keywords.
 _RESERVED_GROUPS = ("all", "inventory", "names_data", "override_data", "self")
 
 
 class Fleet(Section):
-    version: int = 1
+    version: FormatVersion = 1
     """Of the file's format."""
     name: Name | None = None
     """What hosts [know the fleet by](fleets.md), wherever this file lies. No other fleet on them
     may have it."""
-    adopt: Annotated[list[Text], BeforeValidator(one_or_many)] = []
+    adopt: Annotated[list[Text], Many] = []
     """The names of fleets, or the paths of fleet files without one, from which this fleet [takes
     over](fleets.md#renaming-a-fleet) the services that it lists."""
     groups: Annotated[dict[Name, Group], Field(min_length=1)]
@@ -77,16 +44,9 @@ class Fleet(Section):
         }
 
     def gateways_on(self, host: str) -> dict[str, Gateway]:
-        """By the names of their services."""
+        """The gateways that run on `host`, by the names of their services."""
         gateways = ((name, service.gateway) for name, service in self.services.items())
         return {name: gateway for name, gateway in gateways if gateway and gateway.host == host}
-
-    @field_validator("version")
-    @classmethod
-    def _is_known(cls, version: int) -> int:
-        if version != 1:
-            raise ValueError(f"this inferfleet reads version 1, not {version}.")
-        return version
 
     @model_validator(mode="after")
     def _adopts_under_a_name(self) -> Self:
@@ -96,13 +56,13 @@ class Fleet(Section):
 
     @model_validator(mode="after")
     def _groups_are_distinct(self) -> Self:
-        homes: dict[str, str] = {}
+        group_of: dict[str, str] = {}
         for name, group in self.groups.items():
             if name in _RESERVED_GROUPS:
                 raise SettingError("pyinfra keeps this name. Choose another.", "groups", name)
             for host in group.hosts:
-                if homes.setdefault(host, name) != name:
-                    message = f'{host} is already in group "{homes[host]}". Keep it in one.'
+                if group_of.setdefault(host, name) != name:
+                    message = f'{host} is already in group "{group_of[host]}". Keep it in one.'
                     raise SettingError(message, "groups", name, "hosts")
         return self
 
@@ -131,13 +91,13 @@ class Fleet(Section):
                 message = f'"{gateway.host}" is a group. Name one host.'
                 raise SettingError(message, "services", name, "gateway")
             if gateway.host not in self.hosts:
-                like = self.groups[service.group]
-                own = Group(hosts=[gateway.host], ssh=like.ssh, proxy=like.proxy)
+                group = self.groups[service.group]
+                own = Group(hosts=[gateway.host], ssh=group.ssh, proxy=group.proxy)
                 self.groups[f"{name}:gateway"] = own
             ports = {other: s.ports for other, s in self.services_on(gateway.host).items()}
-            fronts = {o: [g.front_port] for o, g in self.gateways_on(gateway.host).items()}
-            del fronts[name]
-            for owner, taken in (*ports.items(), *fronts.items()):
+            listeners = {o: [g.front_port] for o, g in self.gateways_on(gateway.host).items()}
+            del listeners[name]
+            for owner, taken in (*ports.items(), *listeners.items()):
                 if gateway.front_port in taken:
                     message = f'"{owner}" has port {gateway.front_port} there. Choose another.'
                     raise SettingError(message, "services", name, "gateway", "port")

@@ -142,6 +142,12 @@ def _address(text: str) -> str:
         raise ValueError(f'"{text}" is not an IP address such as 127.0.0.1 or 0.0.0.0.') from None
 
 
+def _format_version(version: int) -> int:
+    if version != 1:
+        raise ValueError(f"this inferfleet reads version 1, not {version}. Upgrade it.")
+    return version
+
+
 AnyCase = BeforeValidator(lambda value: str(value).lower())
 Many = BeforeValidator(one_or_many)
 Text = Annotated[str, Field(min_length=1)]
@@ -157,6 +163,8 @@ Variable = Annotated[
     str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "A variable's name has letters, digits and _ only.")
 ]
 Count = Annotated[int, Field(ge=1, le=10_000_000)]
+Replicas = Annotated[int, Field(ge=1, le=64)]
+FormatVersion = Annotated[int, AfterValidator(_format_version)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Address = Annotated[str, AfterValidator(_address)]
 LocalPath = Annotated[Path, AfterValidator(local_path)]

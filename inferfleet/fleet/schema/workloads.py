@@ -2,20 +2,11 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import (
-    Field,
-    model_validator,
-)
+from pydantic import Field, model_validator
 
 from inferfleet.errors import SettingError
 from inferfleet.fleet.schema.benchmarks import Concurrency
-from inferfleet.fleet.schema.values import (
-    AnyCase,
-    Count,
-    LocalPath,
-    Section,
-    Text,
-)
+from inferfleet.fleet.schema.values import AnyCase, Count, LocalPath, Section, Text
 
 MAX_PROMPTS = 1_000_000
 
