@@ -47,30 +47,30 @@ def _below_its_folder(pattern: str) -> str:
 
 class Bench(Section):
     repeats: Annotated[int, Field(ge=1, le=100)] = 5
-    """Measurements behind the confidence interval, up to 100."""
+    """The number of measurements for the confidence interval, up to 100."""
     sweep: Annotated[
         Annotated[list[Concurrency], Field(max_length=32)] | None, BeforeValidator(_levels)
     ] = None
-    """Other concurrencies to try, each with as many requests for a place as the workload has. By
-    default 1, and an eighth, a quarter and half of the workload's. `false` tries none."""
+    """Other concurrencies to try, with the number of requests scaled in proportion. By default: 1,
+    and an eighth, a quarter and half of the workload's concurrency. `false` tries none."""
     prompts: LocalPath | None = None
-    """A [file of your own](benchmarks.md#prompts), in place of synthetic prompts."""
+    """Your own [file of prompts](benchmarks.md#prompts), instead of synthetic prompts."""
     api: Annotated[Literal["completions", "chat"], AnyCase] = "completions"
-    """Or `chat`. Embeddings and TGI's route follow from the service."""
+    """`completions` or `chat`. For embeddings and TGI, the service sets the route."""
     seconds: Seconds | None = None
-    """How long scenario `server` tries each rate."""
+    """How long scenario `server` tries each request rate."""
     command: list[str] = []
-    """A benchmark of your own, in place of all the above. It runs for each replica, all at once, as
-    the engine's user, with its runtime on the path and its plain `env`; on the host, not in an
-    image. `{url}`, `{port}` and `{model_id}` are filled in. The key is in `API_KEY` and
-    `OPENAI_API_KEY`."""
+    """Your own benchmark, instead of the keys above. It runs once for each replica, all at the same
+    time, on the host and not in an image. It has the engine's user, the runtime on its `PATH`, and
+    the service's `env` without secrets. `{url}`, `{port}` and `{model_id}` are filled in. The API
+    key is in `API_KEY` and `OPENAI_API_KEY`."""
     files: Annotated[list[LocalPath], Many] = []
-    """Are copied into the command's working folder, which is otherwise empty."""
+    """Files to copy into the command's working folder, which is otherwise empty."""
     collect: Annotated[list[Annotated[Text, AfterValidator(_below_its_folder)]], Many] = []
-    """Names, folders and globs there to bring home, with secrets masked. Links that lead out are
-    passed over."""
+    """Files, folders and globs to fetch from that folder, with secrets masked. Links that lead out
+    of the folder are skipped."""
     timeout: Seconds = 86_400
-    """Seconds for the command."""
+    """The command's time limit, in seconds."""
 
     def levels(self, concurrency: int) -> list[int]:
         usual = {1, *(max(1, concurrency // part) for part in (8, 4, 2))} - {concurrency}
@@ -92,17 +92,17 @@ class Tune(Section):
     """Each setting has the values to try."""
 
     args: Annotated[dict[str, Any], AfterValidator(_flag_choices)] = {}
-    """The values to try for each flag. `null` removes it. A flag that takes a list needs a list of
-    lists."""
+    """The values to try for each flag. `null` removes the flag. If a flag's value is a list, write
+    a list of lists."""
     env: dict[Variable, Annotated[list[str | None], Many]] = {}
-    """Likewise for each variable. Secrets are not tuned."""
+    """The values to try for each variable, as for `args`. Secrets are not tuned."""
     tensor_parallel: Annotated[list[Count], Many] = []
     """The values to try."""
     replicas: Annotated[list[Replicas], Many] = []
-    """The values to try. With more replicas each gets less of the workload, so that the host's load
-    stays the same."""
+    """The values to try. The workload is divided among the replicas, so that the host's load stays
+    the same."""
     take_hosts: bool = False
-    """Allows hosts that are serving."""
+    """Lets `tune` use [hosts that are serving](tuning.md#the-hosts)."""
 
     @property
     def choices(self) -> dict[tuple[str, ...], list[Any]]:

@@ -24,15 +24,15 @@ def _base_path(text: str) -> str:
 
 class Endpoint(Section):
     api: Annotated[Literal["completions", "chat"], AnyCase] | None = None
-    """`completions` or `chat`: the route that is asked. By default completions, and chat if the
-    server turns that down."""
+    """The route to use: `completions` or `chat`. By default completions, or chat if the server
+    refuses completions."""
     base_path: Annotated[str, AfterValidator(_base_path)] = USUAL_BASE
-    """What its routes begin with, such as `/v3`, or `/` for nothing."""
+    """The prefix of the server's routes, such as `/v3`. Write `/` for no prefix."""
     health_route: Annotated[str, AfterValidator(_path)] | None = None
-    """A whole path that answers 200 once the model is loaded. By default, `/models` under the base
-    path."""
+    """The full path of a route that answers 200 once the model is loaded. By default, `/models`
+    under the base path."""
     tls: bool = False
-    """The server speaks [HTTPS](gateway.md#replicas-that-speak-tls)."""
+    """Set this if the server uses [HTTPS](gateway.md#replicas-that-speak-tls)."""
 
     @property
     def own_base_path(self) -> str | None:

@@ -44,25 +44,25 @@ def _key_file(value: Any) -> Any:
 
 class Tls(Section):
     certificate: LocalPath
-    """A PEM file on the controller, with the chain. `tls: FILE` says this alone."""
+    """A PEM file on the controller, with the certificate chain. Short form: `tls: FILE`."""
     key: Annotated[Secret, BeforeValidator(_key_file)] | None = None
-    """A path or a [secret](#secrets), with no password. By default it is in the certificate's
-    file."""
+    """The private key, with no password, as a path or a [secret](#secrets). By default, read from
+    the certificate's file."""
 
 
 class Gateway(Section):
     host: Annotated[Text, AfterValidator(_one_host)]
-    """`gateway: HOST` says this alone. A host in no group is logged in to as the service's hosts
-    are."""
+    """The host that runs the load balancer. If it is in no group, it gets the SSH settings of the
+    service's group. Short form: `gateway: HOST`."""
     port: Port | None = None
-    """By default 80, or 443 with `tls`."""
+    """The port to listen on. By default 80, or 443 with `tls`."""
     bind: Address = "0.0.0.0"
-    """The address that it listens on."""
+    """The IP address to listen on."""
     tls: Annotated[Tls, short_for("certificate")] | None = None
     """Serves HTTPS."""
     network: Annotated[str, AfterValidator(_network)] | None = None
-    """Such as `10.0.0.0/24`: each host is reached at its address there. By default, at the name
-    that SSH uses, as the gateway resolves it."""
+    """A network such as `10.0.0.0/24`, in which the load balancer reaches each host. By default,
+    the load balancer resolves the name that SSH uses."""
 
     @property
     def front_port(self) -> int:

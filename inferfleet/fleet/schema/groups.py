@@ -28,15 +28,15 @@ DriverVersion = Annotated[
 
 class Ssh(Section):
     user: Text | None = None
-    """The login: root, or a user with sudo. By default, as in [ssh_config](ssh.md)."""
+    """Root, or a user with sudo. By default, as in [ssh_config](ssh.md)."""
     port: Port | None = None
-    """By default, as in ssh_config."""
+    """The SSH port. By default, as in ssh_config."""
     key: LocalPath | None = None
-    """A private key's file. By default, as in ssh_config, or from the agent."""
+    """The private key's file. By default, as in ssh_config, or a key from the SSH agent."""
     known_hosts: LocalPath | None = None
-    """The file of host keys. By default, ssh's own."""
+    """The file of host keys. By default, the file that `ssh` uses."""
     sudo_password: Secret | None = None
-    """A [secret](#secrets), for hosts where [sudo asks](hosts.md#sudo) for one."""
+    """A [secret](#secrets): the password for hosts where [sudo](hosts.md#sudo) requires it."""
 
 
 def _proxy_url(text: str) -> str:
@@ -49,36 +49,35 @@ def _proxy_url(text: str) -> str:
 
 class Proxy(Section):
     url: Annotated[str, AfterValidator(_proxy_url)]
-    """Such as `http://proxy:3128`. `proxy: URL` says this alone."""
+    """The proxy's URL, such as `http://proxy:3128`. Short form: `proxy: URL`."""
     login: Secret | None = None
     """A [secret](#secrets) that holds `USER:PASSWORD`."""
     bypass: Annotated[list[Text], Many] = []
-    """Names, domains and addresses to reach directly."""
+    """Host names, domains and addresses to reach without the proxy."""
 
 
 class Repository(Section):
     url: Url
-    """`repository: URL` says this alone."""
+    """The mirror's URL. Short form: `repository: URL`."""
     key: FileSetting | None = None
-    """The signing key, as a path or a URL. By default, where the vendor keeps it."""
+    """The path or URL of the signing key. By default, where the vendor keeps it."""
 
 
 class Accelerator(Section):
     kind: Choice = "cpu"
-    """`gaudi`, `nvidia`, or `cpu`, which takes no `count` or `driver`. `accelerator: KIND` says
-    this alone."""
+    """`gaudi`, `nvidia` or `cpu` (without `count` or `driver`). Short form: `accelerator: KIND`."""
     model: Choice | None = None
-    """Such as `gaudi2` or `h100`. It gives `validate` the size of a card. By default, read off the
-    host."""
+    """The GPU model, such as `gaudi2` or `h100`, which tells `validate` the GPU's memory. By
+    default, detected on the host."""
     count: Count | None = None
-    """The [cards](gpus.md) to use. A host with fewer is refused. By default, all."""
+    """How many [GPUs](gpus.md) to use. A host with fewer is refused. By default, all."""
     driver: DriverVersion | None = None
-    """The [driver](drivers.md) to install and hold. Without it, the host's own is checked and left
-    alone."""
+    """The [driver](drivers.md) version to install and hold. Without this key, the host's driver is
+    checked but not changed."""
     repository: Annotated[Repository, short_for("url")] | None = None
-    """A [mirror](drivers.md#mirrors) of the vendor's packages. It needs `driver`."""
+    """A [mirror](drivers.md#mirrors) of the vendor's packages. Requires `driver`."""
     reboot: bool = False
-    """Whether a host may be rebooted, if its driver cannot change otherwise."""
+    """Allows a reboot of a host whose driver cannot be changed otherwise."""
 
     @model_validator(mode="after")
     def _manages_a_driver(self) -> Self:
@@ -103,8 +102,8 @@ class Group(Section):
     """Names, addresses, ssh_config aliases, ranges such as `"node[01-04]"`, or `"@local"`. A host
     belongs to one group."""
     ssh: Ssh = Ssh()
-    """How to log in."""
+    """How to log in to the hosts."""
     accelerator: Annotated[Accelerator, short_for("kind")] = Accelerator()
-    """The hosts' cards."""
+    """The hosts' GPUs."""
     proxy: Annotated[Proxy, short_for("url")] | None = None
     """The [HTTP proxy](hosts.md#a-proxy-for-downloads) through which the hosts download."""

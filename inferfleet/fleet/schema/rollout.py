@@ -20,30 +20,30 @@ def _fraction(value: Any) -> Any:
 
 class Rollout(Section):
     ready_timeout: Annotated[float, Field(gt=0, le=86_400)] = 3600
-    """Seconds until the engine must generate. After that a request fails when it is silent for this
-    long, or for 600 s if that is less."""
+    """Seconds to wait for the engine to start generating. After that, a request fails if it is
+    silent for this long, or for 600 s if that is less."""
     canary: Share = "1"
-    """Hosts in the first [wave](rollouts.md#waves), as a count or a share."""
+    """The hosts in the first [wave](rollouts.md#waves), as a count or a percentage."""
     wave: Share = "25%"
-    """Hosts in each later wave."""
+    """The hosts in each later wave, as a count or a percentage."""
     max_slowdown: Annotated[
         Annotated[float, Field(ge=0, lt=1)] | None, BeforeValidator(_fraction)
     ] = Field(0.10, json_schema_extra=NULL_MEANS_OFF)
-    """The share of the previous release's throughput that [may be lost](rollouts.md#slowdown).
-    `10%` is the same, and `null` turns the gate off."""
+    """The fraction of the previous release's throughput that [may be lost](rollouts.md#slowdown),
+    written as `0.1` or `10%`. `null` turns the gate off."""
     drain_timeout: Annotated[float, Field(ge=0, le=86_400)] = 300
-    """Seconds to wait for a host's requests before it is stopped."""
+    """Seconds to wait for a host's running requests before its engines are stopped."""
     max_unreachable: Annotated[int, Field(ge=0)] = 0
-    """Hosts of the group that a rollout may go on without."""
+    """How many unreachable hosts of the group a rollout may skip."""
     allow_garbled: bool = False
     """Turns off the gate on [garbled output](rollouts.md#garbled-output)."""
     drops_routes: Annotated[list[Literal["chat", "completions", "embeddings"]], Many] = []
-    """[Routes](rollouts.md#routes) that the previous release answered, and this one need not."""
+    """[Routes](rollouts.md#routes) of the previous release that the new release need not serve."""
     replaces: Text | None = None
     """A shell command that [stops your own
     server](rollouts.md#taking-over-from-your-own-server)."""
     restores: Text | None = None
-    """One that starts it again, if the takeover fails."""
+    """A shell command that starts your own server again if the takeover fails."""
 
     @model_validator(mode="after")
     def _restores_what_it_replaces(self) -> Self:

@@ -34,23 +34,24 @@ def _switch_or_names(value: Any) -> bool | list[str]:
 
 class Runtime(Section):
     version: Text | None = None
-    """The engine's [release](engines.md#releases-and-their-flags); by default, read off the
+    """The engine's [version](engines.md#releases-and-their-flags). By default, read from the
     runtime. For llama.cpp, the build to install."""
     conda: Annotated[list[Text], Many] = []
-    """For `llamacpp` and `command`: conda-forge packages in place of the usual ones, such as
-    `["python 3.12.*", pip]`. Their link scripts are not run."""
+    """For `llamacpp` and `command`: conda-forge packages to install instead of the default ones,
+    such as `["python 3.12.*", pip]`. Their link scripts are not run."""
     path: HostPath | None = None
-    """An environment already on the hosts, with a `bin` folder. Nothing is installed."""
+    """The path of an existing environment on the hosts, with a `bin` folder. Nothing is
+    installed."""
     packages: Annotated[list[RequirementText], Many] = []
-    """Requirements, such as `vllm==0.30.0`. See [Wheels](runtimes.md#wheels)."""
+    """Python requirements, such as `vllm==0.30.0`. See [Wheels](runtimes.md#wheels)."""
     wheels: Annotated[list[FileSetting], Many] = []
-    """Wheel files, folders and globs on the controller, and URLs."""
+    """Wheels to install: URLs, or files, folders and globs on the controller."""
     indexes: Annotated[list[Url], Many] = []
-    """Package indexes to try before the default one."""
+    """Package indexes to try before the default index."""
     no_deps: Annotated[bool | list[str], PlainValidator(_switch_or_names)] = False
-    """The packages and wheels whose dependencies are not wanted, or `true` for all."""
+    """The packages and wheels to install without their dependencies, or `true` for all."""
     python: PythonVersion | None = None
-    """Such as `3.10`. By default, the host's."""
+    """The Python version, such as `3.10`. By default, the host's version."""
     image: ImageSetting | None = None
     """A container [image](runtimes.md#images)."""
     root: bool = False

@@ -43,7 +43,7 @@ def _task(value: Any) -> str:
 
 class Service(Section):
     group: Text
-    """The service runs on each of this group's hosts."""
+    """The group of hosts. The service runs on each of them."""
     engine: Choice
     """`vllm`, `fastdeploy`, `tgi`, `llamacpp` or `command`. See [Engines](engines.md)."""
     model: ModelSetting
@@ -52,65 +52,65 @@ class Service(Section):
     command: list[str] = []
     """The program and its arguments, for engine `command`."""
     endpoint: Endpoint = Endpoint()
-    """How that program's server is asked."""
+    """The API of that program's server."""
     runtime: Runtime = Runtime()
     """Where the engine comes from."""
     task: Annotated[Literal["generate", "embed", "rerank"], BeforeValidator(_task)] = "generate"
-    """Or `embed`, or `rerank`, which may also be written `score`."""
+    """`generate`, `embed` or `rerank`. `score` is another name for `rerank`."""
     quantization: Choice | None = None
-    """The engine's own name for it; `bf16` means none. For llama.cpp: which GGUF to take, or what
-    to convert to."""
+    """The quantization method, as the engine names it; `bf16` means none. For llama.cpp: the GGUF
+    to download, or the type to convert to."""
     served_name: Text | None = None
-    """The model id that clients send. By default, the model's name; for engine `command`, the
-    first that its server lists."""
+    """The model id that clients send. By default, the model's name; for engine `command`, the first
+    id that the server lists."""
     port: Port = 8000
-    """The first replica's. Each further one takes the next."""
+    """The first replica's port. Each further replica uses the next port."""
     bind: Address = "127.0.0.1"
-    """An IP address. Any but loopback draws a warning of what is left unguarded. With a `gateway`
-    it is 0.0.0.0."""
+    """The IP address to listen on; 0.0.0.0 with a `gateway`. For any address but loopback, a
+    warning says what is unprotected."""
     api_key: Secret | None = None
-    """A [secret](#secrets): ASCII, without spaces or commas."""
+    """A [secret](#secrets): the key that clients send. ASCII, without spaces or commas."""
     open_internal_ports: bool = False
-    """Leaves the engine's [internal ports](engines.md#internal-ports) open to the network and,
-    behind a `gateway`, its own."""
+    """Leaves the engine's [internal ports](engines.md#internal-ports) open to the network. Behind a
+    `gateway`, also leaves the replicas' API ports open."""
     tensor_parallel: Count | None = None
-    """The cards that each layer is split over. By default, a replica's share of the host's. Only 1
-    on the CPU."""
+    """The number of GPUs that each layer is split over. By default, a replica's share of the host's
+    GPUs. Must be 1 on the CPU."""
     replicas: Replicas = 1
-    """Engines on a host, up to 64, each on its own cards. On the CPU they share the cores, so limit
-    their threads."""
+    """The number of engines on each host, up to 64, each with its own GPUs. On the CPU, replicas
+    share the cores, so limit their threads."""
     workload: Workload = Workload()
-    """The load that the service is sized for, warmed with and measured by."""
+    """The load that the service is sized for, warmed up with and benchmarked with."""
     args: Annotated[dict[str, Any], AfterValidator(spelled_flags)] = {}
     """The engine's own [flags](#flags-and-variables)."""
     env: dict[Variable, EnvValue] = {}
-    """Its variables: text, or a [secret](#secrets)."""
+    """The engine's environment variables. Each value is text or a [secret](#secrets)."""
     files: Annotated[list[LocalPath], Many] = []
-    """Files and folders to place in the engine's working folder, read-only, each under its own last
-    name and in place of whatever has that name. Hidden files inside a folder are left out."""
+    """Files and folders to copy, read-only, into the engine's working folder. Each keeps its base
+    name, and replaces anything of that name. Hidden files inside a folder are left out."""
     request: dict[str, Json] = {}
-    """Extra fields for every request that inferfleet sends. `model` sends them all to that model
-    or adapter, and `stream_options: null` leaves that field out."""
+    """Extra fields for every request that inferfleet sends. `model` sends every request to that
+    model or adapter. `stream_options: null` leaves that field out."""
     checks: Annotated[list[Check], Many] = []
-    """A list of questions that a release must answer rightly."""
+    """A list of prompts that a release must answer correctly."""
     rollout: Rollout = Rollout()
-    """How a change [reaches the hosts](rollouts.md)."""
+    """How a change is [rolled out](rollouts.md) to the hosts."""
     gateway: Annotated[Gateway, short_for("host")] | None = None
-    """A [front door](gateway.md) to all replicas."""
+    """A [load balancer](gateway.md) (HAProxy) in front of all replicas."""
     batch: Batch | None = None
     """An [offline job](batch.md)."""
     bench: Bench = Bench()
-    """How [`bench`](benchmarks.md#bench) measures it."""
+    """How [`bench`](benchmarks.md#bench) measures the service."""
     tune: Tune | None = None
     """The settings that [`tune`](tuning.md) tries."""
     defaults: bool = True
-    """`false` leaves the engine's sizes and batching to `args`, `env` and the engine itself, as in
-    [a launch script](engines.md#from-a-launch-script)."""
+    """With `false`, inferfleet leaves sizes and batching to `args`, `env` and the engine, as [a
+    launch script](engines.md#from-a-launch-script) does."""
     allow_unknown_flags: bool = False
-    """Passes on [flags that inferfleet does not know](engines.md#releases-and-their-flags), such as
-    a plug-in's, with a warning."""
+    """Passes [unknown flags](engines.md#releases-and-their-flags), such as a plug-in's, to the
+    engine with a warning."""
     allow_unfit: bool = False
-    """Turns a refusal of [fit](gpus.md#fit) into a warning."""
+    """Turns the error for a model that does not [fit](gpus.md#fit) into a warning."""
 
     # Where a relative path in `args` starts.
     _folder: Path = PrivateAttr(Path())

@@ -16,20 +16,20 @@ _RESERVED_GROUPS = ("all", "inventory", "names_data", "override_data", "self")
 
 class Fleet(Section):
     version: FormatVersion = 1
-    """Of the file's format."""
+    """The version of the file's format."""
     name: Name | None = None
-    """What hosts [know the fleet by](fleets.md), wherever this file lies. No other fleet on them
-    may have it."""
+    """The name by which [hosts know this fleet](fleets.md), even if the file moves. Fleets that
+    share a host must have different names."""
     adopt: Annotated[list[Text], Many] = []
-    """The names of fleets, or the paths of fleet files without one, from which this fleet [takes
-    over](fleets.md#renaming-a-fleet) the services that it lists."""
+    """Fleets from which this fleet [takes over](fleets.md#renaming-a-fleet) the services listed
+    here. Give each fleet's name, or its file's path if it has no name."""
     groups: Annotated[dict[Name, Group], Field(min_length=1)]
     """Groups of hosts, by name."""
     services: Annotated[dict[Name, Service], Field(min_length=1)]
-    """What they serve, by name."""
+    """The services to run, by name."""
     bundle: LocalPath | None = None
-    """The folder of its [bundle](offline.md#bundles). By default, the file's own path, ending in
-    `.bundle`."""
+    """The [bundle](offline.md#bundles)'s folder. By default, the fleet file's path with the
+    extension `.bundle`."""
 
     @property
     def hosts(self) -> dict[str, Group]:

@@ -13,9 +13,9 @@ MAX_PROMPTS = 1_000_000
 
 class Limits(Section):
     ttft_ms: Annotated[float, Field(gt=0)] | None = None
-    """For the time to the first token."""
+    """The limit on the time to the first token, in milliseconds."""
     tpot_ms: Annotated[float, Field(gt=0)] | None = None
-    """For the time of each later token."""
+    """The limit on the time per later token, in milliseconds."""
 
     @property
     def given(self) -> dict[str, float]:
@@ -24,18 +24,18 @@ class Limits(Section):
 
 class Workload(Section):
     input_tokens: Count = 128
-    """The length of a warm-up or benchmark prompt."""
+    """The length of each warm-up or benchmark prompt."""
     output_tokens: Count = 64
-    """The length of its reply."""
+    """The length of each reply."""
     concurrency: Concurrency = 4
     """Requests in flight on each replica, up to 4,096."""
     requests: Count | None = None
     """Benchmark requests for each replica. By default, four times the concurrency."""
     scenario: Annotated[Literal["offline", "server"], AnyCase] = "offline"
-    """Or `server`: what [`bench`](benchmarks.md#bench) and `tune` look for. It also shapes [TGI's
-    batches](engines.md#tgi) on Gaudi. `serve` always measures a closed loop."""
+    """`offline` or `server`: what [`bench`](benchmarks.md#bench) and `tune` optimize for. It also
+    sizes [TGI's batches](engines.md#tgi) on Gaudi. `serve` always measures a closed loop."""
     limits: Limits = Limits()
-    """The most that the benchmark's p99 may be."""
+    """Upper limits on the benchmark's p99 latency."""
 
     @property
     def request_count(self) -> int:
@@ -52,18 +52,19 @@ class Check(Section):
     """An answer must contain some text; or a prompt must be nearer to one text than to another."""
 
     prompt: Text
-    """What every replica is asked, greedily."""
+    """The prompt to send to every replica, with greedy decoding."""
     contains: Text | None = None
-    """Text that the answer must hold, in the same letter case."""
+    """Text that the answer must contain, in the same letter case."""
     chat: bool = False
-    """Asks through the chat route."""
+    """Sends the prompt through the chat route."""
     max_tokens: Count = 64
-    """The longest answer. Left out, a [thinking model](rollouts.md#thinking-models) gets more."""
+    """The longest answer. Without this key, a [thinking model](rollouts.md#thinking-models) gets
+    more tokens."""
     near: Text | None = None
-    """For `task: embed`: a text that, by cosine, is nearer to the prompt than `far`. For `rerank`:
-    one that scores higher, with the prompt as the query."""
+    """For `task: embed`: a text that must be nearer to the prompt than `far` is, by cosine. For
+    `rerank`: a text that must score higher than `far`, with the prompt as the query."""
     far: Text | None = None
-    """For those tasks: the text that is farther."""
+    """For `embed` and `rerank`: the text to compare `near` with."""
     model: Text | None = None
     """The model to ask, such as a [LoRA adapter](rollouts.md#checking-an-adapter)."""
 
@@ -72,14 +73,14 @@ class Batch(Section):
     input: LocalPath | None = None
     """A file of prompts."""
     prompts: Annotated[int, Field(ge=1, le=MAX_PROMPTS)] | None = None
-    """In its place, so many synthetic prompts and replies of the workload's lengths."""
+    """Instead of `input`: the number of synthetic prompts, with the workload's lengths."""
     chat: bool = False
-    """Sends each prompt as a user's message, through the model's chat template."""
+    """Sends each prompt as a user message, through the model's chat template."""
     stop_service: bool = False
-    """Lets the job stop the service on its cards, and bring it back afterwards."""
+    """Lets the job stop the service that uses its GPUs, and restart the service afterwards."""
     save_every: Count = 2048
-    """Prompts in each call to the engine. A crash loses at most one call of a replica; smaller
-    calls keep the engine less busy."""
+    """The number of prompts in each call to the engine. A crash loses at most one call per replica.
+    Smaller calls keep the engine less busy."""
 
     @model_validator(mode="after")
     def _one_source(self) -> Self:
