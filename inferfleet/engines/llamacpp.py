@@ -95,6 +95,8 @@ _NEGATABLE = {
 
 
 def launch(service: Service, placement: Placement) -> Launch:
+    if service.command:
+        raise SettingError("only engine command takes this key. Use args.", "command")
     model, workload = service.model, service.workload
     # The context is divided among the parallel slots.
     context = workload.concurrency * request_room(workload)
