@@ -141,6 +141,8 @@ def _probe_server(self: Any, task: str, doing: str, **arguments: Any) -> Any:
 def _send_files(plan: Any, verb: str, title: str, files: Any, **arguments: Any) -> None:
     with _find("steps.install.transfer:sending_files")(plan, title, files) as (entries, payload):
         plan.agent.call(verb, payload, entries=entries, **arguments)
+
+
 def _stored_items(deployment: Any) -> dict[str, str]:
     """The release's own item in each store: its runtime, and not the Python beneath that."""
     from inferfleet.probe.layout import items_of
@@ -395,6 +397,8 @@ MOVED: dict[str, str] = {
 # name that it has now. `module:name` is in another module. What is not a string lives on here.
 # `Class.method(*)` lists the arguments in their old order.
 RENAMED: dict[str, dict[str, Any]] = {
+    "probe.service.logs": {"mask": "probe.masking:mask", "spellings": "probe.masking:spellings"},
+    "probe.survey": {"MAX_TEXT_BYTES": "probe.host.models:MAX_TEXT_BYTES"},
     "agent.host.system": {"processes": "probe.commands:processes"},
     "steps.context.jobs": {"run_job": _run_job},
     "agent.background.jobs": {"work": "agent.background.worker:work"},

@@ -12,7 +12,7 @@ from typing import Any
 import jinja2
 
 from inferfleet.errors import Failure, suggest
-from inferfleet.fleet.parsing.document import decode
+from inferfleet.fleet.parsing.text import decode
 from inferfleet.resources import RESOURCES
 
 _OURS = RESOURCES / "templates"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
 import sys
@@ -13,9 +14,7 @@ from typing import Any
 
 from inferfleet.probe.commands import ask, ask_as_engine
 from inferfleet.probe.host.containers import image_id, our_images
-from inferfleet.probe.host.models import MAX_TEXT_BYTES as MAX_TEXT_BYTES
-from inferfleet.probe.host.models import describe_model, walk
-from inferfleet.probe.host.models import small_text as small_text
+from inferfleet.probe.host.models import describe_model, small_text, walk
 from inferfleet.probe.host.ports import (
     closable_ports,
     held_ports,
@@ -40,14 +39,14 @@ from inferfleet.probe.layout import (
     read_text,
 )
 from inferfleet.probe.service.checkpoints import latest_proof, show_checkpoint
-from inferfleet.probe.service.damage import file_digest as file_digest
 from inferfleet.probe.service.damage import (
+    file_digest,
     proof_damage,
     release_damage,
     service_damage,
     store_damage,
 )
-from inferfleet.probe.service.endpoint import are_healthy, endpoints, port_problem
+from inferfleet.probe.service.endpoint import are_healthy, bind_error, endpoints, explain_port
 from inferfleet.probe.service.gateways import describe_gateway
 from inferfleet.probe.service.history import deploying
 from inferfleet.probe.service.supervisors import mask_secrets, process_state, supervised, uptime
@@ -82,7 +81,8 @@ def survey(
     `models` are the paths to look into.
     """
     _refuse_newer_formats(layout)
-    problems = {port: port_problem(address, port) for address, port in ports}
+    errors = {port: bind_error(address, port) for address, port in ports}
+    problems = {port: explain_port(address, port, errors[port]) for address, port in ports}
     damaged = store_damage(layout)
     stores = {
         store: [
@@ -115,6 +115,7 @@ def survey(
             name: describe_toolchain(layout, **query) for name, query in (toolchains or {}).items()
         },
         "port_problems": problems,
+        "ports_in_use": [port for port, error in errors.items() if error == errno.EADDRINUSE],
         "port_owners": port_owners(sorted(taken)),
         **running,
         "deploying": deploying(layout),
@@ -240,7 +241,6 @@ def _service(service: ServiceFolder, supervised_replicas: int) -> dict[str, Any]
         "before": show_checkpoint(service, OPEN),
         "last": show_checkpoint(service, LAST),
         "passed": (passed and read_json(service.proof(passed) / "proof.json")) or None,
-        "stale": state.get("stale", False),
         "replicas": replicas,
         "proof": service.current_proof() or None,
         "pin": state.get("pin"),

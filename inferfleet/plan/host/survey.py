@@ -12,7 +12,6 @@ from inferfleet.fleet.versions import agree
 from inferfleet.plan.gateway.routing import Routing
 from inferfleet.plan.software.model_files import ModelFolder
 from inferfleet.probe.layout import SUPERVISOR_PREFIX, Layout, items_of
-from inferfleet.probe.service.endpoint import in_use
 
 
 def _unless_damaged(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
@@ -200,6 +199,7 @@ class Survey(BaseModel, defer_build=True):
     # For each path asked about, its files with size and time; None if it is not there.
     paths: dict[str, dict[str, tuple[int, int]] | None]
     port_problems: dict[int, str | None]
+    ports_in_use: list[int] = []
     services: dict[str, ObservedService]
     # Services under systemd that this login, having no root, cannot manage.
     system_services: list[str]
@@ -233,10 +233,6 @@ class Survey(BaseModel, defer_build=True):
 
     def service(self, name: str) -> ObservedService:
         return self.services.get(name) or ObservedService()
-
-    def is_in_use(self, port: int) -> bool:
-        """Whether its problem is that a process holds it, which stopping that process solves."""
-        return self.port_problems[port] == in_use(port)
 
     def has(self, store: str, item: str) -> bool:
         """Whole or damaged."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from inferfleet.fleet.schema.spec import Limits
+from inferfleet.fleet.schema.workloads import Limits
 from inferfleet.probe.stats.confidence import t_quantile
 from inferfleet.probe.stats.summary import p99, throughput
 

@@ -177,7 +177,7 @@ def port_problems(
 ) -> Iterator[SettingError]:
     """`leaving` are the services that the rollout stops for good."""
     for port in service.ports:
-        problem, is_in_use = host.port_problems[port], host.is_in_use(port)
+        problem, is_in_use = host.port_problems[port], port in host.ports_in_use
         holders = [other for other, seen in host.services.items() if seen.holds(service.bind, port)]
         if holders:
             is_freed = any(holder in (name, *leaving) for holder in holders)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import errno
+import os
 import re
 import socket
 import threading
@@ -154,14 +155,24 @@ def in_use(port: int) -> str:
     return f"port {port} is in use"
 
 
-def port_problem(address: str, port: int) -> str | None:
-    """Why nothing could listen there. Binding also finds a server that is not listening yet."""
+def bind_error(address: str, port: int) -> int | None:
+    """The errno, if nothing could listen there. Binding finds a server that is still starting."""
     try:
         with socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET) as probe:
             probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             probe.bind((address, port))
     except OSError as error:
-        if error.errno == errno.EADDRINUSE:
-            return in_use(port)
-        return f"nothing can listen on {authority(address, port)} ({error.strerror})"
+        return error.errno or errno.EINVAL
     return None
+
+
+def explain_port(address: str, port: int, error: int | None) -> str | None:
+    if not error:
+        return None
+    if error == errno.EADDRINUSE:
+        return in_use(port)
+    return f"nothing can listen on {authority(address, port)} ({os.strerror(error)})"
+
+
+def port_problem(address: str, port: int) -> str | None:
+    return explain_port(address, port, bind_error(address, port))

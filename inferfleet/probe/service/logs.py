@@ -5,9 +5,6 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
-from inferfleet.probe.masking import mask as mask
-from inferfleet.probe.masking import spellings as spellings
-
 FIRST_ERRORS = 6
 LAST_LINES = 8
 MAX_LINE = 400

@@ -115,7 +115,7 @@ def _check_host(plan: HostPlan, name: str, gateway: Gateway) -> None:
         haproxy.require_ports(host, seen.system, port, plan.run.file.fleet.services[name].ports)
     # Without its record, which is then damaged, the reload finds out whose the port is.
     is_own = own and own.running and (not own.record or own.record.front.port == port)
-    if problem and not (is_own and seen.is_in_use(port)):
+    if problem and not (is_own and port in seen.ports_in_use):
         by = f" by {seen.port_owners[port]}" if port in seen.port_owners else ""
         raise SettingError(f"{problem}{by} on {host}. Free it, or change this.", "gateway", "port")
 

@@ -17,7 +17,7 @@ from inferfleet.artifacts.local import (
     model_blobs,
     model_folder,
 )
-from inferfleet.artifacts.staleness import changed_wheels as changed_wheels
+from inferfleet.artifacts.staleness import changed_wheels
 from inferfleet.engines import ENGINES
 from inferfleet.errors import Failure, SettingError, suggest
 from inferfleet.fleet import Service

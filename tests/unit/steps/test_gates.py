@@ -9,7 +9,7 @@ import time
 import pytest
 
 from inferfleet.errors import Failure
-from inferfleet.fleet.schema.spec import Limits
+from inferfleet.fleet.schema.workloads import Limits
 from inferfleet.plan.rollout.speed import (
     Baseline,
     findings,
