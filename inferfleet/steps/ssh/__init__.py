@@ -17,7 +17,6 @@ from inferfleet.fleet import Ssh
 from inferfleet.steps.rpc.connection import ConnectionLost
 from inferfleet.steps.ssh.config import settings_for
 from inferfleet.steps.ssh.host_keys import load_host_key
-from inferfleet.steps.ssh.routes import DEFAULT_KNOWN_HOSTS as DEFAULT_KNOWN_HOSTS
 from inferfleet.steps.ssh.routes import route_to
 
 # A ProxyCommand logs in to its bastion once for each host, and so is turned away more often.

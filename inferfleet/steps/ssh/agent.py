@@ -17,7 +17,7 @@ LIST_SECONDS, SIGN_SECONDS = 10, 60
 
 _LIST, _SIGN = 11, 13
 _RSA_FLAGS = {"rsa-sha2-256": 2, "rsa-sha2-512": 4}
-_turn = RLock()
+_lock = RLock()
 
 
 class NotSigned(SSHException):
@@ -26,7 +26,7 @@ class NotSigned(SSHException):
 
 def held_keys(agent: str | None) -> dict[bytes, str]:
     """Public keys and certificates, each with its comment. An agent that is gone has none."""
-    with _turn:
+    with _lock:
         return _list(agent) if agent else {}
 
 
@@ -52,11 +52,11 @@ def sign(agent: str, key: bytes, data: bytes, algorithm: str) -> bytes:
 
 
 def _ask(agent: str, kind: int, body: bytes, seconds: float) -> Message:
-    with _turn, socket.socket(socket.AF_UNIX) as link:
-        link.settimeout(seconds)
-        link.connect(agent)
-        link.sendall((1 + len(body)).to_bytes(4) + bytes([kind]) + body)
-        with link.makefile("rb") as stream:
+    with _lock, socket.socket(socket.AF_UNIX) as sock:
+        sock.settimeout(seconds)
+        sock.connect(agent)
+        sock.sendall((1 + len(body)).to_bytes(4) + bytes([kind]) + body)
+        with sock.makefile("rb") as stream:
             reply = stream.read(int.from_bytes(stream.read(4)))
     # Each kind of request is granted by the next number.
     if reply[:1] != bytes([kind + 1]):

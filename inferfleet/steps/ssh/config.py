@@ -130,7 +130,9 @@ class Settings:
 
     def _apply(self, file: str, folder: str, depth: int = 0) -> None:
         for condition, lines in _blocks(file):
-            for line in lines if condition is None or self._holds(condition) else ():
+            if condition and not self._holds(condition):
+                continue
+            for line in lines:
                 if line.keyword == "include":
                     if depth == MAX_DEPTH:
                         raise line.fault("these files include each other. Remove an Include.")
@@ -183,6 +185,8 @@ settings_for = cache(Settings)
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
+    """Whether `name` fits one of OpenSSH's patterns, and none of those that start with "!"."""
+
     def fits(pattern: str) -> bool:
         # Only * and ? are wildcards: brackets enclose an address that has a port.
         is_wild = "*" in pattern or "?" in pattern

@@ -50,7 +50,8 @@ def _connect(connector: SSHConnector) -> None:
     if data["ssh_paramiko_connect_kwargs"] or data["ssh_strict_host_key_checking"] == "ask":
         # Only pyinfra's own client knows what to do with these.
         _pyinfras_connect(connector)
-        return _refuse_revoked_key(connector)
+        _refuse_revoked_key(connector)
+        return
     if (given := data["ssh_key_password"]) and given not in passphrases:
         passphrases.append(given)
     # A question would hold up a rollout, so a host that has let us in before gets none.
@@ -66,7 +67,6 @@ def _connect(connector: SSHConnector) -> None:
         gevent.sleep(random.uniform(*pauses))
     if data["ssh_forward_agent"]:
         AgentRequestHandler(transport_of(host).open_session())
-    return None
 
 
 def _refuse_revoked_key(connector: SSHConnector) -> None:
@@ -90,16 +90,16 @@ class Dialer:
         """A passphrase is asked for only when the keys that need none have failed."""
         timeout = max(route.timeout, self.least_timeout)
         while True:
-            before = len(questions), len(offers(route))
+            asked, offered = len(questions), len(offers(route))
             try:
                 return log_in(route, partial(self._dial, route, timeout), timeout)
             except Unreachable:
-                if len(questions) == before[0]:
+                if len(questions) == asked:
                     raise
             except Denied:
                 # Another host may have had a key unlocked meanwhile.
                 locked = locked_keys(route) if self.may_ask else []
-                if len(offers(route)) == before[1] and not any(key.unlock() for key in locked):
+                if len(offers(route)) == offered and not any(key.unlock() for key in locked):
                     raise
             except SettingError as error:
                 raise Failure(str(error)) from None
@@ -112,7 +112,7 @@ class Dialer:
     def _jump(self, via: Route, route: Route, timeout: float) -> paramiko.Channel:
         login = _bastions.get(via)
         if login is None or (login.ready() and not _is_active(login.value)):
-            login = _bastions[via] = gevent.spawn(self._enter, via)
+            login = _bastions[via] = gevent.spawn(self._log_in_to_bastion, via)
         if not isinstance(bastion := login.get(), paramiko.Transport):
             raise bastion or Unreachable(f"Bastion {via.name} hung up. Check its sshd's log.")
         end = time.monotonic() + timeout
@@ -136,7 +136,7 @@ class Dialer:
         atexit.register(_close, channel)
         return channel
 
-    def _enter(self, bastion: Route) -> paramiko.Transport | Failure | None:
+    def _log_in_to_bastion(self, bastion: Route) -> paramiko.Transport | Failure | None:
         """A failure is returned, for all who wait to raise."""
         try:
             return self.connect(bastion).get_transport()

@@ -7,8 +7,8 @@ wildcards and the system's own file. It then takes a known host for a new one, w
 import os
 import subprocess
 import tempfile
+from collections.abc import Iterable
 from contextlib import suppress
-from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from pyinfra import logger
 from pyinfra.connectors.sshuserclient.client import get_host_keys
 
 from inferfleet.errors import Failure, SettingError
+from inferfleet.steps.ssh.config import matches
 
 SYSTEM_FILE = "/etc/ssh/ssh_known_hosts"
 _KRL_MAGIC = b"SSHKRL\n"
@@ -55,8 +56,7 @@ def _revoked_in(path: str) -> list[tuple[list[str], PKey]]:
     with suppress(OSError):
         text = Path(path).read_text(errors="replace")
     lines = (line.split(maxsplit=1) for line in text.splitlines())
-    marked = (words[-1] for words in lines if words[:1] == ["@revoked"])
-    return list(filter(None, map(_entry, marked)))
+    return _entries(words[-1] for words in lines if words[:1] == ["@revoked"])
 
 
 def _is_listed(key: PKey, path: str) -> bool:
@@ -91,23 +91,17 @@ def record_host_key(files: tuple[str, ...], name: str, key: PKey) -> None:
         logger.warning("The host key for %s is not added to %s: %s", name, files[0], error.strerror)
 
 
-def _hashed(name: str, pattern: str) -> str | None:
-    with suppress(ValueError, AssertionError):
-        return HostKeys.hash_host(name, pattern)
-    return None
-
-
 def _matches(name: str, patterns: list[str]) -> bool:
-    def matches(pattern: str) -> bool:
-        if pattern.startswith("|1|"):
-            return _hashed(name, pattern) == pattern
-        # Only * and ? are wildcards: brackets enclose an address that has a port.
-        if "*" in pattern or "?" in pattern:
-            return fnmatchcase(name.lower(), pattern.lower().replace("[", "[[]"))
-        return name.lower() == pattern.lower()
+    return matches(name.lower(), (_unhashed(pattern, name).lower() for pattern in patterns))
 
-    excluded = any(matches(pattern[1:]) for pattern in patterns if pattern.startswith("!"))
-    return not excluded and any(map(matches, patterns))
+
+def _unhashed(pattern: str, name: str) -> str:
+    """The pattern with `name` in place of its hash. Any other pattern is returned as it is."""
+    hashed = pattern.removeprefix("!")
+    with suppress(ValueError, AssertionError):
+        if hashed.startswith("|1|") and HostKeys.hash_host(name, hashed) == hashed:
+            return pattern.replace(hashed, name)
+    return pattern
 
 
 @cache
@@ -119,13 +113,11 @@ def _load(files: tuple[str, ...]) -> tuple[HostKeys, list[tuple[list[str], PKey]
     except OSError as error:
         message = f"cannot use {error.filename} for host keys: {error.strerror}."
         raise SettingError(message, "known_hosts") from None
-    entries = list(filter(None, map(_entry, lines)))
     logger.disabled = True
     try:
-        table: HostKeys = get_host_keys(files)
+        return get_host_keys(files), _entries(lines)
     finally:
         logger.disabled = False
-    return table, entries
 
 
 def _make_appendable(file: Path) -> None:
@@ -138,11 +130,11 @@ def _make_appendable(file: Path) -> None:
             end.write("\n")
 
 
-def _entry(line: str) -> tuple[list[str], PKey] | None:
-    if line.lstrip().startswith(("#", "@")):
-        return None
-    try:
-        entry = HostKeyEntry.from_line(" ".join(line.split()))
-    except (InvalidHostKey, SSHException, ValueError):
-        return None
-    return (entry.hostnames, entry.key) if entry else None
+def _entries(lines: Iterable[str]) -> list[tuple[list[str], PKey]]:
+    """The host patterns and the key of each line. Comments, markers and bad lines are skipped."""
+    entries = []
+    for line in (" ".join(line.split()) for line in lines):
+        with suppress(InvalidHostKey, SSHException, ValueError):
+            if not line.startswith(("#", "@")) and (entry := HostKeyEntry.from_line(line)):
+                entries.append((entry.hostnames, entry.key))
+    return entries

@@ -23,6 +23,8 @@ TRIES = 3
 # Given so far. One often opens several keys.
 passphrases: list[str] = []
 
+# Takes the data and the algorithm.
+Signer = Callable[[bytes, str], Any]
 _MAGIC = b"openssh-key-v1\0"
 
 
@@ -31,8 +33,8 @@ class Offer(PKey):
 
     public_blob = None
 
-    def __init__(self, label: str, blob: bytes, signer: Callable[[bytes, str], Any]) -> None:
-        self.label, self._blob, self._signer = label, blob, signer
+    def __init__(self, label: str, blob: bytes, signer: Signer, path: str | None = None) -> None:
+        self.label, self._blob, self._signer, self.path = label, blob, signer, path
 
     def asbytes(self) -> bytes:
         return self._blob
@@ -82,14 +84,14 @@ class KeyFile:
         """With a passphrase that is known, or else by asking. An empty answer passes it over."""
         if self.is_locked and not self.was_asked:
             self.was_asked = True
-            if not any(map(self._opens_with, passphrases)):
+            if not any(map(self._opens_with, passphrases)) and has_terminal():
                 self._ask()
         return not self.is_locked
 
     def _ask(self) -> None:
         prompt = f"Passphrase for {self.path}: "
-        for again in ["", *["That is not it. "] * (TRIES - 1)] if has_terminal() else []:
-            if not (answer := ask_secret(again + prompt)):
+        for attempt in range(TRIES):
+            if not (answer := ask_secret(f"That is not it. {prompt}" if attempt else prompt)):
                 return
             if self._opens_with(answer):
                 passphrases.append(answer)
@@ -102,16 +104,13 @@ class KeyFile:
 
 def offers(route: Route) -> dict[bytes, Offer]:
     """By their public keys. Named ones come first, since a server allows few tries."""
-    others = (
-        Offer("the agent's keys", key, partial(sign, route.agent or "", key))
-        for key in (() if route.identities_only else held_keys(route.agent))
-    )
+    in_order = list(_from_files(route, route.keys))
+    if (agent := route.agent) and not route.identities_only:
+        for key in held_keys(agent):
+            in_order.append(Offer("the agent's keys", key, partial(sign, agent, key)))
+    in_order += _from_files(route, route.default_keys)
     found: dict[bytes, Offer] = {}
-    for offer in (
-        *_from_files(route, route.keys),
-        *others,
-        *_from_files(route, route.default_keys),
-    ):
+    for offer in in_order:
         found.setdefault(offer.asbytes(), offer)
     return found
 
@@ -131,7 +130,7 @@ def explain_lock(file: KeyFile) -> str:
 
 def _from_files(route: Route, paths: tuple[str, ...]) -> Iterator[Offer]:
     for file in _files(paths):
-        signer: Callable[[bytes, str], Any]
+        signer: Signer
         if route.agent and (public := file.held_by(route.agent)):
             signer = partial(sign, route.agent, public)
         elif not file.is_locked and (public := file.public):
@@ -141,8 +140,8 @@ def _from_files(route: Route, paths: tuple[str, ...]) -> Iterator[Offer]:
         on_disk = map(_public, route.certificates or [f"{file.path}-cert.pub"])
         for certificate in (*on_disk, *held_keys(route.agent)):
             if certificate and _certifies(certificate, public):
-                yield Offer(f"a certificate for {file.path}", certificate, signer)
-        yield Offer(file.path, public, signer)
+                yield Offer(f"a certificate for {file.path}", certificate, signer, file.path)
+        yield Offer(file.path, public, signer, file.path)
 
 
 def _certifies(certificate: bytes, public: bytes) -> bool:
@@ -179,12 +178,8 @@ def _header(text: bytes) -> tuple[bytes | None, bytes | None]:
     with suppress(ValueError, IndexError):
         body = Message(base64.b64decode(text.split(b"-----")[2]))
         if body.get_bytes(len(_MAGIC)) == _MAGIC:
-            cipher, _, _, _ = (
-                body.get_binary(),
-                body.get_binary(),
-                body.get_binary(),
-                body.get_int(),
-            )
+            cipher, _kdf, _kdf_options = body.get_binary(), body.get_binary(), body.get_binary()
+            body.get_int()  # The number of keys.
             return cipher, body.get_binary()
     return None, None
 

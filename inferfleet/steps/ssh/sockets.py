@@ -1,7 +1,6 @@
 """What a login runs over: a socket, or a ProxyCommand."""
 
 import atexit
-import errno
 import socket
 import subprocess
 import tempfile
@@ -19,31 +18,29 @@ class Unreachable(Failure):
 
 def where(route: Route) -> str:
     """Without the address if that is the host's name, so that equal failures fold into one."""
-    return f"port {route.port}" + f" of {route.address}" * (route.address != route.name.lower())
+    is_own_name = route.address == route.name.lower()
+    return f"port {route.port}" if is_own_name else f"port {route.port} of {route.address}"
 
 
 def open_socket(route: Route, timeout: float) -> socket.socket:
     try:
-        link = socket.create_connection((route.address, route.port), timeout)
+        sock = socket.create_connection((route.address, route.port), timeout)
     except (socket.gaierror, UnicodeError):
         name = "its name" if route.address == route.name.lower() else f"the name {route.address}"
-        raise Unreachable(
-            f"{name} is unknown. Check the spelling and DNS, or set HostName in ~/.ssh/config."
-        ) from None
+        fix = "Check the spelling and DNS, or set HostName in ~/.ssh/config."
+        raise Unreachable(f"{name} is unknown. {fix}") from None
     except TimeoutError:
-        raise Unreachable(
-            f"{where(route)} timed out after {timeout:g} s. Check that the host is up, and "
-            "whether it takes a VPN or a ProxyJump."
-        ) from None
+        fix = "Check that the host is up, and whether it requires a VPN or a ProxyJump."
+        raise Unreachable(f"{where(route)} timed out after {timeout:g} s. {fix}") from None
+    except ConnectionRefusedError:
+        setting = "Port in ~/.ssh/config" if route.is_bastion else "ssh.port"
+        fix = f"Start sshd there, or correct {setting}."
+        raise Unreachable(f"{where(route)} refused the connection. {fix}") from None
     except OSError as error:
-        if error.errno == errno.ECONNREFUSED:
-            setting = "Port in ~/.ssh/config" if route.is_bastion else "ssh.port"
-            cause = f"refused the connection. Start sshd there, or correct {setting}."
-        else:
-            cause = f"is out of reach: {error.strerror}. Check that the host is up, and the route."
-        raise Unreachable(f"{where(route)} {cause}") from None
-    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return link
+        fix = "Check that the host is up, and the route."
+        raise Unreachable(f"{where(route)} is out of reach: {error.strerror}. {fix}") from None
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return sock
 
 
 class ProxyCommand:

@@ -1,4 +1,4 @@
-"""Asks for a secret in the middle of connecting. All else stands still meanwhile."""
+"""Asks for a secret in the middle of connecting. All other work waits meanwhile."""
 
 import getpass
 import os
@@ -10,7 +10,7 @@ import gevent
 
 from inferfleet.steps.deadline import deadline
 
-# So far. What has failed across one of these may only have timed out.
+# The prompts shown so far. A login that failed during one may only have timed out.
 questions: list[str] = []
 
 
