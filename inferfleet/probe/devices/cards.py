@@ -14,8 +14,7 @@ PATIENCE = 5
 
 def table(output: str, key: str) -> list[dict[str, str]]:
     """The rows that have a number under `key`. Cells that hold no value are left out."""
-    cells = (line.split(",") for line in output.splitlines())
-    lines = [[cell.strip() for cell in line] for line in cells]
+    lines = [[cell.strip() for cell in line.split(",")] for line in output.splitlines()]
     headers = ([cell.partition(" [")[0] for cell in line] for line in lines)
     names = next((header for header in headers if key in header), [])
     rows = [
@@ -60,10 +59,8 @@ class CardMeter:
             if (value := _number(row.get(name, ""))) is not None:
                 now, place = int(value), (row[self.key], name)
                 has_changed = self._before.get(place, now) != now
-                card["throttled"], self._before[place] = (
-                    bool(now & bits) if bits else has_changed,
-                    now,
-                )
+                card["throttled"] = bool(now & bits) if bits else has_changed
+                self._before[place] = now
         return card
 
 

@@ -7,8 +7,8 @@ already. A drop-in takes effect at the next start.
 from __future__ import annotations
 
 import inspect
-import os
 import shlex
+import shutil
 import sys
 from pathlib import Path
 
@@ -43,18 +43,21 @@ def card_files(service: ServiceFolder) -> dict[Path, str]:
     """For the current release, with the drop-in last. An empty text stands for no file."""
     folder, manifest = scripts_of(service), service.manifest()
     has_image = "image" in manifest.get("runtime", {})
-    confine = [_python(), "-I", "-S", str(folder / "confining.py")]
+    # On `@local` our own Python may lie in an environment that does not last.
+    python = shutil.which("python3", path=SYSTEM_PATH) or sys.executable
+    confine = [python, "-I", "-S", str(folder / "confining.py")]
     confine.append(str(service.current / "release.json"))
     files, settings = {}, ""
     on_gaudi = _sets(service, "HABANA_VISIBLE_MODULES", "HPU_VISIBLE_DEVICES")
+    is_confined = may_stray(service) and bool(confining.indexes())
     if has_image and on_gaudi:
         # Habana's runtime gives the nodes to root's group, whatever the host has.
         is_for_group = any(not n.stat().st_mode & 0o002 for n in confining.NODES.glob("accel*"))
-        replica = "%i" if _can_be_held(service) else "all" * is_for_group
-        if replica and confining.indexes():
+        if is_confined or (is_for_group and confining.indexes()):
+            replica = "%i" if is_confined else "all"
             files = {folder / engine: _shim(confine, engine) for engine in ENGINES}
             settings = f"Environment=PATH={folder}:{SYSTEM_PATH} INFERFLEET_CARDS_OF={replica}"
-    elif _can_be_held(service):
+    elif is_confined:
         settings = f"ExecStartPre=+{shlex.join(confine)} %i unit %n"
     if settings:
         files[folder / "confining.py"] = inspect.getsource(confining)
@@ -82,9 +85,11 @@ def may_stray(service: ServiceFolder) -> bool:
 
 def outdated(layout: Layout) -> list[str]:
     """The services whose `card_files` are not in place."""
+    if layout.supervisor != "systemd":
+        return []
     return [
         service.name
-        for service in (layout.services() if layout.supervisor == "systemd" else ())
+        for service in layout.services()
         if service.unit_file.exists()
         and any(read_text(path) != text for path, text in card_files(service).items())
     ]
@@ -101,18 +106,8 @@ def _sets(service: ServiceFolder, *variables: str) -> bool:
     return any(f"{variable}=" in script for variable in variables)
 
 
-def _can_be_held(service: ServiceFolder) -> bool:
-    return may_stray(service) and bool(confining.indexes())
-
-
 def _shim(confine: list[str], engine: str) -> str:
     return (
         f"#!/bin/sh\n# Written by inferfleet. Runs {engine} with one replica's cards.\n"
         f'PATH={SYSTEM_PATH} exec {shlex.join(confine)} "$INFERFLEET_CARDS_OF" {engine} "$@"\n'
     )
-
-
-def _python() -> str:
-    """On `@local` ours may lie in an environment that does not last."""
-    paths = (f"{folder}/python3" for folder in SYSTEM_PATH.split(":"))
-    return next((path for path in paths if os.access(path, os.X_OK)), sys.executable)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -17,6 +17,8 @@ NEEDS_SYSTEMD = (
 _KEEP_TO_THEM = (
     "Have its program keep to the cards that it is given, or give one replica all of the host's."
 )
+# By pid: its parent and its working folder.
+_Processes = dict[int, tuple[int, Path]]
 
 
 def taken_cards(layout: Layout) -> dict[str, list[list[int]]]:
@@ -26,17 +28,15 @@ def taken_cards(layout: Layout) -> dict[str, list[list[int]]]:
     processes = _processes() if services else {}
 
     def taken(work: Path) -> list[int]:
-        files = (file for pid in _family(processes, work) for file in _open_files(pid))
-        return sorted({modules[file] for file in files if file in modules})
+        return sorted({modules[file] for file in _open_files(processes, work) if file in modules})
 
     return {one.name: [taken(one.work(replica)) for replica in one.replicas()] for one in services}
 
 
 def open_files(service: ServiceFolder, pids: Sequence[int]) -> set[str]:
     """What its replicas' processes have open, sockets included."""
-    processes = _processes()
-    families = (_family(processes, service.work(one), pids) for one in service.replicas() or [0])
-    return {file for family in families for pid in family for file in _open_files(pid)}
+    processes, folders = _processes(), map(service.work, service.replicas() or [0])
+    return {file for work in folders for file in _open_files(processes, work, pids)}
 
 
 def describe(given: Sequence[Sequence[int]], taken: Sequence[Sequence[int]]) -> str | None:
@@ -58,11 +58,11 @@ def stray_complaint(layout: Layout, name: str) -> str | None:
 
 
 def _named(cards: Sequence[int]) -> str:
-    return f"card{'s' * (len(cards) > 1)} {','.join(map(str, cards))}"
+    return f"{'cards' if len(cards) > 1 else 'card'} {','.join(map(str, cards))}"
 
 
-def _processes() -> dict[int, tuple[int, Path]]:
-    """The parent and the working folder of each that this login may look at."""
+def _processes() -> _Processes:
+    """Those that this login may look at."""
     found = {}
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError, IndexError):
@@ -71,21 +71,14 @@ def _processes() -> dict[int, tuple[int, Path]]:
     return found
 
 
-def _family(
-    processes: dict[int, tuple[int, Path]], work: Path, known: Sequence[int] = ()
-) -> set[int]:
-    """By the folder that the launch script enters: Docker's processes are in no cgroup of ours."""
+def _open_files(processes: _Processes, work: Path, known: Sequence[int] = ()) -> Iterator[str]:
+    """Of the processes in `work` and their children: Docker's are in no cgroup of ours."""
     places = {work, work.resolve()}
     family = {pid for pid, (_, folder) in processes.items() if folder in places or pid in known}
-    while young := {pid for pid, (parent, _) in processes.items() if parent in family} - family:
-        family |= young
-    return family
-
-
-def _open_files(pid: int) -> list[str]:
-    files = []
-    with suppress(OSError):
-        for descriptor in os.listdir(f"/proc/{pid}/fd"):
-            with suppress(OSError):
-                files.append(os.readlink(f"/proc/{pid}/fd/{descriptor}"))
-    return files
+    while children := {pid for pid, (parent, _) in processes.items() if parent in family} - family:
+        family |= children
+    for pid in family:
+        with suppress(OSError):
+            for descriptor in os.listdir(f"/proc/{pid}/fd"):
+                with suppress(OSError):
+                    yield os.readlink(f"/proc/{pid}/fd/{descriptor}")

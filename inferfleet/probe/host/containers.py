@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import shutil
 
 from inferfleet.probe.commands import SYSTEM_PATH, ask
 from inferfleet.probe.layout import IMAGE_NAME, Layout, finished_items
@@ -13,7 +14,7 @@ _PODMAN_FILES = ("/var/lib/containers/storage", "/run/containers/storage", "/run
 
 
 def has_program(name: str) -> bool:
-    return any(os.access(f"{folder}/{name}", os.X_OK) for folder in SYSTEM_PATH.split(":"))
+    return shutil.which(name, path=SYSTEM_PATH) is not None
 
 
 def container_engine(layout: Layout, is_needed: bool = True) -> str | None:

@@ -19,7 +19,7 @@ _MAX_OPTIONS = 40
 _NETLINK_SOCK_DIAG, _BY_FAMILY, _DUMP, _WITH_INFO, _ESTABLISHED = 4, 20, 0x301, 2, 1 << 1
 _ERROR, _DONE, _INFO = 2, 3, 2
 _HEADER = struct.Struct("=IHHII")
-_SOCKET = struct.Struct("=4x2s2s16s16s32x")
+_SOCKET = struct.Struct("!4xHH16s16s32x")
 _FIGURES = struct.Struct("=16xI24xI4xI64xQQ")
 
 
@@ -60,7 +60,6 @@ def requests_of_others(ports: Collection[int], quiet_ms: int) -> set[tuple[int, 
 def _connections(family: int) -> Iterator[Connection]:
     for body in _dump(family):
         port, peer_port, address, peer = _SOCKET.unpack_from(body)
-        ports = (int.from_bytes(one, "big") for one in (port, peer_port))
         # A connection to any of 127.0.0.0/8 comes from 127.0.0.1.
         is_within = address == peer or (family == socket.AF_INET and peer[0] == 127)
         offset = _SOCKET.size
@@ -68,7 +67,7 @@ def _connections(family: int) -> Iterator[Connection]:
             size, kind = struct.unpack_from("=HH", body, offset)
             if kind == _INFO:
                 figures = _FIGURES.unpack_from(body, offset + 4)
-                yield Connection(next(ports), next(ports), is_within, *figures)
+                yield Connection(port, peer_port, is_within, *figures)
             offset += (size + 3) & ~3
 
 

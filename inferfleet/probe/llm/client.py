@@ -10,7 +10,6 @@ from typing import Any, Union
 from inferfleet.probe.llm import http
 from inferfleet.probe.llm.embeddings import Embedding, Score, WholeReply
 from inferfleet.probe.llm.stream import NO_TOKENS, Stream
-from inferfleet.probe.service.endpoint import RESERVED_FIELDS as RESERVED_FIELDS
 from inferfleet.probe.service.endpoint import TASK_APIS, Endpoint, under
 
 CHAT = "/v1/chat/completions"
@@ -20,7 +19,7 @@ RERANK = "/v1/rerank"
 TGI_STREAM = "/generate_stream"
 
 BAD_REQUEST = (400, 422)
-# What a reranker scores a prompt against. It bears on just one of answers.py's SAMPLES.
+# What a reranker scores a prompt against. It bears on just one of quality/scoring.py's SAMPLES.
 QUERY = "Which day comes after Tuesday?"
 
 _LENGTH_FIELDS = ("max_completion_tokens", "n_predict")
@@ -83,9 +82,8 @@ class Dialect:
         if not fields.get("temperature"):
             fields = {**self.greedy, **fields}
         if self.api == "tgi" and not chat:
-            fields = {
-                key: value for key, value in fields.items() if (key, value) != ("temperature", 0)
-            }
+            if fields.get("temperature") == 0:
+                del fields["temperature"]
             # As TGI's own chat route does.
             if "model" in fields:
                 fields["adapter_id"] = fields.pop("model")
@@ -122,9 +120,9 @@ class Record:
     asked_tokens: int = 0
     # The server has said that the request is at fault, so it is no use to send it again.
     refused: bool = False
-    # The last of the reply's text. It is never stored.
+    # The end of the reply's text. It is never stored.
     ending: str = ""
-    # Of its output tokens, those that no chunk brought.
+    # Output tokens that the server counted but did not stream.
     hidden_tokens: int = 0
 
 
@@ -142,7 +140,7 @@ class Client:
         With `thinking`, the text begins with the model's reasoning.
         """
         record, reply = await self.reply(prompt, max_tokens, chat)
-        return record, reply.reasoning * thinking + reply.text
+        return record, reply.reasoning + reply.text if thinking else reply.text
 
     async def reply(
         self, prompt: str, max_tokens: int, chat: bool = False

@@ -1,4 +1,4 @@
-"""Reads a reply from /v1/embeddings or /v1/rerank, with the same face as a Stream."""
+"""Reads a reply from /v1/embeddings or /v1/rerank, with the same interface as a Stream."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from inferfleet.probe.llm.stream import error_text, is_refusal, token_count
 
 
 class WholeReply:
-    """One that is not streamed, and has no output tokens."""
+    """A reply that is not streamed, and has no output tokens."""
 
     holds = ""
     output_tokens = hidden_tokens = 0
@@ -30,7 +30,7 @@ class WholeReply:
         self._pieces: list[bytes] = []
 
     def feed(self, data: bytes, now: float) -> bool:
-        """No piece is progress: the whole must come within the client's patience."""
+        """No piece counts as progress: the whole reply must come within the client's timeout."""
         self._pieces.append(data)
         self.arrivals = [now]
         return True

@@ -66,8 +66,10 @@ class _Exchange(asyncio.Protocol):
 
     def catch_up(self) -> None:
         pieces, self.backlog = self.backlog, []
+        if self.done.done():
+            return
         try:
-            for piece, moment in () if self.done.done() else pieces:
+            for piece, moment in pieces:
                 self.received += len(piece)
                 body = self.parser.feed(piece)
                 if not (body and self.on_body(body, moment)):
@@ -132,7 +134,7 @@ async def _send(endpoint: Endpoint, payload: bytes, exchange: _Exchange, held: E
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # A closed connection would hold its port for a minute, and a fast run would use them up.
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, _RESET_ON_CLOSE)
-    # Only where the server is a replica of this host, which traffic.py watches.
+    # Only where the server is a replica of this host, which host/traffic.py watches.
     if not endpoint.name:
         with suppress(OSError):
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, OUR_SEGMENT_SIZE)
@@ -153,7 +155,7 @@ async def _send(endpoint: Endpoint, payload: bytes, exchange: _Exchange, held: E
 
 
 def _reason(failure: Exception) -> str:
-    """Said only where it is not the server that is missing."""
+    """Empty if the server is simply not there."""
     if certificate := getattr(failure, "verify_message", None):
         return f": {certificate}"
     if getattr(failure, "library", None) == "SSL":

@@ -11,11 +11,9 @@ from typing import Any
 
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.llm import http
-from inferfleet.probe.llm.client import BAD_REQUEST as BAD_REQUEST
 from inferfleet.probe.llm.client import Client, Dialect, Record
 from inferfleet.probe.llm.deadlines import within
-from inferfleet.probe.llm.negotiation import NO_SUCH_ROUTE as NO_SUCH_ROUTE
-from inferfleet.probe.llm.negotiation import is_turned_down, negotiate
+from inferfleet.probe.llm.negotiation import NO_SUCH_ROUTE, is_turned_down, negotiate
 from inferfleet.probe.llm.stream import NO_TOKENS, RUNAWAY
 from inferfleet.probe.service.endpoint import Endpoint, under
 
@@ -80,7 +78,7 @@ async def wait_until_generating(
 async def _get(endpoint: Endpoint, route: str) -> bytes:
     status, body = await http.get(endpoint, route, GET_PATIENCE)
     if status in NOT_ALLOWED:
-        advice = "It does not take the service's api_key." if endpoint.key else "Set api_key."
+        advice = "It does not accept the service's api_key." if endpoint.key else "Set api_key."
         raise Failure(f"{route} answers HTTP {status}. {advice}")
     if status != 200:
         raise _NotYet(f"{route} answers HTTP {status}", status)
@@ -129,8 +127,8 @@ async def _generate(client: Client, listed: list[str], may_chat: bool) -> Dialec
 
 
 def other_models(asked: str, listed: Sequence[str], setting: str) -> str:
-    """To follow a refusal. None of them is tried, as that could prove or load the wrong one."""
+    """To follow a refusal. None of them is tried, as that could verify or load the wrong one."""
     if not (others := [name for name in listed if name != asked]):
         return ""
-    names = ", ".join(others[:10]) + ", ..." * (len(others) > 10)
+    names = ", ".join([*others[:10], "..."] if len(others) > 10 else others)
     return f" (It was asked for model {asked}. To ask for another, set {setting}: {names}.)"

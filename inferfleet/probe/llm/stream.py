@@ -35,7 +35,7 @@ _PIECE = re.compile(rb"(?s) ?[A-Za-z]{1,3}|.")
 
 
 class Stream:
-    """One that `skims` keeps no whole text, and decodes only the events that tell it something new.
+    """With `skims`, it keeps no whole text, and decodes only the events that say something new.
 
     An event that is the one before with other text in it can only be more output.
     """
@@ -81,7 +81,7 @@ class Stream:
 
     @property
     def ending(self) -> str:
-        """The last of its text and reasoning, which is kept even by one that skims."""
+        """The end of its text and reasoning, which is kept even with `skims`."""
         return str(json.loads((b'"%s"' % b"".join(self._ending)).decode(errors="replace")))
 
     @property

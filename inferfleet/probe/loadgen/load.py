@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import math
 import random
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -34,6 +35,7 @@ class Lane:
     client: Client
     script: Script
     numbers: Sequence[int]
+    # The most requests that it has in flight.
     slots: int
     # When each of the replica's requests is due, in seconds. Empty for a closed loop.
     schedule: Sequence[float] = ()
@@ -43,19 +45,19 @@ class Lane:
         await (self._open_loop(began, keep) if self.schedule else self._closed_loop(keep))
 
     async def _closed_loop(self, keep: Callable[[Record], None]) -> None:
-        turns = iter(self.numbers)
+        unsent = iter(self.numbers)
 
         async def keep_one_in_flight() -> None:
-            for number in turns:
+            for number in unsent:
                 line = self.script.line(self.client.dialect, number)
                 keep(await self.client.generate(*line, **self.fields))
 
-        slots = []
+        senders = []
         for _ in range(self.slots):
-            slots.append(asyncio.ensure_future(keep_one_in_flight()))
+            senders.append(asyncio.ensure_future(keep_one_in_flight()))
             # Or the first one's clock would run while thousands more are being prepared.
             await asyncio.sleep(0)
-        await asyncio.gather(*slots)
+        await asyncio.gather(*senders)
 
     async def _open_loop(self, began: float, keep: Callable[[Record], None]) -> None:
         room, in_flight = asyncio.Semaphore(self.slots), set()
@@ -89,7 +91,7 @@ def deal(
 ) -> list[list[Lane]]:
     """Each process's lanes. A replica's load is split only where processes outnumber replicas."""
     slots = min(load.concurrency or load.requests, load.requests)
-    parts, lanes = min(-(-processes // len(clients)), slots), []
+    parts, lanes = min(math.ceil(processes / len(clients)), slots), []
     for replica, client in enumerate(clients):
         own = script.anew()
         schedule = poisson_schedule(load.requests, load.rate, random.Random()) if load.rate else ()
@@ -97,4 +99,4 @@ def deal(
             numbers = [n for n in range(load.requests) if n % slots % parts == part]
             share = len(range(part, slots, parts))
             lanes.append(Lane(replica, client, own, numbers, share, schedule, fields))
-    return [lanes[turn::processes] for turn in range(min(processes, len(lanes)))]
+    return [lanes[first::processes] for first in range(min(processes, len(lanes)))]

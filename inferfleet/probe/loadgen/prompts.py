@@ -92,22 +92,25 @@ async def fitted(script: Script, client: Client, tokens: int, seen: float | None
 
     `seen` is what it has counted for the script as it is.
     """
-    if script.samples or (client.dialect.prompts != "words" and not client.dialect.chat):
+    if (
+        not seen
+        or script.samples
+        or (client.dialect.prompts != "words" and not client.dialect.chat)
+    ):
         return script
-    tried = {script.words: seen} if seen else {}
+    tried = {script.words: seen}
     words, per_word = script.words, 1.0
-    for _ in range(_FITTING_TRIES if seen else 0):
+    for _ in range(_FITTING_TRIES):
         step = round((tokens - tried[words]) / per_word)
         other = max(1, words // 4, min(words + step, tokens))
         if other in tried:
             break
         prompt, _ = replace(script.anew(), words=other).line(client.dialect, 0)
-        if not (
-            counted := (await client.generate(prompt, min(script.output_tokens, 2))).input_tokens
-        ):
+        counted = (await client.generate(prompt, min(script.output_tokens, 2))).input_tokens
+        if not counted:
             break
-        per_word, tried[other], words = (counted - tried[words]) / (other - words), counted, other
+        per_word = (counted - tried[words]) / (other - words)
+        tried[other], words = counted, other
         if per_word <= 0:
             break
-    nearest = min(tried, key=lambda words: abs(tried[words] - tokens), default=script.words)
-    return replace(script, words=nearest)
+    return replace(script, words=min(tried, key=lambda words: abs(tried[words] - tokens)))

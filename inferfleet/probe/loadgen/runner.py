@@ -42,7 +42,7 @@ class LoadRunner:
     path_of: Callable[[str, int], Path] | None = None
     limits: Mapping[str, float] = field(default_factory=lambda: USUAL_LIMITS)
     secrets: Collection[str] = field(default=(), repr=False)
-    # It doubles them whenever one has too much to do, up to the most.
+    # Doubled whenever a process is overloaded, up to `most_processes`.
     processes: int = 1
     most_processes: int = field(default_factory=lambda: min(_cores(), MAX_PROCESSES))
     origin: float = field(default_factory=time.perf_counter)
@@ -64,26 +64,25 @@ class LoadRunner:
         ]
 
     async def measure(self, load: Load, label: str, kind: str = TRIALS) -> Stage:
-        """With records and telemetry."""
+        """Send a load, and keep its records and telemetry."""
         files = self._files(kind)
         sizes = {path: path.stat().st_size for path in files.values()}
         while True:
             with suppress(Overloaded):
                 async with self.watcher.watching(self.origin) as seen:
-                    pulses = await self._send(load, self.script, label, files)
+                    heartbeats = await self._send(load, self.script, label, files)
                 break
             for path, size in sizes.items():
                 os.truncate(path, size)
         self.keep_telemetry(seen)
-        return self._stage(load, pulses, seen)
+        return self._stage(load, heartbeats, seen)
 
     async def exercise(self, load: Load, script: Script, label: str, **fields: Any) -> Stage:
-        """With neither."""
+        """Send a load, and keep no records or telemetry."""
         while True:
             with suppress(Overloaded):
-                return self._stage(
-                    load, await self._send(load, script, label, {}, **fields), Observations()
-                )
+                heartbeats = await self._send(load, script, label, {}, **fields)
+                return self._stage(load, heartbeats, Observations())
 
     def keep_telemetry(self, seen: Observations) -> None:
         for replica, path in self._files("telemetry").items():
@@ -115,14 +114,14 @@ class LoadRunner:
             self.processes = more
             raise
 
-    def _stage(self, load: Load, pulses: Sequence[Heartbeat], seen: Observations) -> Stage:
+    def _stage(self, load: Load, heartbeats: Sequence[Heartbeat], seen: Observations) -> Stage:
         by_replica = [
-            Tally.of(one.tallies[n] for one in pulses if one.tallies and n in one.tallies)
+            Tally.of(one.tallies[n] for one in heartbeats if one.tallies and n in one.tallies)
             for n in range(len(self.clients))
         ]
         for replica, tally in enumerate(by_replica):
             self.errors[replica] += tally.errors
-            for heartbeat in pulses:
+            for heartbeat in heartbeats:
                 self.endings[replica] += heartbeat.endings.get(replica, ())
         self.stages += 1
         return Stage(
@@ -130,9 +129,9 @@ class LoadRunner:
             load=load,
             tally=Tally.of(by_replica),
             silence=max(tally.longest_silence() for tally in by_replica),
-            processes=len(pulses),
-            busy=max(heartbeat.cpu_seconds / heartbeat.seconds for heartbeat in pulses),
-            lag=max(heartbeat.lag for heartbeat in pulses),
+            processes=len(heartbeats),
+            busy=max(heartbeat.cpu_seconds / heartbeat.seconds for heartbeat in heartbeats),
+            lag=max(heartbeat.lag for heartbeat in heartbeats),
             seen=seen,
         )
 

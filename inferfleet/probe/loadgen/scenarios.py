@@ -21,7 +21,7 @@ BETTER = 0.05
 RESOLUTION = 0.05
 MAX_TRIALS = 12
 # How often it halves a rate that fails, and lowers one that fails its repeats, before it gives up.
-MAX_HALVINGS, MAX_RETREATS = 4, 3
+MAX_HALVINGS, MAX_BACKOFFS = 4, 3
 MIN_TRIAL_REQUESTS = 20
 # A rate that is too high by 1/30 takes 30 times the limit to queue up that far.
 LIMITS_PER_TRIAL, REQUESTS_PER_TRIAL = 30, 5
@@ -75,7 +75,7 @@ class Benchmark:
         return found
 
     def _closed(self, concurrency: int) -> Load:
-        """With as many requests for each place as the workload has."""
+        """With as many requests for each stream as the workload has."""
         load = self.runner.load
         requests = math.ceil(load.requests * concurrency / (load.concurrency or concurrency))
         return replace(load, concurrency=concurrency, requests=requests, rate=None)
@@ -86,8 +86,9 @@ class Benchmark:
             return load
 
         def merit(entry: dict[str, Any]) -> float:
-            is_own: bool = entry["max_concurrency"] == load.concurrency
-            return throughput(entry) * (1 + BETTER * is_own) * (is_own or not entry["failed"])
+            if entry["max_concurrency"] == load.concurrency:
+                return throughput(entry) * (1 + BETTER)
+            return 0 if entry["failed"] else throughput(entry)
 
         return self._closed(max(self.found["sweep"], key=merit)["max_concurrency"])
 
@@ -115,14 +116,13 @@ class Benchmark:
         async def try_rate(rate: float) -> bool:
             return note(self._entry(await runner.measure(at(rate), f"{rate:.3g} requests/s")))
 
-        held, failed = await highest_rate(
-            try_rate, full["request_throughput"] / len(runner.clients)
-        )
+        guess = full["request_throughput"] / len(runner.clients)
+        held, failed = await highest_rate(try_rate, guess)
         # One trial can hold by luck.
-        for retreat in range(MAX_RETREATS + 1):
+        for backoff in range(MAX_BACKOFFS + 1):
             await self._repeat(at(held or failed), times=self.repeats if held else 1)
             is_held = note({**self._own_figures(), "repeated": len(found["repeats"])})
-            if is_held or not held or retreat == MAX_RETREATS:
+            if is_held or not held or backoff == MAX_BACKOFFS:
                 break
             runner.set_aside()
             held *= 1 - 2 * RESOLUTION
@@ -148,12 +148,11 @@ class Benchmark:
 
     async def _repeat(self, load: Load, times: int | None = None) -> None:
         stages: list[Stage] = []
-        entries: list[dict[str, Any]] = []
         times, self.chosen = times or self.repeats, load
         while len(stages) < times and not (stages and stages[-1].tally.failed):
             label = f"repeat {len(stages) + 1} of {times}" if times > 1 else "requests"
             stages.append(await self.runner.measure(load, label, REQUESTS))
-            entries.append(self._entry(stages[-1]))
+        entries = [self._entry(stage) for stage in stages]
         for key in self._own_figures():
             del self.found[key]
         self.found.update(self.runner.summarize(*stages), repeats=entries)

@@ -1,4 +1,4 @@
-"""A load that has been run, and its summary: the figures, and what casts doubt on them."""
+"""A load that has been run, and its summary: the figures, and the warnings about them."""
 
 from __future__ import annotations
 
@@ -74,9 +74,11 @@ def summarize(
 def _about_lengths(tally: Tally, load: Load, is_synthetic: bool) -> Iterator[str]:
     if tally.is_estimated:
         yield "the server reports no usage, so chunks were counted as tokens"
-    replies = tally.output_tokens / tally.completed if tally.completed else None
-    lengths = [("replies", tally.asked_tokens / max(tally.completed, 1), replies)]
-    lengths[:0] = [("prompts", load.input_tokens, tally.mean_input)] * is_synthetic
+    lengths: list[tuple[str, float, float | None]] = []
+    if is_synthetic:
+        lengths.append(("prompts", load.input_tokens, tally.mean_input))
+    if count := tally.completed:
+        lengths.append(("replies", tally.asked_tokens / count, tally.output_tokens / count))
     for kind, asked, mean in lengths:
         if mean is not None and abs(mean - asked) > max(LENGTH_TOLERANCE * asked, 1):
             yield f"{kind} averaged {mean:.0f} tokens, not the {asked:.0f} asked for"
@@ -86,14 +88,13 @@ def _about_client(summary: Mapping[str, Any], load: Load, seconds: float) -> Ite
     client = summary["client"]
     notable = max(NOTABLE_LAG_MS, _first_output_ms(summary) / 10)
     late = client.get("p99_send_lag_ms", 0)
+    cause = None
     if seconds >= NOTABLE_SECONDS and client["busy"] > FULL:
         cause = f"a process of it took {client['busy']:.0%} of a core"
     elif seconds >= NOTABLE_SECONDS and client["lag_ms"] > notable:
         cause = f"it waited {client['lag_ms']:.0f} ms for a core, on average"
     elif late > 2 * notable and not load.concurrency:
         cause = f"requests went out up to {late:.0f} ms late"
-    else:
-        cause = None
     if cause:
         yield f"the client was the bottleneck: {cause}. The server may be faster than this"
     if late > 2 * notable and load.concurrency:

@@ -18,16 +18,14 @@ _SHOWN = ("median_ttft_ms", "median_tpot_ms", "median_e2el_ms", "p99_e2el_ms")
 
 
 async def warm_up(runner: LoadRunner) -> dict[str, Any]:
-    """Also fits the rig's prompts to the workload's length. It stops at a round with failures."""
+    """Also fits the runner's prompts to the workload's length. Stops at a round with failures."""
     width = runner.load.concurrency or 1
     one_round = replace(runner.load, concurrency=width, requests=width, rate=None)
     rounds = [await runner.exercise(one_round, runner.script, "cold round")]
     shapes: list[Stage] = []
     if not rounds[0].tally.failed:
-        seen = rounds[0].tally.mean_input
-        runner.script = await fitted(
-            runner.script, runner.clients[0], runner.load.input_tokens, seen
-        )
+        wanted, counted = runner.load.input_tokens, rounds[0].tally.mean_input
+        runner.script = await fitted(runner.script, runner.clients[0], wanted, counted)
         # Its replies end one by one, so the batch has every size, and the last request joins one
         # that is under way. It samples, as engines compile their sampler on first use.
         ramp, stepped = replace(one_round, requests=width + 1), replace(runner.script, steps=width)

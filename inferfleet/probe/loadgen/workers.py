@@ -34,7 +34,7 @@ from inferfleet.probe.stats.tally import Tally
 HEARTBEAT_SECONDS = 0.1
 # The share of a core at which a process no longer reads each token as it arrives.
 FULL = 0.8
-# The pulses for which it must be that busy.
+# The heartbeats for which it must be that busy.
 _SUSTAINED = 10
 # The latest replies of each lane, whose endings are read once the load is over.
 _KEPT_ENDINGS = 256
@@ -57,7 +57,7 @@ class Heartbeat:
     cpu_seconds: float = 0
     # By how many seconds, on average, its timer has fired late.
     lag: float = 0
-    # By replica, with the last pulse alone.
+    # By replica, with the last heartbeat alone.
     tallies: dict[int, Tally] | None = None
     endings: dict[int, deque[str]] = field(default_factory=dict)
 
@@ -69,11 +69,11 @@ class Overloaded(Exception):
 async def run_lanes(
     shares: Sequence[Sequence[Lane]], ledger: Ledger, count: Callable[[int], None], may_grow: bool
 ) -> list[Heartbeat]:
-    """A process for each share. Returns their last pulses. If it `may_grow`, raises Overloaded."""
+    """Returns the last heartbeat of each share's process. Overloaded is raised if `may_grow`."""
     done, workers, followers = [0] * len(shares), [], []
 
-    async def follow(number: int, link: socket.socket) -> Heartbeat:
-        reader, writer = await asyncio.open_connection(sock=link)
+    async def follow(number: int, channel: socket.socket) -> Heartbeat:
+        reader, writer = await asyncio.open_connection(sock=channel)
         recent = [Heartbeat()]
         try:
             while recent[-1].tallies is None:
@@ -120,22 +120,22 @@ async def _receive(reader: asyncio.StreamReader) -> Heartbeat:
     return message
 
 
-def _send(link: socket.socket, message: Heartbeat | str) -> None:
+def _send(channel: socket.socket, message: Heartbeat | str) -> None:
     data = pickle.dumps(message)
     try:
-        link.sendall(len(data).to_bytes(8, "big") + data)
+        channel.sendall(len(data).to_bytes(8, "big") + data)
     except OSError:
         os._exit(1)
 
 
-def _work(lanes: Sequence[Lane], ledger: Ledger, link: socket.socket) -> NoReturn:
+def _work(lanes: Sequence[Lane], ledger: Ledger, channel: socket.socket) -> NoReturn:
     try:
-        _leave_parent(keep=link.fileno())
-        _send(link, resting_loop().run_until_complete(_send_lanes(lanes, ledger, link)))
+        _leave_parent(keep=channel.fileno())
+        _send(channel, resting_loop().run_until_complete(_send_lanes(lanes, ledger, channel)))
     except OSError as error:
-        _send(link, f"cannot keep the records: {error.strerror}.")
+        _send(channel, f"cannot keep the records: {error.strerror}.")
     except Exception:
-        _send(link, f"inferfleet has a bug here. Please report:\n{traceback.format_exc()}")
+        _send(channel, f"inferfleet has a bug here. Please report:\n{traceback.format_exc()}")
     finally:
         os._exit(0)
 
@@ -150,7 +150,7 @@ def _leave_parent(keep: int) -> None:
             os.close(descriptor)
 
 
-async def _send_lanes(lanes: Sequence[Lane], ledger: Ledger, link: socket.socket) -> Heartbeat:
+async def _send_lanes(lanes: Sequence[Lane], ledger: Ledger, channel: socket.socket) -> Heartbeat:
     heartbeat, began, cpu = Heartbeat(), time.perf_counter(), time.process_time()
     tallies = {lane.replica: Tally() for lane in lanes}
     endings = {replica: deque[str](maxlen=_KEPT_ENDINGS) for replica in tallies}
@@ -182,6 +182,6 @@ async def _send_lanes(lanes: Sequence[Lane], ledger: Ledger, link: socket.socket
         heartbeat.seconds, heartbeat.cpu_seconds = now - began, time.process_time() - cpu
         heartbeat.lag = lateness / beats
         if not sending.done():
-            _send(link, heartbeat)
+            _send(channel, heartbeat)
     sending.result()
     return replace(heartbeat, tallies=tallies, endings=endings)

@@ -43,7 +43,7 @@ async def read_metrics(endpoint: Endpoint, names: Mapping[str, Sequence[str]]) -
 
 
 def read_page(page: str, names: Mapping[str, Sequence[str]] = NAMES) -> dict[str, float]:
-    """Each summed over its labels, but for a share. One that is missing is unknown, not zero."""
+    """Sums each metric over its labels, but a share takes the highest. A missing one is absent."""
     samples: dict[str, list[float]] = {}
     for name, text in _SAMPLE.findall(page):
         with suppress(ValueError):

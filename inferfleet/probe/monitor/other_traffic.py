@@ -29,7 +29,7 @@ class TrafficMonitor:
 
     def conclude(self) -> bool | None:
         """Whether others were there more than health checks would be. None if nobody can say."""
-        # A short stage can end within the first pause, and one sighting proves nothing.
+        # A short stage can end within the first pause, and one sighting says too little.
         self._look()
         if not self.sightings:
             return None

@@ -32,17 +32,19 @@ def figures(tally: Tally, limits: Mapping[str, float], embeds: bool = False) -> 
         summary["total_input_tokens"] = input_tokens
         summary["total_token_throughput"] = (input_tokens + output_tokens) / duration
     summary.update(latencies(tally))
+    left_out = []
     if tally.distortion:
-        unknown = ["tpot", *["itl"] * (tally.distortion == BUFFERED)]
-        unknown += ["goodput"] * ("tpot_ms" in limits)
-        summary = {k: v for k, v in summary.items() if not any(name in k for name in unknown)}
         summary["unmeasured"] = {"tpot_ms": tally.distortion}
+        left_out += ["tpot", "itl"] if tally.distortion == BUFFERED else ["tpot"]
+        if "tpot_ms" in limits:
+            left_out.append("goodput")
     elif summary.get("median_tpot_ms") == 0:
         # Replies so short or so fast that each was read at once.
-        summary = {k: v for k, v in summary.items() if "tpot" not in k}
+        left_out.append("tpot")
     if embeds:
         # An embedding has no output tokens, and so no first one.
-        summary = {k: v for k, v in summary.items() if "output" not in k and "ttft" not in k}
+        left_out += ["output", "ttft"]
+    summary = {k: v for k, v in summary.items() if not any(name in k for name in left_out)}
     return {**summary, "error_counts": dict(tally.errors.most_common(10))}
 
 
@@ -64,8 +66,9 @@ def throughput(summary: Mapping[str, Any]) -> float:
 
 def p99(summary: Mapping[str, Any], limit: str) -> float | None:
     """The figure that a limit applies to. An embedding's first token is its whole reply."""
-    keys = [f"p99_{limit}", *["p99_e2el_ms"] * (limit == "ttft_ms")]
-    return next((summary[key] for key in keys if key in summary), None)
+    fallback = summary.get("p99_e2el_ms") if limit == "ttft_ms" else None
+    figure: float | None = summary.get(f"p99_{limit}", fallback)
+    return figure
 
 
 def unjudged(summary: Mapping[str, Any], limits: Mapping[str, float]) -> list[str]:

@@ -96,7 +96,8 @@ class Tally:
         self.times.append((first, per_token, last, round(record.lag * 1e6)))
         gaps = list(map(sub, moments[1:], moments))
         self.gaps.update(gaps)
-        self.input_lengths += [record.input_tokens] if record.input_tokens is not None else []
+        if record.input_tokens is not None:
+            self.input_lengths.append(record.input_tokens)
         self.output_tokens += tokens
         self.asked_tokens += record.asked_tokens
         self.is_estimated |= record.estimated
@@ -156,8 +157,8 @@ class Tally:
     def _note_waits(self, record: Record, longest: float) -> None:
         start, arrivals = record.start, record.arrivals
         if longest < 1:
-            ends = (int((start + arrivals[end]) * _TICKS_PER_SECOND) for end in (0, -1))
-            self.ticks.update(range(next(ends), next(ends) + 1))
+            first, last = (int((start + arrivals[end]) * _TICKS_PER_SECOND) for end in (0, -1))
+            self.ticks.update(range(first, last + 1))
             return
         self.ticks.update(int((start + arrival) * _TICKS_PER_SECOND) for arrival in arrivals)
         pairs = zip([record.lag, *arrivals], arrivals)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import statistics
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 # One moment: a row for each replica, with its `cards` and its `engine` where they answered.
@@ -66,14 +66,12 @@ def host_power(tick: Tick) -> float | None:
 
 def growth(windows: Sequence[Window], counter: str) -> float | None:
     """Over all replicas. None unless each has shown it."""
-    steps = list(_steps(windows, counter))
-    return sum(step or 0 for step in steps) if steps and None not in steps else None
-
-
-def _steps(windows: Sequence[Window], counter: str) -> Iterator[float | None]:
+    steps = []
     for window in filter(None, windows):
         for before, after in zip(window[0], window[-1]):
             start, end = before.get("engine"), after.get("engine", {}).get(counter)
             # On a page that was read, a counter that is missing has yet to count.
-            step = None if not start or end is None else end - start.get(counter, 0)
-            yield step if step is None or step >= 0 else None
+            if not start or end is None or (step := end - start.get(counter, 0)) < 0:
+                return None
+            steps.append(step)
+    return sum(steps) if steps else None
