@@ -469,8 +469,14 @@ RENAMED: dict[str, dict[str, Any]] = {
         "benchmark(subject)": "target",
         "run_task(subject)": "target",
     },
+    "probe.llm.client": {"RESERVED_FIELDS": "probe.service.endpoint:RESERVED_FIELDS"},
+    "probe.llm.ready": {"BAD_REQUEST": "probe.llm.client:BAD_REQUEST"},
     "probe.loadgen.runner": {"Rig": "LoadRunner"},
-    "probe.loadgen.scenarios": {"Benchmark.__init__(rig)": "runner", "Benchmark.rig": "runner"},
+    "probe.loadgen.scenarios": {
+        "Benchmark.__init__(rig)": "runner",
+        "Benchmark.rig": "runner",
+        "MAX_RETREATS": "MAX_BACKOFFS",
+    },
     "probe.loadgen.warmup": {"warm_up(rig)": "runner"},
     "probe.loadgen.workers": {"PULSE_SECONDS": "HEARTBEAT_SECONDS", "Pulse": "Heartbeat"},
     "probe.monitor.other_traffic": {"Lookout": "TrafficMonitor"},
@@ -583,6 +589,7 @@ RENAMED: dict[str, dict[str, Any]] = {
         "ServiceControl.admit": "enable",
     },
     "steps.service.evidence": {"bring_home": "fetch_files", "bring_evidence": "fetch_evidence"},
+    "steps.ssh": {"DEFAULT_KNOWN_HOSTS": "steps.ssh.routes:DEFAULT_KNOWN_HOSTS"},
     "steps.workloads.batch_host": {"Share": "BatchShard"},
     "steps.workloads.tune_host": {"Loan": "TuneLease", "TuneLease.slot": "control"},
 }
