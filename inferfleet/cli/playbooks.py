@@ -37,16 +37,21 @@ _REPORTS = {"check": "problems", "status": "status", "history": "history"}
 
 Hosts = tuple[str, ...]
 
+_verbose_option = click.option(
+    "-v", "verbosity", count=True, help="Show pyinfra's output too. -vv and -vvv show more."
+)
 
-def pyinfra_argv(playbook: Path, asks_sudo: bool = False) -> list[str]:
+
+def pyinfra_argv(playbook: Path, asks_sudo: bool = False, quiet: bool = False) -> list[str]:
     if asks_sudo and not sys.stdin.isatty():
         raise Failure("There is no terminal to ask for the password on. Set ssh.sudo_password.")
     files = [str(RESOURCES / "inventory.py"), str(playbook)]
-    options = ["--same-sudo-password"] * asks_sudo
+    options = ["--same-sudo-password"] if asks_sudo else []
     # pyinfra runs any config.py, which in a model's or a project's folder is another program's.
     if b"pyinfra" not in _content(Path("config.py")):
         options.append(f"--config={os.devnull}")
-    return [sys.executable, "-P", "-m", "pyinfra", *files, *options]
+    module = "inferfleet.steps.hooks.quiet" if quiet else "pyinfra"
+    return [sys.executable, "-P", "-m", module, *files, *options]
 
 
 def pyinfra_env(**settings: str) -> dict[str, str]:
@@ -67,11 +72,13 @@ def _become_pyinfra(
     limit: Hosts,
     exclude: Hosts,
     asks_sudo: bool,
+    verbosity: int = 0,
 ) -> None:
     """A new process image, because pyinfra must patch the standard library before any import."""
     options += [f"--limit={hosts}" for hosts in limit] + [f"--exclude={hosts}" for hosts in exclude]
+    options += ["-v"] * verbosity
     env = pyinfra_env(FLEET=fleet) if fleet else pyinfra_env()
-    os.execve(sys.executable, [*pyinfra_argv(playbook, asks_sudo), *options], env)
+    os.execve(sys.executable, [*pyinfra_argv(playbook, asks_sudo, not verbosity), *options], env)
 
 
 def _warn_of_an_edited_copy(playbook: Path) -> None:
@@ -92,20 +99,16 @@ def _command(name: str, summary: str, example: str) -> click.Command:
     @choosing_hosts
     @ask_sudo_option
     @json_option
-    @click.option("-v", "verbosity", count=True, help="More detail; up to -vvv.")
+    @_verbose_option
     def playbook(
-        yes: bool,
-        dry: bool,
-        verbosity: int,
-        as_json: bool,
-        targets: str = "",
-        timeout: int = 0,
-        **where: Any,
+        yes: bool, dry: bool, as_json: bool, targets: str = "", timeout: int = 0, **where: Any
     ) -> None:
-        options = (
-            ["-y"] * (yes or name in (*_REPORTS, "collect")) + ["--dry"] * dry + ["-v"] * verbosity
-        )
-        options.append(f"--data={_REPORTS.get(name, 'summary')}={'json' if as_json else 'table'}")
+        options = [f"--data={_REPORTS.get(name, 'summary')}={'json' if as_json else 'table'}"]
+        if dry:
+            options.append("--dry")
+        # --dry asks nothing, and with -y pyinfra would not work out which steps are due.
+        if name in _REPORTS or (not dry and (yes or name == "collect")):
+            options.append("-y")
         options += [f"--data=targets={targets}"] if targets else []
         options += [f"--data=timeout={timeout}"] if timeout else []
         _warn_of_an_edited_copy(path := RESOURCES / "deploys" / f"{name}.py")
@@ -134,6 +137,7 @@ def _command(name: str, summary: str, example: str) -> click.Command:
 @click.option("-f", "--follow/--no-follow", default=True, help="Go on until Ctrl-C (the default).")
 @choosing_hosts
 @ask_sudo_option
+@_verbose_option
 def logs(services: tuple[str, ...], backlog: int, follow: bool, **where: Any) -> None:
     """Follow the engines' logs across hosts."""
     settings = {"services": services, "backlog": backlog, "follow": follow}

@@ -24,13 +24,10 @@ def ask_hosts(fleet: Path, kinds: Sequence[str] = (), asks_sudo: bool = False) -
     with tempfile.TemporaryDirectory() as folder:
         reply = Path(folder, "surveys.json")
         settings = {"INFERFLEET_SURVEYS": str(reply), "INFERFLEET_KINDS": json.dumps(kinds)}
-        done = subprocess.run(
-            [*pyinfra_argv(Path(__file__).with_name("ask_hosts.py"), asks_sudo), "-y"],
-            env=pyinfra_env(FLEET=str(fleet), **settings),
-            capture_output=True,
-        )
+        argv = pyinfra_argv(Path(__file__).with_name("ask_hosts.py"), asks_sudo, quiet=True)
+        env = pyinfra_env(FLEET=str(fleet), **settings)
+        done = subprocess.run([*argv, "-y"], env=env, capture_output=True)
         replies = read_json(reply)
     ending = done.stderr.decode(errors="replace").strip().rpartition("\n\n")[2]
-    lines = (line for line in ending.splitlines() if not line.startswith("-->"))
     surveys = {host: list(map(Survey.model_validate, some)) for host, some in replies.items()}
-    return Answers(surveys, "\n".join(lines))
+    return Answers(surveys, ending)

@@ -8,7 +8,7 @@ from tests.support.controller import BIN, Controller
 def test_a_closed_pipe_does_not_cut_a_rollout_short(local):
     local.write()
     serving = local.start([BIN / "inferfleet", "serve", "-y"])
-    next(line for line in serving.stderr if "Connected" in line)
+    next(line for line in serving.stderr if "install supervisor" in line)
 
     serving.stdout.close()
     serving.stderr.close()
