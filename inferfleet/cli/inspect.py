@@ -3,14 +3,13 @@
 import gc
 import json
 import shutil
-from collections.abc import Iterator, Sized
-from contextlib import contextmanager
+from collections.abc import Sized
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
-from inferfleet.cli.options import examples, fleet_argument
+from inferfleet.cli.options import examples, fleet_argument, warn
 from inferfleet.errors import Failure
 from inferfleet.probe.layout import Layout
 
@@ -22,7 +21,7 @@ if TYPE_CHECKING:
 @click.command(epilog=examples("validate fleet.yaml"))
 @fleet_argument
 def validate(fleet: str | None) -> None:
-    """Check a fleet file, without touching a host."""
+    """Check a fleet file, without connecting to any host."""
     file, _ = _load(fleet, hashes=False)
     services, hosts = file.fleet.services, file.fleet.hosts
     click.echo(f"{file.path} is valid: {_count(services, 'service')} on {_count(hosts, 'host')}.")
@@ -33,7 +32,7 @@ def validate(fleet: str | None) -> None:
 @click.option("--json", "as_json", is_flag=True, help="List each replica's argv and env.")
 @click.option("--out", type=Path, metavar="DIR", help="Write the releases to DIR/HOST/SERVICE/.")
 def render(fleet: str | None, as_json: bool, out: Path | None) -> None:
-    """Show the launch scripts, with the paths of a systemd host."""
+    """Print the launch scripts, as they would be on a systemd host."""
     file, specs = _load(fleet)
     placed = [(h, specs[name]) for h in file.fleet.hosts for name in file.fleet.services_on(h)]
     if out:
@@ -56,24 +55,16 @@ def render(fleet: str | None, as_json: bool, out: Path | None) -> None:
 
 
 def _load(given: str | None, hashes: bool = True) -> tuple["FleetFile", dict[str, "ReleaseSpec"]]:
-    with _quick_imports():
-        from inferfleet.cli.validation import load_offline
+    # This import is most of the command's time, and leaves no garbage to look for, now or at exit.
+    gc.disable()
+    from inferfleet.cli.validation import load_offline
 
+    gc.freeze()
+    gc.enable()
     file, specs, warnings = load_offline(given, hashes)
     for warning in warnings:
-        click.echo(f"warning: {warning}", err=True)
+        warn(warning)
     return file, specs
-
-
-@contextmanager
-def _quick_imports() -> Iterator[None]:
-    """They are most of the command's time, and leave no garbage to look for, now or at exit."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
 
 
 def _write_release(spec: "ReleaseSpec", folder: Path) -> None:

@@ -1,6 +1,8 @@
-"""What several commands take."""
+"""Options and helpers that several commands share."""
 
-from collections.abc import Callable
+import signal
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
@@ -13,7 +15,7 @@ Command = Callable[..., None]
 PATH = click.Path(readable=False)
 
 fleet_argument = click.argument("fleet", required=False, type=PATH)
-json_option = click.option("--json", "as_json", is_flag=True, help="Report as JSON.")
+json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 
 
 def examples(*lines: str) -> str:
@@ -21,11 +23,30 @@ def examples(*lines: str) -> str:
     return "\b\nExamples:\n" + "\n".join(f"  inferfleet {line}" for line in lines)
 
 
+def warn(text: str) -> None:
+    click.echo(f"warning: {text}", err=True)
+
+
+@contextmanager
+def handling_signals(handler: Callable[[int, object], None]) -> Iterator[None]:
+    # Under nohup a hang-up is ignored, and stays so.
+    numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
+    before = {number: signal.signal(number, handler) for number in heeded}
+    try:
+        yield
+    finally:
+        for number, earlier in before.items():
+            signal.signal(number, earlier)
+
+
 def choosing_hosts(command: Command) -> Command:
     hosts: dict[str, Any] = {"multiple": True, "metavar": "HOSTS", "shell_complete": _hosts}
     for option in (
-        click.option("--exclude", help="All hosts but these.", **hosts),
-        click.option("--limit", help="Only this host, glob or group.", **hosts),
+        click.option(
+            "--exclude", help="Leave out this host, glob or group. May be repeated.", **hosts
+        ),
+        click.option("--limit", help="Only this host, glob or group. May be repeated.", **hosts),
         fleet_argument,
     ):
         command = option(command)
@@ -33,7 +54,7 @@ def choosing_hosts(command: Command) -> Command:
 
 
 ask_sudo_option = click.option(
-    "-K", "--ask-sudo-password", "asks_sudo", is_flag=True, help="Ask for it once, for all hosts."
+    "-K", "--ask-sudo-password", "asks_sudo", is_flag=True, help="Ask once, for all hosts."
 )
 
 

@@ -9,7 +9,14 @@ from typing import Any
 
 import click
 
-from inferfleet.cli.options import PATH, ask_sudo_option, choosing_hosts, examples, json_option
+from inferfleet.cli.options import (
+    PATH,
+    ask_sudo_option,
+    choosing_hosts,
+    examples,
+    json_option,
+    warn,
+)
 from inferfleet.errors import Failure
 from inferfleet.resources import RESOURCES
 
@@ -27,10 +34,10 @@ _PLAYBOOKS = {
         "--targets /etc/prometheus/llm.json",
     ),
     "history": ("Show who has deployed what on each host.", "--limit node01 --json"),
-    "restart": ("Start the same releases again, in waves.", "-y --limit node02"),
+    "restart": ("Restart the current releases, in waves.", "-y --limit node02"),
     "rollback": ("Undo the newest rollout, in waves.", "--dry"),
-    "stop": ("Stop serving, across reboots too.", "-y --exclude node01"),
-    "remove": ("Take away all that was installed.", "--limit node03"),
+    "stop": ("Stop the services, and keep them stopped after a reboot.", "-y --exclude node01"),
+    "remove": ("Stop the services, and delete all that was installed.", "--limit node03"),
 }
 # These change nothing. Each has the name by which --data chooses the form of its report.
 _REPORTS = {"check": "problems", "status": "status", "history": "history"}
@@ -86,8 +93,8 @@ def _warn_of_an_edited_copy(playbook: Path) -> None:
     copy = Path("deploys", playbook.name)
     text = _content(copy)
     if b"inferfleet" in text and text.split() != playbook.read_bytes().split():
-        message = f"warning: this runs inferfleet's own playbook, and {copy} differs from it."
-        click.echo(f"{message} To run that: pyinfra inventory.py {copy}", err=True)
+        message = f"this runs inferfleet's own playbook, and {copy} differs from it."
+        warn(f"{message} To run that: pyinfra inventory.py {copy}")
 
 
 def _command(name: str, summary: str, example: str) -> click.Command:
@@ -115,16 +122,18 @@ def _command(name: str, summary: str, example: str) -> click.Command:
         _become_pyinfra(path, options, **where)
 
     if name == "status":
-        text = "Also write Prometheus scrape targets there."
+        text = "Also write Prometheus scrape targets to FILE."
         click.option("--targets", type=PATH, metavar="FILE", help=text)(playbook)
-        text = "Give up on what has not answered by then. By default 60, or 1 for each host."
+        text = "How long to wait for answers.  [default: 60, or 1 for each host if that is more]"
         seconds = click.IntRange(1, 86_400)
         click.option("--timeout", type=seconds, metavar="SECONDS", help=text)(playbook)
     return playbook
 
 
 @click.command(epilog=examples("logs fleet.yaml", "logs --limit node02 -n 200 --no-follow"))
-@click.option("-s", "--service", "services", multiple=True, metavar="NAME", help="Only this one.")
+@click.option(
+    "-s", "--service", "services", multiple=True, metavar="NAME", help="Only this service."
+)
 @click.option(
     "-n",
     "--lines",
@@ -132,9 +141,9 @@ def _command(name: str, summary: str, example: str) -> click.Command:
     type=click.IntRange(0, 100_000),
     default=20,
     show_default=True,
-    help="How many earlier lines of each replica to begin with.",
+    help="How many earlier lines to show for each replica.",
 )
-@click.option("-f", "--follow/--no-follow", default=True, help="Go on until Ctrl-C (the default).")
+@click.option("-f", "--follow/--no-follow", default=True, help="Follow until Ctrl-C (the default).")
 @choosing_hosts
 @ask_sudo_option
 @_verbose_option

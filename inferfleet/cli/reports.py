@@ -6,6 +6,7 @@ import sys
 import click
 
 from inferfleet.cli.options import PATH, examples, json_option
+from inferfleet.errors import Failure
 
 # Apart from 1, so that a script can tell a regression from a refusal.
 REGRESSION = 3
@@ -22,10 +23,9 @@ REGRESSION = 3
 def report(run: str | None, form: str | None) -> None:
     """Write a run's report.html, report.md and report.csv again.
 
-    RUN is a folder under results/. It defaults to the newest.
+    RUN is a folder under results/. The default is the newest run.
     """
     # Imported here, so that --help and the playbook commands start at once.
-    from inferfleet.errors import Failure
     from inferfleet.fleet import fleet_path
     from inferfleet.plan.templates import Templates
     from inferfleet.results.analysis.verdicts import print_verdicts
@@ -54,13 +54,13 @@ def report(run: str | None, form: str | None) -> None:
     default=5,
     show_default=True,
     metavar="PERCENT",
-    help="A smaller change is no regression, even beyond noise.",
+    help="A smaller change never counts as a regression.",
 )
 @json_option
 def compare(before: str, after: str, tolerance: int, as_json: bool) -> None:
     """Say what has changed between two runs. Exits with 3 on a regression.
 
-    Each is a folder under results/, or a summary from `inferfleet load --json`.
+    BEFORE and AFTER are folders under results/, or summaries from `inferfleet load --json`.
     """
     from inferfleet.results.analysis import comparison
     from inferfleet.results.storage.reader import find_run, read_run, reading
@@ -78,7 +78,7 @@ def compare(before: str, after: str, tolerance: int, as_json: bool) -> None:
         for one in found:
             comparison.print_comparison(console, one)
         is_partial = any(None in (row.before, row.after) for one in found for row in one.figures)
-        passed = f"No regression{' in what was measured' * is_partial}."
+        passed = "No regression in what was measured." if is_partial else "No regression."
         console.print(f"\n{'That is a regression.' if is_regression else passed}", style="bold")
     if is_regression:
         raise SystemExit(REGRESSION)

@@ -36,7 +36,7 @@ from inferfleet.plan.workloads.tuning import candidates
 def load_offline(
     given: str | None, hashes: bool = True
 ) -> tuple[FleetFile, dict[str, ReleaseSpec], list[str]]:
-    """The file, each service's blueprint, and the warnings. Without `hashes` no id is real."""
+    """The file, each service's release spec, and the warnings. Without `hashes` no id is real."""
     file = load_fleet(fleet_path(given))
     warnings = check_fleet(file)
     specs, lock = {}, load_lock(file)
@@ -55,7 +55,8 @@ def load_offline(
             specs[name] = preview(file, name, attachments(service, hashes=hashes), model, here)
             warnings += file.warnings(name, check_spec(specs[name], is_preview=True))
             if not is_bundled:
-                _check_wheels(service)
+                # Whether the wheels suit the hosts, only a survey tells.
+                check_distinct(list(local_wheels(service)))
             if service.batch:
                 prompts_of(service, service.batch)
             samples_of(service)
@@ -86,11 +87,6 @@ def _as_warning(warnings: list[str]) -> Iterator[None]:
         yield
     except Failure as failure:
         warnings += str(failure).splitlines()
-
-
-def _check_wheels(service: Service) -> None:
-    """Whether they suit the hosts, only a survey tells."""
-    check_distinct(list(local_wheels(service)))
 
 
 def _model_here(service: Service, is_bundled: bool, hashes: bool) -> Model | None:

@@ -1,8 +1,11 @@
-"""Where one service stands on one host."""
+"""The state and the results of one service on one host."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+# A benchmark keeps this among its warnings, and a verdict does not say it twice.
+UNDER_OTHER_TRAFFIC = "it was measured under other traffic, so its figures are no baseline."
 
 
 @dataclass
@@ -12,13 +15,13 @@ class ServiceResult:
     state: str = "unreachable"
     release: str | None = None
     previous: str | None = None
-    # The release that this run started and then took back, and the gate that it failed here.
+    # The release that this run started and then reverted, and the gate that it failed here.
     tried: str | None = None
     gate: str | None = None
     # The release's description of itself: engine, runtime, model and ports.
     manifest: dict[str, Any] = field(default_factory=dict)
     packages: list[str] = field(default_factory=list)
-    # What the proving steps found, in this run or in the one that proved the release.
+    # What the gates found, in this run or in the one that verified the release.
     proof: dict[str, Any] = field(default_factory=dict)
     # The run's folder that holds this service's results.
     results: Path | None = None

@@ -64,7 +64,7 @@ class Acceptance:
     def _take(self, step: Step, action: Callable[[], object]) -> bool:
         began = time.monotonic()
         self.commands.begin(step)
-        # What stands if the fault is our own.
+        # The outcome if the fault is our own.
         step.outcome = "crashed"
         try:
             action()
@@ -79,7 +79,7 @@ class Acceptance:
 
     def validate(self) -> None:
         self.commands.run("validate")
-        # So that a folder which takes no copy is found out before any host is touched.
+        # So that a read-only folder is noticed before any host is touched.
         with marked_copy(self.fleet, self.run_id) as copy:
             load_fleet(copy)
 

@@ -18,7 +18,7 @@ from inferfleet.probe.masking import mask, masked_blocks
 from inferfleet.results.terminal.table import failure_lines
 
 _NOTICE = """
-steps/ has each step's output, and results/ what the steps brought home. fleet.yaml is the fleet
+steps/ has each step's output, and results/ what the steps fetched. fleet.yaml is the fleet
 file without its comments. These hold host names, logins, paths, prompts and answers.
 Secrets are masked as ***.
 """
@@ -27,7 +27,7 @@ Secrets are masked as ***.
 def write_archive(file: BinaryIO, fleet: Path, steps: Sequence[Step], runs: Sequence[Path]) -> str:
     """Return its summary."""
     secrets = secrets_of(fleet)
-    summary = mask("\n".join([*_steps(steps), "", *_versions(), *_hardware(runs), ""]), secrets)
+    summary = mask("\n".join([*_steps(steps), "", _versions(), *_hardware(runs), ""]), secrets)
     with ZipFile(file, "w", ZIP_DEFLATED) as archive:
 
         def add(name: str, blocks: Iterable[bytes]) -> None:
@@ -51,9 +51,9 @@ def _steps(steps: Sequence[Step]) -> Iterator[str]:
         yield f"{step.name:<16}{step.outcome:<12}{time:>8}  {step.reason}".rstrip()
 
 
-def _versions() -> Iterator[str]:
+def _versions() -> str:
     ours = ", ".join(f"{name} {version(name)}" for name in ("inferfleet", "pyinfra"))
-    yield f"{ours}, Python {platform.python_version()}, on {platform.platform()}"
+    return f"{ours}, Python {platform.python_version()}, on {platform.platform()}"
 
 
 def _hardware(runs: Sequence[Path]) -> Iterable[str]:

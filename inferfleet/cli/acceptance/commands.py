@@ -6,14 +6,14 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
 import click
 
+from inferfleet.cli.options import handling_signals
 from inferfleet.errors import Failure
 
 # That of this very environment, which need not be on the path.
@@ -46,8 +46,7 @@ class Commands:
         self._must_end = False
         self._process: subprocess.Popen[bytes] | None = None
 
-    @contextmanager
-    def passing_signals_on(self) -> Iterator[None]:
+    def passing_signals_on(self) -> AbstractContextManager[None]:
         """A signal ends the command under way in good order, and leaves us to write the file."""
 
         def pass_on(number: int, _: object) -> None:
@@ -55,15 +54,7 @@ class Commands:
             if self._process:
                 self._process.send_signal(signal.SIGTERM if number == signal.SIGHUP else number)
 
-        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-        # What nohup has us ignore stays ignored.
-        heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-        before = {number: signal.signal(number, pass_on) for number in heeded}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)
+        return handling_signals(pass_on)
 
     def begin(self, step: Step) -> None:
         """What is printed from now on belongs to it."""

@@ -24,21 +24,21 @@ def _recipes(context: click.Context, option: click.Parameter, typed: str) -> lis
 )
 @click.argument("folder", metavar="DIR", type=PATH)
 @click.option(
-    "--recipe", metavar="NAME", shell_complete=_recipes, help="Start from one of `recipes`."
+    "--recipe", metavar="NAME", shell_complete=_recipes, help="Start from this example fleet file."
 )
 @click.option(
-    "--hosts", multiple=True, metavar="HOSTS", help="Survey these, and fill in their hardware."
+    "--hosts", multiple=True, metavar="HOSTS", help="Survey these hosts and record their GPUs."
 )
-@click.option("--user", metavar="NAME", help="The login, if ssh_config does not have it.")
-@click.option("--key", type=PATH, metavar="FILE", help="Likewise, the private key.")
-@click.option("--port", type=click.IntRange(1, 65535), metavar="N", help="Likewise, sshd's port.")
+@click.option("--user", metavar="NAME", help="The SSH user, if ssh_config does not set it.")
+@click.option("--key", type=PATH, metavar="FILE", help="The SSH private key.")
+@click.option("--port", type=click.IntRange(1, 65535), metavar="N", help="The SSH port.")
 @ask_sudo_option
 def init(
     folder: str, recipe: str | None, hosts: tuple[str, ...], asks_sudo: bool, **login: Any
 ) -> None:
     """Write a lab folder: inventory.py, deploys/ and a fleet file.
 
-    It changes no host, and overwrites no file.
+    No host is changed, and no file is overwritten.
     """
     ssh = {name: value for name, value in login.items() if value}
     if ssh and not hosts:
@@ -85,7 +85,7 @@ def schema(markdown: bool) -> None:
 @click.argument("shell", type=click.Choice(["bash", "zsh", "fish"], case_sensitive=False))
 @click.pass_context
 def completion(context: click.Context, shell: str) -> None:
-    """Print a script with which a shell completes commands and hosts."""
+    """Print a shell completion script for commands and hosts."""
     from click.shell_completion import shell_complete
 
     root = context.find_root().command

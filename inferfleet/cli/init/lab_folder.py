@@ -14,6 +14,7 @@ import click
 
 from inferfleet.cli.init.example_fleets import recipe_text
 from inferfleet.cli.init.json_schema import json_schema
+from inferfleet.cli.options import warn
 from inferfleet.cli.surveys import ask_hosts
 from inferfleet.cli.validation import load_offline
 from inferfleet.errors import Failure
@@ -35,7 +36,8 @@ def write_lab(
     if os.path.lexists(folder / fleet):
         raise Failure(f"{folder / fleet} is there already. Name a new folder, or move that file.")
     if patterns:
-        ssh |= {"key": _from_anywhere(ssh["key"])} if "key" in ssh else {}
+        if "key" in ssh:
+            ssh["key"] = _from_anywhere(ssh["key"])
         found = _survey(_hosts(patterns), ssh, asks_sudo)
         text = adapted(text if recipe else recipe_text(usual_recipe(found)), found, ssh)
     text = named(text, folder.resolve().name, secrets.token_hex(3))
@@ -87,7 +89,7 @@ def _survey(hosts: list[str], ssh: Mapping[str, Any], asks_sudo: bool) -> dict[s
     plain = [h for h in hosts if h != LOCAL and answers.surveys[h][0].supervisor != "systemd"]
     text = "no systemd or no root, so supervisord is used. If sudo asks, set ssh.sudo_password."
     for line in failure_lines(dict.fromkeys(plain, text)):
-        click.echo(f"warning: {line}", err=True)
+        warn(line)
     return found
 
 
@@ -97,7 +99,7 @@ def _write(path: Path, content: str) -> None:
         if not os.path.lexists(path):
             path.write_text(content, encoding="utf-8")
         elif path.read_bytes() != content.encode():
-            click.echo(f"warning: {path} is there already, and stays as it is.", err=True)
+            warn(f"{path} is there already, and stays as it is.")
     except OSError as error:
         raise Failure(f"cannot write {error.filename or path}: {error.strerror}.") from None
 
@@ -107,12 +109,10 @@ def _say_what_is_next(folder: Path, fleet: Path) -> None:
     try:
         load_offline(str(folder / fleet))
     except Failure as failure:
-        click.echo(f"warning: the recipe needs a change for these hosts.\n{failure}", err=True)
+        warn(f"the recipe needs a change for these hosts.\n{failure}")
     is_hidden = fleet != Path(DEFAULT_FLEET) and (folder / DEFAULT_FLEET).exists()
-    steps = [
-        *[f"cd {shlex.quote(str(folder))}"] * (not folder.samefile(".")),
-        *[f"export FLEET={fleet}"] * (is_hidden or bool(os.environ.get("FLEET"))),
-        "inferfleet check",
-        "pyinfra inventory.py deploys/serve.py",
-    ]
+    steps = [] if folder.samefile(".") else [f"cd {shlex.quote(str(folder))}"]
+    if is_hidden or os.environ.get("FLEET"):
+        steps.append(f"export FLEET={fleet}")
+    steps += ["inferfleet check", "pyinfra inventory.py deploys/serve.py"]
     click.echo("\nMake it your own, and then:\n" + "\n".join(f"  {step}" for step in steps))

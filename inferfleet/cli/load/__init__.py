@@ -50,26 +50,26 @@ def _fields(ctx: click.Context, param: click.Parameter, text: str | None) -> dic
 )
 @click.argument("url")
 @click.option("--model", help="The model's id. By default, the first that the server lists.")
-@click.option("--input-tokens", type=_COUNT, metavar="N", help="Of a prompt.  [default: 128]")
+@click.option("--input-tokens", type=_COUNT, metavar="N", help="Prompt length.  [default: 128]")
 @click.option(
     "--output-tokens",
     type=click.IntRange(0, 10_000_000),
     default=64,
     metavar="N",
-    help="Of a reply.  [default: 64]",
+    help="Reply length.  [default: 64]",
 )
 @click.option(
     "--concurrency",
     type=click.IntRange(1, MAX_CONCURRENCY),
     metavar="C",
-    help="Requests in flight; with --rate, the most.  [default: 4, or no cap]",
+    help="Requests in flight; with --rate, a cap.  [default: 4, or no cap]",
 )
-@click.option("--rate", type=_AMOUNT, metavar="R", help="Poisson arrivals, so many a second.")
+@click.option("--rate", type=_AMOUNT, metavar="R", help="Requests a second, as Poisson arrivals.")
 @click.option("--requests", type=_COUNT, metavar="N", help="[default: 4 x C, or 30 s of R]")
 @click.option(
     "--api",
     type=click.Choice(["completions", "chat", "embeddings", "rerank", "tgi"], case_sensitive=False),
-    help="By default the URL's route; or completions, and failing that chat.",
+    help="[default: the URL's route, then completions, then chat]",
 )
 @click.option("--prompts", type=Path, metavar="FILE", help="JSON Lines, ShareGPT or plain text.")
 @click.option("--request", callback=_fields, metavar="JSON", help="More fields for each request.")
@@ -79,26 +79,26 @@ def _fields(ctx: click.Context, param: click.Parameter, text: str | None) -> dic
     default="offline",
     help="server looks for the highest rate that holds the limits.",
 )
-@click.option("--ttft-ms", type=_AMOUNT, metavar="MS", help="A limit.  [default: 2000]")
-@click.option("--tpot-ms", type=_AMOUNT, metavar="MS", help="A limit.  [default: 200]")
-@click.option("--seconds", type=_AMOUNT, metavar="S", help="Of each rate that server tries.")
+@click.option("--ttft-ms", type=_AMOUNT, metavar="MS", help="First-token limit.  [default: 2000]")
+@click.option("--tpot-ms", type=_AMOUNT, metavar="MS", help="Later-token limit.  [default: 200]")
+@click.option(
+    "--seconds", type=_AMOUNT, metavar="S", help="Time at each rate of --scenario server."
+)
 @click.option("--sweep", callback=_levels, metavar="1,8,64", help="Other concurrencies to try.")
 @click.option(
-    "--repeats", type=click.IntRange(1, 100), default=1, metavar="N", help="For an interval."
+    "--repeats", type=click.IntRange(1, 100), default=1, metavar="N", help="How often to measure."
 )
 @click.option("--warm-up", is_flag=True, help="Warm the server up first.")
 @click.option(
-    "--key-env", metavar="NAME", help="Holds the API key.  [default: API_KEY, OPENAI_API_KEY]"
+    "--key-env", metavar="NAME", help="The API key's variable.  [default: API_KEY, OPENAI_API_KEY]"
 )
 @click.option(
-    "--timeout", type=_AMOUNT, default=600, metavar="S", help="Of silence.  [default: 600]"
+    "--timeout", type=_AMOUNT, default=600, metavar="S", help="Longest silence.  [default: 600]"
 )
 @click.option(
-    "--processes", type=click.IntRange(1, 256), metavar="N", help="By default, as needed."
+    "--processes", type=click.IntRange(1, 256), metavar="N", help="[default: as many as needed]"
 )
-@click.option(
-    "--out", type=Path, metavar="DIR", help="For records and report.  [default: results/RUN]"
-)
+@click.option("--out", type=Path, metavar="DIR", help="The results folder.  [default: results/RUN]")
 @click.option("--json", "as_json", is_flag=True, help="Print the summary as JSON.")
 def load(**options: Any) -> None:
     """Measure any OpenAI-compatible or TGI server. Exits with 1 if a request failed."""

@@ -2,30 +2,21 @@
 
 import asyncio
 import os
-import signal
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
 
 class Interruption:
-    # The exit status that the first signal calls for, and zero until one comes.
-    status = 0
+    """Cancels a coroutine when `note` is told of a signal."""
 
-    def __enter__(self) -> Self:
+    def __init__(self) -> None:
+        # The exit status that the first signal calls for, and zero until one comes.
+        self.status = 0
         self._pid = os.getpid()
         self._cancel: Callable[[], object] | None = None
-        # Under nohup a hang-up is ignored, and stays so.
-        numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-        heeded = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-        self._before = {number: signal.signal(number, self._note) for number in heeded}
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        for number, handler in self._before.items():
-            signal.signal(number, handler)
 
     def run(self, work: Coroutine[Any, Any, T]) -> T | None:
         """None if a signal has come."""
@@ -38,7 +29,7 @@ class Interruption:
             return loop.run_until_complete(task)
         return None
 
-    def _note(self, number: int, _: object) -> None:
+    def note(self, number: int, _: object) -> None:
         # A forked process inherits this handler, and is ended by its parent.
         if os.getpid() == self._pid and not self.status:
             self.status = 128 + number

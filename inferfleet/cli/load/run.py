@@ -22,6 +22,7 @@ from inferfleet.cli.load.target import (
     list_models,
     try_out,
 )
+from inferfleet.cli.options import handling_signals, warn
 from inferfleet.errors import Failure
 from inferfleet.probe.llm.client import Client
 from inferfleet.probe.loadgen.load import Load
@@ -87,10 +88,8 @@ class Options:
             raise Failure("--output-tokens 0 is for embeddings. Add --api embeddings.")
         width = self.concurrency or (None if self.rate else 4)
         usual = math.ceil(USUAL_SECONDS * self.rate) if self.rate else 4 * (width or 1)
-        output_tokens = self.output_tokens if generates else 0
-        return Load(
-            self.input_tokens or 128, output_tokens, width, self.requests or usual, self.rate
-        )
+        tokens_out = self.output_tokens if generates else 0
+        return Load(self.input_tokens or 128, tokens_out, width, self.requests or usual, self.rate)
 
     @property
     def limits(self) -> dict[str, float]:
@@ -115,7 +114,8 @@ def run(options: Options) -> int:
     result = ServiceResult(endpoint.name or "", SERVICE, "serving", proof=record)
     place = folder / result.host / SERVICE
     allow_many_streams()
-    with Interruption() as interruption:
+    interruption = Interruption()
+    with handling_signals(interruption.note):
         try:
             with _progress() as report:
                 if not implied:
@@ -172,7 +172,8 @@ async def _measure(
     if samples:
         sent = samples.as_sent(client.dialect.chat, load.output_tokens)
         record.update(prompts=sent.identity, caveats=sent.notes)
-        print(*(f"warning: {note}\n" for note in sent.notes), sep="", end="", file=sys.stderr)
+        for note in sent.notes:
+            warn(note)
 
     def path_of(kind: str, replica: int) -> Path:
         return folder / f"replica-{replica}" / f"{kind}.jsonl"

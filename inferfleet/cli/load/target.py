@@ -139,10 +139,8 @@ async def try_out(
 
 
 def _read_key(variable: str | None) -> str | None:
-    keys = (
-        os.environ.get(name, "").strip() for name in ([variable] if variable else _KEY_VARIABLES)
-    )
-    key = next(filter(None, keys), None)
+    names = [variable] if variable else _KEY_VARIABLES
+    key = next(filter(None, (os.environ.get(name, "").strip() for name in names)), None)
     if variable and not key:
         raise Failure("--key-env names no variable that is set. Give its name, and not the key.")
     if key and not (key.isascii() and key.isprintable()):

@@ -17,14 +17,14 @@ def _platform(context: click.Context, option: click.Option, texts: tuple[str, ..
 
 @click.command(epilog=examples("lock fleet.yaml", "lock fleet.yaml --update"))
 @fleet_argument
-@click.option("--update", is_flag=True, help="Take the newest that the fleet file allows.")
+@click.option("--update", is_flag=True, help="Pin the newest versions that the fleet file allows.")
 @click.option(
     "--platform",
     "platforms",
     multiple=True,
     callback=_platform,
     metavar="TAG",
-    help="Ask no host, and lock for these, as in manylinux_2_35_x86_64.",
+    help="Lock for this platform, such as manylinux_2_35_x86_64, without asking any host.",
 )
 @ask_sudo_option
 def lock(fleet: str | None, update: bool, platforms: list[str], asks_sudo: bool = False) -> None:
@@ -38,9 +38,9 @@ def lock(fleet: str | None, update: bool, platforms: list[str], asks_sudo: bool 
 
 @click.command(epilog=examples("bundle fleet.yaml", "bundle fleet.yaml --out /media/usb/llm"))
 @fleet_argument
-@click.option("--out", type=Path, metavar="DIR", help="By default FLEET, ending in .bundle.")
+@click.option("--out", type=Path, metavar="DIR", help="[default: FLEET, ending in .bundle]")
 def bundle(fleet: str | None, out: Path | None) -> None:
-    """Pack what is locked, for a controller with no network."""
+    """Pack the locked files, for a controller with no network."""
     from inferfleet.cli.lock.bundling import write_bundle
     from inferfleet.fleet import fleet_path, load_fleet
 

@@ -11,6 +11,7 @@ import click
 from inferfleet.agent.host.files import BLOCK, fill
 from inferfleet.artifacts.local import digest_of
 from inferfleet.cli.lock.pins import write_lock
+from inferfleet.cli.options import warn
 from inferfleet.errors import Failure
 from inferfleet.fleet import FleetFile
 from inferfleet.fleet.lock import Blob, Lock, load_lock, lock_notes
@@ -27,23 +28,23 @@ def write_bundle(file: FleetFile, folder: Path) -> None:
     """A second run adds only what is missing or damaged, and drops what the lock has dropped."""
     check_fleet(file)
     for note in lock_notes(file):
-        click.echo(f"warning: {note}", err=True)
+        warn(note)
     lock = (load_lock(file) and fresh_lock(file)) or write_lock(file)
-    shelves = folder / "files"
-    wanted = {shelves / blob.shelf: blob for blobs, _ in _parts(file, lock) for blob in blobs}
+    store = folder / "files"
+    wanted = {store / blob.shelf: blob for blobs, _ in _parts(file, lock) for blob in blobs}
     try:
         names = {path.name for path in folder.glob("[!.]*")} - {"lost+found"}
         if names and names != {"files", "fleet.lock"}:
             raise Failure(f"{folder} holds other files. Name a new or an empty folder.")
-        shelves.mkdir(parents=True, exist_ok=True)
+        store.mkdir(parents=True, exist_ok=True)
         (folder / "fleet.lock").write_text(lock.text(), encoding="utf-8")
-        _clear(shelves, wanted)
+        _clear(store, wanted)
         _require_room(folder, sum(blob.size for path, blob in wanted.items() if not path.exists()))
         for blobs, locate in _parts(file, lock):
-            due = [blob for blob in blobs if not (shelves / blob.shelf).exists()]
+            due = [blob for blob in blobs if not (store / blob.shelf).exists()]
             paths = locate(due)
             for blob in due:
-                _copy(paths[blob.name], shelves / blob.shelf, blob)
+                _copy(paths[blob.name], store / blob.shelf, blob)
     except OSError as error:
         raise Failure(f"cannot write {error.filename or folder}: {error.strerror}.") from None
     size = sum(blob.size for blob in wanted.values())
@@ -67,9 +68,9 @@ def _parts(file: FleetFile, lock: Lock) -> Iterator[tuple[Sequence[Blob], Locate
                 yield model.files, partial(model_files, file, companion.service, model.commit)
 
 
-def _clear(shelves: Path, wanted: dict[Path, Blob]) -> None:
+def _clear(store: Path, wanted: dict[Path, Blob]) -> None:
     with progress("verifying (MB)") as report:
-        for path in list(shelves.glob(f"{'[0-9a-f]' * 64}/*")):
+        for path in list(store.glob(f"{'[0-9a-f]' * 64}/*")):
             if path not in wanted or digest_of(path, partial(_show, report)) != wanted[path].sha256:
                 path.unlink()
             with suppress(OSError):
@@ -78,14 +79,12 @@ def _clear(shelves: Path, wanted: dict[Path, Blob]) -> None:
 
 def _require_room(folder: Path, size: int) -> None:
     if size > (free := shutil.disk_usage(folder).free):
-        message = (
-            f"the bundle needs {size / 1e6:,.0f} MB more, and {folder} has {free / 1e6:,.0f} MB"
-        )
-        raise Failure(f"{message} free. Make room, or pass --out.")
+        room = f"{size / 1e6:,.0f} MB more, and {folder} has {free / 1e6:,.0f} MB free"
+        raise Failure(f"the bundle needs {room}. Make room, or pass --out.")
 
 
 def _copy(source: Path, target: Path, blob: Blob) -> None:
-    draft = target.with_name(".part")
+    unfinished = target.with_name(".part")
     with source.open("rb") as file, progress(f"{target.name} (MB)") as report:
 
         def blocks() -> Iterator[bytes]:
@@ -94,10 +93,10 @@ def _copy(source: Path, target: Path, blob: Blob) -> None:
                 yield block
 
         try:
-            fill(draft, blob.model_dump(), 0, blocks())
+            fill(unfinished, blob.model_dump(), 0, blocks())
         except Failure as failure:
             raise Failure(f"{failure} It came from {source}. Replace or delete that.") from None
-    draft.rename(target)
+    unfinished.rename(target)
 
 
 def _show(report: Report, text: str, done: int, total: int) -> None:

@@ -1,12 +1,12 @@
 """Writes a lock file. What is pinned stays so, and what hosts run is taken before what is newer."""
 
 from collections.abc import Collection, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import click
 
 from inferfleet.accelerators import ACCELERATORS
+from inferfleet.cli.options import warn
 from inferfleet.cli.surveys import ask_hosts
 from inferfleet.errors import Failure
 from inferfleet.fleet import Accelerator, FleetFile, Service
@@ -61,16 +61,15 @@ def write_lock(
         with file.at("services", name):
             services[name] = _pin_service(service, targets, had, running)
     lock = Lock(version=1, drivers=drivers, services=services)
-    _save(lock, path)
+    click.echo(f"Wrote {path}." if save_text(path, lock.text()) else f"{path} is up to date.")
     return lock
 
 
 def _before_renaming(service: Service, old: Lock, names: Collection[str]) -> ServicePins:
     """The pins of a service that has left the file, if it asked for the same."""
-    for pins in (pins for name, pins in old.services.items() if name not in names):
-        if requests_of(pins) == (runtime_request(service), model_request(service)):
-            return pins
-    return ServicePins()
+    asked = (runtime_request(service), model_request(service))
+    gone = (pins for name, pins in old.services.items() if name not in names)
+    return next((pins for pins in gone if requests_of(pins) == asked), ServicePins())
 
 
 def _needs_hosts(file: FleetFile) -> bool:
@@ -83,7 +82,7 @@ def _ask_hosts(file: FleetFile, asks_sudo: bool) -> dict[str, Survey]:
     answers = ask_hosts(file.path, asks_sudo=asks_sudo)
     surveys = {host: some[0] for host, some in answers.surveys.items()}
     if silent := [host for host in file.fleet.hosts if host not in surveys]:
-        _warn(f"no answer from {name_hosts(silent)}. inferfleet check tells why.")
+        warn(f"no answer from {name_hosts(silent)}. inferfleet check tells why.")
     return surveys
 
 
@@ -108,7 +107,7 @@ def _pin_driver(
     fuller = (version for version in running if version.startswith((f"{asked}.", f"{asked}-")))
     version = max(fuller, key=parse_version, default=asked)
     if "." not in version or (accelerator.kind == "gaudi" and len(parse_version(version)) < 3):
-        _warn(f"driver {asked} stands for more than one version. Write all of it.")
+        warn(f"driver {asked} stands for more than one version. Write all of it.")
     return DriverPin(asked=asked, version=version)
 
 
@@ -118,12 +117,13 @@ def _pin_service(
     runtimes: list[RuntimePin] = []
     if runtime_request(service):
         if not targets:
-            _warn("locking for manylinux_2_28_x86_64. For other hosts, pass --platform.")
+            warn("locking for manylinux_2_28_x86_64. For other hosts, pass --platform.")
         known = [*had.runtimes, *(pin for seen in running for pin in seen.pins)]
         # The oldest system first, as what suits that may suit the others too.
         for target in sorted(targets or [Target()], key=lambda one: parse_version(one.glibc)):
             pin = pin_runtime(service, target, [*runtimes, *known])
-            runtimes += [] if pin in runtimes else [pin]
+            if pin not in runtimes:
+                runtimes.append(pin)
     manifests, pinned = [seen.manifest for seen in running], {}
     for text, companion in delivered(service).items():
         with companion.blamed():
@@ -140,16 +140,10 @@ def _pin_model(
     companion: str | None = None,
 ) -> ModelPin | None:
     asked = model_request(service)
-    if not asked or (had and had.asked == asked and had.commit):
-        return had if asked else None
+    if not asked:
+        return None
+    if had and had.asked == asked and had.commit:
+        return had
     pin = pin_model(service, served_model(manifests, asked, companion))
     check_local_conversion(service, pin)
     return pin if companion else with_shape(service, pin)
-
-
-def _save(lock: Lock, path: Path) -> None:
-    click.echo(f"Wrote {path}." if save_text(path, lock.text()) else f"{path} is up to date.")
-
-
-def _warn(text: str) -> None:
-    click.echo(f"warning: {text}", err=True)

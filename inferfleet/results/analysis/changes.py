@@ -163,9 +163,8 @@ def _of_failures(before: Sequence[Measured], after: Sequence[Measured]) -> Chang
     """Any failure counts where there was none. Otherwise their share must double."""
 
     def percent(hosts: Sequence[Measured]) -> float:
-        failed, done = (
-            sum(one.summary.get(k, 0) for one in hosts) for k in ("failed", "completed")
-        )
+        failed = sum(one.summary.get("failed", 0) for one in hosts)
+        done = sum(one.summary.get("completed", 0) for one in hosts)
         return float(100 * failed / max(failed + done, 1))
 
     old, new = percent(before), percent(after)

@@ -53,11 +53,11 @@ def compare(
     if not old:
         raise Failure(f"{before.name} has measured nothing. Name a run of bench, serve or load.")
     if len(old) == len(new) == 1:
-        return [_compare(*old.values(), *new.values(), tolerance=tolerance)]
+        return [_compare(*pair, tolerance) for pair in zip(old.values(), new.values(), strict=True)]
     if not (shared := [name for name in old if name in new]):
         raise Failure(f"{before.name} and {after.name} have no service in common.")
     alone = [Comparison(name, notes=["Only one of the runs has it."]) for name in {*old} ^ {*new}]
-    return [*(_compare(old[name], new[name], tolerance=tolerance) for name in shared), *alone]
+    return [*(_compare(old[name], new[name], tolerance) for name in shared), *alone]
 
 
 def print_comparison(console: Console, found: Comparison) -> None:
@@ -86,8 +86,7 @@ def print_comparison(console: Console, found: Comparison) -> None:
         console.print(one_line(note, most=400), style="yellow", soft_wrap=True)
 
 
-def _compare(*sides: Fleetwide, tolerance: float) -> Comparison:
-    before, after = sides
+def _compare(before: Fleetwide, after: Fleetwide, tolerance: float) -> Comparison:
     if any("command" in one.summary for one in after.everyone):
         raise Failure(f"{after.name} was measured by its own command, whose files are not read.")
     found = Comparison(after.name)
@@ -120,7 +119,7 @@ def _setup_changes(before: Sequence[Measured], after: Sequence[Measured]) -> Ite
     for setup, hosts in grouped(after).items():
         for was in dict.fromkeys(earlier.get(host, usual) for host in hosts):
             some = [host for host in hosts if earlier.get(host, usual) == was]
-            where = f"  (on {name_hosts(some)})" * (len(some) < len(new))
+            where = f"  (on {name_hosts(some)})" if len(some) < len(new) else ""
             yield from (line + where for line in differences(was, setup))
 
 

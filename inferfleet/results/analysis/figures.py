@@ -13,7 +13,7 @@ from inferfleet.results.storage.reader import Measured, pooled
 
 # A straggler has lost this share, and is this many of its peers' deviations below them.
 LEAST_LOSS, DEVIATIONS = 0.05, 3
-# With fewer peers their spread is unknown, and it takes this loss.
+# With fewer peers their spread is unknown, and this loss is required.
 ENOUGH_PEERS, LEAST_LOSS_AMONG_FEW = 4, 0.10
 
 _ADDED = (

@@ -78,5 +78,5 @@ def _flags(argv: Iterable[str]) -> list[str]:
     """Each with its values, so that a secret is known by its flag."""
     flags: list[str] = []
     for word in argv:
-        flags += [word] if word.startswith("-") or not flags else [f"{flags.pop()} {word}"]
+        flags.append(word if word.startswith("-") or not flags else f"{flags.pop()} {word}")
     return flags

@@ -49,8 +49,9 @@ class Trial:
             cause = self.reason.partition("From its log:")[0]
             return f"{_DROPPED.get(self.gate, self.gate)}: {one_line(cause)}"
         unit = "requests/s" if self.figures.get("scenario") == "server" else "tokens/s"
-        warning = " (its time per output token was not measured)" * ("unmeasured" in self.figures)
-        return amount(merit(self.figures), unit) + warning
+        if "unmeasured" in self.figures:
+            unit += " (its time per output token was not measured)"
+        return amount(merit(self.figures), unit)
 
 
 @dataclass

@@ -9,6 +9,7 @@ from rich.console import Console
 from inferfleet.probe.stats.confidence import CONFIDENCE
 from inferfleet.probe.stats.summary import UNSETTLED, throughput
 from inferfleet.results.analysis.figures import Fleetwide, margin, sustained_rate
+from inferfleet.results.service_result import UNDER_OTHER_TRAFFIC
 from inferfleet.results.storage.reader import Measured, RunResults
 from inferfleet.results.terminal.grouping import name_hosts
 from inferfleet.results.terminal.table import one_line
@@ -23,7 +24,7 @@ LIMITED = {"ttft_ms": "first token", "tpot_ms": "each later token"}
 class Verdict:
     headline: str
     details: list[str]
-    # What went wrong, and what should make a reader doubt the figures.
+    # What went wrong, and why the figures may mislead.
     faults: list[str]
     warnings: list[str]
 
@@ -38,7 +39,7 @@ def amount(value: float | None, unit: str = "") -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
+    return f"1 {noun}" if count == 1 else f"{count:,} {noun}s"
 
 
 def verdict_on(service: Fleetwide) -> Verdict:
@@ -75,7 +76,7 @@ def _rate_found(service: Fleetwide) -> str:
     rates = [sustained_rate(one.summary) for one in service.hosts]
     held, hosts = list(filter(None, rates)), counted(len(rates), "host")
     if held:
-        some = f"{len(held):,} of " * (len(held) < len(rates))
+        some = f"{len(held):,} of " if len(held) < len(rates) else ""
         return f"{amount(sum(held))} requests/s hold the latency limits on {some}{hosts}"
     if None in rates:
         return f"no rate was confirmed on {hosts}"
@@ -102,7 +103,7 @@ def _details(service: Fleetwide) -> Iterator[str]:
             yield f"{name.capitalize()}: not measured{against}."
     if "request_goodput" in summary:
         good, rate = (amount(summary[f"request_{key}"]) for key in ("goodput", "throughput"))
-        tokens = f", at {amount(throughput(summary))} tokens/s" * service.is_server
+        tokens = f", at {amount(throughput(summary))} tokens/s" if service.is_server else ""
         yield f"Goodput: {good} of {rate} requests/s meet the limits{tokens}."
     if (joules := service.joules_per_token) is not None:
         yield f"Energy: {amount(joules)} J a token, of the cards alone."
@@ -118,11 +119,11 @@ def describe_load(summary: Mapping[str, Any], requests: int) -> str:
         return f"{counted(requests, 'request')}."
     asked = f"from {prompts['file']}" if prompts else f"of {load['input_tokens']:,} tokens in"
     if load["output_tokens"]:
-        asked += f" and {'up to ' * bool(prompts)}{load['output_tokens']:,} out"
+        asked += f" and {'up to ' if prompts else ''}{load['output_tokens']:,} out"
     rate, width = summary.get("request_rate"), summary.get("max_concurrency", load["concurrency"])
     pace = f"arriving at {amount(rate)} a second" if rate else f"{width:,} at a time"
     replicas = summary.get("replicas", 1)
-    each = f" on each of a host's {replicas} replicas" * (replicas > 1)
+    each = f" on each of a host's {replicas} replicas" if replicas > 1 else ""
     return f"{counted(requests, 'request')} {asked}, {pace}{each}."
 
 
@@ -158,7 +159,7 @@ def _warnings(one: Measured) -> Iterator[str]:
     summary = one.summary
     warnings = summary.get("warnings", [])
     yield from warnings
-    if summary.get("other_traffic") and not any("other traffic" in text for text in warnings):
+    if summary.get("other_traffic") and UNDER_OTHER_TRAFFIC not in warnings:
         yield "it was measured under other traffic"
     if summary.get("warm_up", {}).get("settled") is False and one.has_figures:
         yield UNSETTLED

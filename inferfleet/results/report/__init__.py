@@ -76,9 +76,8 @@ def _view(service: Fleetwide) -> dict[str, Any]:
 
 def _trials(tuning: Mapping[str, Any]) -> Section:
     names = ("settings", "host", "gain", "notes")
-    return Section(
-        "Trials", rows=[Row(dict(zip(names, row, strict=True))) for row in tuning["table"]]
-    )
+    rows = [Row(dict(zip(names, row, strict=True))) for row in tuning["table"]]
+    return Section("Trials", rows=rows)
 
 
 def _csv(services: list[Fleetwide]) -> str:

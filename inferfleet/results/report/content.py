@@ -82,7 +82,8 @@ def _lines(service: Fleetwide, points_of: Callable[[Measured], Sequence[Point]])
         colour = f"host-{number}"
         if len(service.everyone) > MAX_COLOURS:
             colour = "straggler" if one.host in service.stragglers else "peer"
-        lines += [Line(one.host, points, colour)] if (points := points_of(one)) else []
+        if points := points_of(one):
+            lines.append(Line(one.host, points, colour))
     return sorted(lines, key=lambda line: line.colour == "straggler")
 
 
@@ -90,7 +91,7 @@ def _steps(service: Fleetwide, summary: Summary) -> list[Summary]:
     """The loads that a host was given, from the lightest up."""
     if service.is_server and summary.get("search"):
         return sorted(summary["search"], key=lambda entry: entry["request_rate"])
-    return list(summary.get("sweep") or [summary] * ("completed" in summary))
+    return list(summary.get("sweep") or ([summary] if "completed" in summary else []))
 
 
 def _curve(service: Fleetwide) -> Section:
@@ -110,9 +111,8 @@ def _curve(service: Fleetwide) -> Section:
         lines = _lines(service, points)
         if len(lines) == 1 and not by_rate:
             (one,) = (one for one in service.everyone if one.host == lines[0].name)
-            labels = [
-                str(s.get("max_concurrency", "")) for s in _steps(service, one.summary) if key in s
-            ]
+            steps = _steps(service, one.summary)
+            labels = [str(s.get("max_concurrency", "")) for s in steps if key in s]
             lines = [Line(one.host, lines[0].points, lines[0].colour, labels)]
         limit = service.limits.get("tpot_ms" if name == "tpot" else "ttft_ms")
         title, levels = f"{_NAMES[name]}, {which} (ms)", {"limit": limit} if limit else {}
@@ -149,7 +149,7 @@ def _latency_cells(summary: Summary) -> dict[str, str]:
 
 def _distributions(service: Fleetwide) -> Section:
     section = Section("Distributions", "Of the successful requests, pooled over all hosts.")
-    for name, title in _NAMES.items() if service.tally else ():
+    for name, title in _NAMES.items():
         spread = service.tally and service.tally.spread(name)
         if not spread or f"median_{name}_ms" not in service.summary:
             continue
@@ -210,7 +210,7 @@ def _of(pool: Callable[[list[float]], float], rows: Iterable[Summary], key: str)
 
 
 def _hosts(service: Fleetwide) -> Section:
-    section = Section("Hosts", "The slowest first." * (len(service.hosts) > 1))
+    section = Section("Hosts", "The slowest first." if len(service.hosts) > 1 else "")
     best = max((merit(one.summary) for one in service.hosts), default=0)
     for one in sorted(service.everyone, key=lambda one: one.has_figures and merit(one.summary)):
         summary, loss = one.summary, service.stragglers.get(one.host)
@@ -218,8 +218,10 @@ def _hosts(service: Fleetwide) -> Section:
         noise = margin(list(map(throughput, one.repeats))) if one.has_figures else None
         state = summary.get("state") or one.service.get("state")
         notes = [f"straggler, {loss:.0%} slower"] if loss else []
-        notes += ["throttled"] * bool(telemetry.get("throttled_cards"))
-        notes += [str(state)] * (state not in (None, "serving", "done"))
+        if telemetry.get("throttled_cards"):
+            notes.append("throttled")
+        if state not in (None, "serving", "done"):
+            notes.append(str(state))
         cells = {
             "host": one.host,
             "requests/s held": amount(summary.get("sustained_rate")),

@@ -73,15 +73,15 @@ class Outputs:
     def write(self, run: str, figures: dict[str, Any]) -> Path:
         """A line for every prompt, so that line for line it matches the input."""
         path = RESULTS / run / f"{self.service}.outputs.jsonl"
-        draft = path.with_suffix(".part")
+        unfinished = path.with_suffix(".part")
         counts = {"prompts": len(self.prompts), "missing": self.missing_count}
         record = {"format": RESULTS_FORMAT, "input": self.input_id, "recipes": sorted(self.recipes)}
         with writing():
             write_json(path.with_name(f"{self.service}.batch.json"), record | counts | figures)
-            with draft.open("w", encoding="utf-8", errors="backslashreplace") as file:
+            with unfinished.open("w", encoding="utf-8", errors="backslashreplace") as file:
                 for row in self._rows():
                     file.write(escaped(json.dumps(row, ensure_ascii=False)) + "\n")
-            draft.rename(path)
+            unfinished.rename(path)
             self._spool(run).unlink(missing_ok=True)
         return path
 

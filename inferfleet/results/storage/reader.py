@@ -105,9 +105,8 @@ def read_run(path: Path) -> RunResults:
             if "completed" not in summary:
                 raise Failure(f"{path}: this is no summary of a benchmark. Name a run's folder.")
             measured = Measured(str(summary.get("host", path.stem)), summary)
-            return RunResults(
-                path, {"run": path.name}, {summary.get("service", "load"): [measured]}
-            )
+            services = {summary.get("service", "load"): [measured]}
+            return RunResults(path, {"run": path.name}, services)
         record = _read_json(path / "run.json")
         results = RunResults(path, record, {})
         for host, machine in record["hosts"].items():

@@ -31,7 +31,7 @@ class Receiver:
         self.notes: list[str] = []
 
     def __enter__(self) -> Self:
-        """Begins afresh, as a link that was lost is asked again from the start."""
+        """Begins afresh, as after a lost connection the host sends everything again."""
         # Bytes that travelled, and bytes of the files.
         self.sent = self.held = 0
         self.is_same = self.earlier is not None
@@ -50,15 +50,17 @@ class Receiver:
 
     @cached_property
     def known(self) -> dict[str, tuple[int, str]]:
+        if not self.earlier:
+            return {}
         known = {}
-        for path in self.earlier.rglob("*") if self.earlier else ():
+        for path in self.earlier.rglob("*"):
             with suppress(OSError), path.open("rb") as file:
                 digest = hashlib.file_digest(file, "sha256").hexdigest()
-                known[path.relative_to(self.earlier or "").as_posix()] = (file.tell(), digest)
+                known[path.relative_to(self.earlier).as_posix()] = (file.tell(), digest)
         return known
 
     def take(self, piece: Any) -> None:
-        """A fault is raised at the end, since the link must be read up to there."""
+        """A fault is raised at the end, since the connection must be read up to there."""
         try:
             with writing():
                 if self._fault:
@@ -81,9 +83,8 @@ class Receiver:
     def _begin(self, name: str, keeps: int) -> None:
         self._close()
         if not _NAME.fullmatch(name) or len(name.encode()) > 1000:
-            self.notes += [f"{name[:80]!a} is no name for a result, and is left out."] * (
-                len(self.notes) < 5
-            )
+            if len(self.notes) < 5:
+                self.notes.append(f"{name[:80]!a} is no name for a result, and is left out.")
             return
         if keeps and keeps != self.known.get(name, (0, ""))[0]:
             raise ValueError(keeps)

@@ -34,7 +34,11 @@ def curl_line(result: ServiceResult, service: Service, ssh: Ssh, address: str) -
     target = address if remote and listening.is_unspecified else own_address(bind)
     # A replica's certificate is not for the address by which it is asked here.
     options = "-sSk" if is_secure and not gateway else "-sS"
-    words = ["curl", options, f"http{'s' * is_secure}://{authority(target, port)}{route}"]
+    words = [
+        "curl",
+        options,
+        f"{'https' if is_secure else 'http'}://{authority(target, port)}{route}",
+    ]
     data = escaped(json.dumps(body, ensure_ascii=False))
     words += ["-H", "Content-Type: application/json", "-d", data]
     line = shlex.join([*words, "-H", "@-"] if service.api_key else words)

@@ -68,11 +68,11 @@ class Status:
     def faults(self) -> dict[str, str]:
         """What is not serving, by host."""
         texts: dict[str, dict[str, None]] = {}
-        for row in (row for row in self.rows if row.is_wanted):
-            fault = f"belongs to {describe(row.other_fleet)}" if row.other_fleet else None
-            if fault or row.state != "serving":
-                text = f"{_subject(row)} {fault or f'is {row.state}'}"
-                texts.setdefault(row.host, {})[text] = None
+        for row in self.rows:
+            if row.is_wanted and (row.other_fleet or row.state != "serving"):
+                owner = row.other_fleet
+                fault = f"belongs to {describe(owner)}" if owner else f"is {row.state}"
+                texts.setdefault(row.host, {})[f"{_described(row)} {fault}"] = None
         return {host: ", ".join(some) + "." for host, some in texts.items()}
 
     @property
@@ -117,7 +117,7 @@ def _name(row: ReplicaStatus | GatewayStatus) -> str:
     return plain(marked(row.service, row.other_fleet))
 
 
-def _subject(row: ReplicaStatus | GatewayStatus) -> str:
+def _described(row: ReplicaStatus | GatewayStatus) -> str:
     return row.service if isinstance(row, ReplicaStatus) else f"the gateway of {row.service}"
 
 
@@ -125,11 +125,12 @@ def _remarks(status: Status) -> Iterator[str]:
     """Each once, with the hosts that share it."""
     hosts: dict[str, dict[str, str]] = {}
     for row in status.rows:
-        who = _subject(row)
+        who = _described(row)
         texts = [f"drift in {who}: {drift.text}" for drift in row.drift]
-        if isinstance(row, ReplicaStatus):
-            texts += [f"{who}, replica {row.replica}: {row.error}"] * bool(row.error)
-            texts += [f"{row.deploying} is deploying now"] * bool(row.deploying)
+        if isinstance(row, ReplicaStatus) and row.error:
+            texts.append(f"{who}, replica {row.replica}: {row.error}")
+        if isinstance(row, ReplicaStatus) and row.deploying:
+            texts.append(f"{row.deploying} is deploying now")
         for text in texts:
             hosts.setdefault(text, {})[row.host] = text
     for sharing in hosts.values():

@@ -86,7 +86,7 @@ def _table(groups: Sequence[Sequence[ServiceResult]]) -> Table:
             Text(result.release or "-"),
             state_cell(result.state),
             spread(list(map(tokens_per_second, shown)), "{:,.1f}".format),
-            spread(waits, "{:,.0f}".format) + " ms" * bool(waits),
+            spread(waits, "{:,.0f}".format) + " ms" if waits else "-",
             Text(str(result.results or "-")),
         )
     return table
@@ -100,7 +100,7 @@ def tokens_per_second(figures: Mapping[str, Any]) -> float:
 def proof_lines(result: ServiceResult, run: str) -> Iterator[str]:
     """What the model said, and how it was measured."""
     proof = result.proof
-    when = "" if proof["run"] == run else f", as proved in run {proof['run']}"
+    when = "" if proof["run"] == run else f", as verified in run {proof['run']}"
     yield f"{result.service} on {result.host}{when}:"
     for asked in proof.get("answers", []):
         yield f"  asked     {one_line(asked['prompt'])}"

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pyinfra
 from pyinfra.api import State
-from pyinfra_cli import cli, log, main
+from pyinfra_cli import cli, log, main  # type: ignore[import-untyped]
 
 # isort: split
 # Only now, as pyinfra_cli patches the standard library for gevent.
@@ -24,9 +24,9 @@ def _is_shown(record: logging.LogRecord) -> bool:
     return record.levelno > logging.INFO or not is_pyinfras
 
 
-class _Unindented(log.LogFormatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return str(self.level_to_format.get(record.levelno, str)(record.getMessage()))
+def _unindented(formatter: log.LogFormatter, record: logging.LogRecord) -> str:
+    """With no headings, there is nothing to indent a line under."""
+    return str(formatter.level_to_format.get(record.levelno, str)(record.getMessage()))
 
 
 def _name_due_steps(state: State) -> None:
@@ -48,7 +48,7 @@ def _confirm(_: str) -> bool:
 
 if __name__ == "__main__":
     pyinfra.logger.addFilter(_is_shown)
-    vars(log).update(LogFormatter=_Unindented)
+    log.LogFormatter.format = _unindented
     # The note under pyinfra's table of changes is echoed, not logged.
     no_echo = SimpleNamespace(**vars(click) | {"echo": lambda *_, **__: None})
     vars(cli).update(click=no_echo, print_meta=_name_due_steps, _do_confirm=_confirm)

@@ -33,7 +33,8 @@ def record_run(run: Run, failed: bool) -> None:
             host: _host_record(run, host) for host in dict.fromkeys([*run.hosts, *run.failures])
         },
     }
-    record |= {"tuning": [tuning.as_json() for tuning in run.tunings]} if run.tunings else {}
+    if run.tunings:
+        record["tuning"] = [tuning.as_json() for tuning in run.tunings]
     write_run(RESULTS / run.id, record)
     try:
         write_reports(results := read_run(RESULTS / run.id), run.templates)

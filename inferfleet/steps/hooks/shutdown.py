@@ -124,7 +124,7 @@ def _conclude(run: Run, log: Log, ending: BaseException | None) -> int:
 def _verdict(run: Run, cause: object, executed: bool) -> tuple[str | None, bool]:
     """What to say last, and whether pyinfra should go on to report `cause` in its own way."""
     if run.interrupted_by:
-        undo = ", or rollback to undo it" * run.serves
+        undo = ", or rollback to undo it" if run.serves else ""
         advice = _AFTER_INTERRUPTION.get(run.goal, f"Run it again to finish what was begun{undo}.")
         return f"Interrupted. {advice if executed else UNCHANGED}", False
     if isinstance(cause, PreflightError | Failure) and not executed:
@@ -132,25 +132,23 @@ def _verdict(run: Run, cause: object, executed: bool) -> tuple[str | None, bool]
     if type(cause) is PyinfraError and state.initialised and state.failed_hosts:
         # "No hosts remaining!", which adds nothing to the failures themselves.
         return None if executed else UNCHANGED, False
-    exited_well = isinstance(cause, SystemExit) and cause.code in (0, None)
+    # pyinfra exits with 1 if a host has failed.
+    expected_statuses = (None, 0, 1) if run.failures else (None, 0)
+    exited = isinstance(cause, SystemExit) and cause.code in expected_statuses
     at_prompt = run.will_prompt and state.current_stage == StateStage.Prepare
-    if at_prompt and (isinstance(cause, EOFError) or exited_well or _exited_for_hosts(run, cause)):
+    if at_prompt and (exited or isinstance(cause, EOFError)):
         return f"Not confirmed: only Enter goes ahead. {UNCHANGED}", False
-    return None, not (cause is None or exited_well or _exited_for_hosts(run, cause))
-
-
-def _exited_for_hosts(run: Run, cause: object) -> bool:
-    return isinstance(cause, SystemExit) and cause.code == 1 and bool(run.failures)
+    return None, not (cause is None or exited)
 
 
 def _note_other_failures(run: Run, log: Log) -> None:
     """Hosts that pyinfra failed by itself: at connection, or in one of its own operations."""
-    for host in state.failed_hosts if state.initialised else ():
+    if not state.initialised:
+        return
+    for host in state.failed_hosts:
+        prefix = f"[{host.name}]"
+        said = (line.removeprefix(prefix).strip() for line in log.errors if line.startswith(prefix))
         if host in state.activated_hosts:
             run.failures.setdefault(host.name, "an operation failed; its output is above.")
         else:
-            prefix = f"[{host.name}]"
-            said = [line[len(prefix) :].strip() for line in log.errors if line.startswith(prefix)]
-            run.failures.setdefault(
-                host.name, f"cannot connect: {said[0] if said else 'no reason'}"
-            )
+            run.failures.setdefault(host.name, f"cannot connect: {next(said, 'no reason')}")

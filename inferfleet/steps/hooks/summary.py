@@ -81,7 +81,7 @@ def show_status(run: Run) -> int:
 
 
 def _write_targets(run: Run, path: Path) -> str | None:
-    """Returns what has kept it from that."""
+    """Returns the error, if the file cannot be written."""
     # Imported here so that other runs do not pay for it.
     from inferfleet.plan.release.prometheus import scrape_targets
 
@@ -133,10 +133,6 @@ def _other_fleet(run: Run, row: ServiceResult) -> str | None:
     return plan.owned.other_owner(row.service) if plan else None
 
 
-def _marked(run: Run, row: ServiceResult) -> str:
-    return plain(marked(row.service, _other_fleet(run, row)))
-
-
 def show_results(run: Run) -> None:
     service_results, out = _in_order(run), _output(run)
     if run.goal == "install drivers":
@@ -144,27 +140,27 @@ def show_results(run: Run) -> None:
             out.print(plain(f"{name_hosts(hosts)}: driver {run.drivers.get(hosts[0]) or 'none'}"))
     elif service_results and run.goal != "tune":
         out.print()
-        rows = [replace(row, service=_marked(run, row)) for row in service_results]
+        rows = [
+            replace(row, service=plain(marked(row.service, _other_fleet(run, row))))
+            for row in service_results
+        ]
         print_results(out, rows, run.is_crowded)
     if run.goal in ("tune", "benchmark"):
-        _show_measurements(run, out)
+        # Imported here so that other runs do not pay for them.
+        from inferfleet.results.analysis.tuning import print_tuning
+        from inferfleet.results.analysis.verdicts import print_verdicts
+
+        for tuning in run.tunings:
+            print_tuning(out, tuning)
+        if run.goal == "benchmark" and run.results:
+            print_verdicts(out, run.results)
     if run.results:
         out.print(f"Report: {run.results.folder / REPORT}", soft_wrap=True)
     if run.verdicts:
         return
-    for line in _advice(run, service_results) if run.serves else run.notes:
+    lines = _advice(run, service_results) if run.serves else run.notes
+    for line in lines:
         out.print(printable(line), soft_wrap=True)
-
-
-def _show_measurements(run: Run, out: Console) -> None:
-    # Imported here so that other runs do not pay for them.
-    from inferfleet.results.analysis.tuning import print_tuning
-    from inferfleet.results.analysis.verdicts import print_verdicts
-
-    for tuning in run.tunings:
-        print_tuning(out, tuning)
-    if run.goal == "benchmark" and run.results:
-        print_verdicts(out, run.results)
 
 
 def _advice(run: Run, service_results: list[ServiceResult]) -> Iterator[str]:
@@ -172,18 +168,15 @@ def _advice(run: Run, service_results: list[ServiceResult]) -> Iterator[str]:
     serving = [
         row for row in service_results if row.state == "serving" and row.host not in run.failures
     ]
-    examples = [
-        (service, example)
-        for name, service in fleet.services.items()
-        if (example := next((row for row in serving if row.service == name), None))
-    ]
-    for service, example in examples:
+    for name, service in fleet.services.items():
+        if not (example := next((row for row in serving if row.service == name), None)):
+            continue
         ssh = fleet.groups[service.group].ssh
         yield ""
         yield from proof_lines(example, run.id)
         address = address_of(service.gateway.host if service.gateway else example.host)
         yield f"\nTry it:\n  {curl_line(example, service, ssh, address)}"
-    if examples:
+    if any(row.service in fleet.services for row in serving):
         limits = [f"--{key}={value}" for key in ("limit", "exclude") for value in run.options[key]]
         yield f"\nStop it:\n  {shlex.join([_our_command(), 'stop', str(run.file.path), *limits])}"
 
@@ -203,6 +196,7 @@ def show_problems(run: Run, verdict: str | None) -> None:
     left_with = {host: " ".join(run.outcomes.get(host, [])) for host in run.hosts}
     outcomes = failure_lines({host: text for host, text in left_with.items() if text})
     lines = [*failure_lines(in_order), *filter(None, [verdict])]
-    lines += ["", *run.verdicts, *outcomes] if run.verdicts or run.outcomes else []
+    if run.verdicts or run.outcomes:
+        lines += ["", *run.verdicts, *outcomes]
     if lines:
         console.print(printable("\n" + "\n".join(lines)), style="red", soft_wrap=True)
