@@ -9,10 +9,11 @@ import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.masking import parse_exports
+from inferfleet.probe.records import Manifest, Proof
 
 ACCOUNT = "inferfleet"
 SYSTEM_ROOT = Path("/opt/inferfleet")
@@ -210,16 +211,18 @@ class ServiceFolder:
     def supervisord(self, replica: int) -> Path:
         return self.path / "supervisord" / str(replica)
 
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> Manifest:
         """The current release's description of itself, or else the state's copy of that."""
-        return read_json(self.current / "release.json") or dict(self.state().get("manifest", {}))
+        return read_manifest(self.current) or self.state().get("manifest", {})
 
     def state(self) -> dict[str, Any]:
         return read_json(self.state_file)
 
-    def current_proof(self) -> dict[str, Any]:
-        key = self.state().get("proof")
-        return read_json(self.proof(key) / "proof.json") if key else {}
+    def current_proof(self) -> Proof:
+        return self.read_proof(self.state().get("proof"))
+
+    def read_proof(self, key: str | None) -> Proof:
+        return cast(Proof, read_json(self.proof(key) / "proof.json") if key else {})
 
     def replicas(self) -> range:
         """From the first of three records that is whole, so that no damage hides an engine."""
@@ -254,12 +257,12 @@ def image_tag(item: str) -> str:
     return f"{IMAGE_NAME}:{item}"
 
 
-def listens(manifest: Mapping[str, Any]) -> bool:
+def listens(manifest: Manifest) -> bool:
     """A batch has no API. A trial of `tune` is run like one, but has."""
     return bool(manifest.get("trial") or not manifest.get("batch"))
 
 
-def items_of(manifest: Mapping[str, Any]) -> list[tuple[str, str]]:
+def items_of(manifest: Manifest) -> list[tuple[str, str]]:
     """What a release needs from the stores, and from the container engine's store of "images"."""
     runtime, model = manifest.get("runtime", {}), manifest.get("model", {})
     items = [
@@ -285,6 +288,10 @@ def read_text(path: Path) -> str:
         return path.read_bytes().decode(errors="replace")
     except (*NO_SUCH_FILE, ProcessLookupError):
         return ""
+
+
+def read_manifest(release: Path) -> Manifest:
+    return cast(Manifest, read_json(release / "release.json"))
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any, TypedDict
 
 
@@ -19,3 +20,53 @@ class Job(TypedDict):
     timeout: float
     # Patterns in the engine's log, each with what it means.
     failures: dict[str, str]
+
+
+class Manifest(TypedDict, total=False):
+    """release.json: a release's description of itself. A key that says nothing is left out."""
+
+    format: int
+    service: str
+    engine: str
+    runtime: dict[str, Any]
+    model: dict[str, Any]
+    companions: dict[str, dict[str, Any]]
+    bind: str
+    ports: list[int]
+    internal_ports: list[int]
+    closed_ports: str | None
+    health_route: str
+    base_path: str | None
+    tls: bool
+    key_variable: str
+    gateway: bool
+    cards: list[list[int]]
+    cache: str | None
+    log_folder: str | None
+    logs: list[str]
+    copies_files: bool
+    batch: bool
+    trial: bool
+
+
+class Proof(TypedDict, total=False):
+    """proof.json: the record that a release has passed its gates, and what each gate found."""
+
+    format: int
+    key: str
+    release: str
+    driver: str | None
+    run: str
+    began: str
+    steps: list[str]
+    workload: dict[str, int]
+    caveats: Sequence[str]
+    ready_timeout: float
+    dialect: dict[str, Any]
+    answers: list[dict[str, Any]]
+    samples: list[str]
+    routes: list[str]
+    under_load: dict[str, Any]
+    warm_up: dict[str, Any]
+    benchmark: dict[str, Any]
+    baseline: dict[str, Any] | None

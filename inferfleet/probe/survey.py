@@ -240,7 +240,7 @@ def _service(service: ServiceFolder, supervised_replicas: int) -> dict[str, Any]
         "ended": read_json(service.checkpoint(ENDED)).get("ended"),
         "before": show_checkpoint(service, OPEN),
         "last": show_checkpoint(service, LAST),
-        "passed": (passed and read_json(service.proof(passed) / "proof.json")) or None,
+        "passed": service.read_proof(passed) or None,
         "replicas": replicas,
         "proof": service.current_proof() or None,
         "pin": state.get("pin"),

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from inferfleet.probe.records import Manifest, Proof
+
 # A benchmark keeps this among its warnings, and a verdict does not say it twice.
 UNDER_OTHER_TRAFFIC = "it was measured under other traffic, so its figures are no baseline."
 
@@ -19,10 +21,10 @@ class ServiceResult:
     tried: str | None = None
     gate: str | None = None
     # The release's description of itself: engine, runtime, model and ports.
-    manifest: dict[str, Any] = field(default_factory=dict)
+    manifest: Manifest = field(default_factory=Manifest)
     packages: list[str] = field(default_factory=list)
     # What the gates found, in this run or in the one that verified the release.
-    proof: dict[str, Any] = field(default_factory=dict)
+    proof: Proof = field(default_factory=Proof)
     # The run's folder that holds this service's results.
     results: Path | None = None
     # Seconds for which this run kept it from requests: "until_ready" and "until_proved".

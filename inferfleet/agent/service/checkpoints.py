@@ -23,9 +23,10 @@ from inferfleet.probe.layout import (
     exports,
     items_of,
     link_name,
-    read_json,
+    read_manifest,
     read_text,
 )
+from inferfleet.probe.records import Manifest
 from inferfleet.probe.service.checkpoints import (
     CHECKPOINT_FORMAT,
     RECORD,
@@ -97,7 +98,7 @@ def check_return(layout: Layout, name: str, which: str) -> None:
     """Fail unless `go_back` has all that it needs."""
     service = layout.service(name)
     release, folder = read_checkpoint(service, which)["release"], release_folder(service, which)
-    manifest = read_json(folder / "release.json")
+    manifest = read_manifest(folder)
     missing = [] if manifest else [f"releases/{release}"]
     missing += lifecycle.lacking(layout, _needs(manifest))
     paths = (manifest.get("model", {}).get("folder"), manifest.get("runtime", {}).get("path"))
@@ -143,13 +144,13 @@ def go_back(layout: Layout, name: str, which: str, old_secrets: bool) -> bool:
         hide_from_others(layout, draft_of(staged) / "files")
     commit(draft_of(staged), staged)
     origin = {key: record["state"].get(key) for key in _ORIGIN} | {secret_names.NAMES: names}
-    needs = _needs(read_json(folder / "release.json"))
+    needs = _needs(read_manifest(folder))
     release = record["release"]
     lifecycle.install(layout, name, release, exports(secrets), needs, origin, is_staged=True)
     return drops_key
 
 
-def _needs(manifest: dict[str, Any]) -> list[str]:
+def _needs(manifest: Manifest) -> list[str]:
     return [f"{store}/{item}" for store, item in items_of(manifest)]
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ipaddress
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypedDict
@@ -43,9 +42,10 @@ from inferfleet.probe.layout import (
     exports,
     link_name,
     listens,
-    read_json,
+    read_manifest,
 )
 from inferfleet.probe.masking import parse_exports
+from inferfleet.probe.records import Manifest, Proof
 from inferfleet.probe.service.checkpoints import describe, read_checkpoint
 from inferfleet.probe.service.endpoint import port_problem
 
@@ -94,7 +94,7 @@ def install(
     """
     service = layout.service(name)
     folder = require_staged(layout, name, release, needs, is_staged)
-    manifest = read_json(Path(folder, "release.json"))
+    manifest = read_manifest(Path(folder))
     halt(layout, name)
     # Otherwise another program could answer in the engine's place, and pass for it.
     if problem := await_ports(layout, manifest, 0):
@@ -131,7 +131,7 @@ def require_staged(
     service = layout.service(name)
     has_copy = is_staged and service.staged(release).exists()
     folder = service.staged(release) if has_copy else service.release(release)
-    if not read_json(folder / "release.json") or lacking(layout, needs):
+    if not read_manifest(folder) or lacking(layout, needs):
         raise Failure(
             f"release {release}, its runtime or its model is not on the host, so nothing was "
             "stopped. Run stage, or install_runtimes, fetch_models and write_releases, before "
@@ -151,7 +151,7 @@ def halt(layout: Layout, name: str) -> None:
     supervisor(layout).stop(layout.service(name))
 
 
-def await_ports(layout: Layout, manifest: Mapping[str, Any], seconds: float) -> str | None:
+def await_ports(layout: Layout, manifest: Manifest, seconds: float) -> str | None:
     """What still keeps a release from one of its ports after `seconds`, if anything does."""
     ports = [(manifest["bind"], port) for port in manifest.get("ports", []) if listens(manifest)]
     ports += [("0.0.0.0", port) for port in manifest.get("internal_ports", [])]
@@ -196,7 +196,7 @@ def _remember_previous(service: ServiceFolder, release: str) -> Any:
     return before["state"].get("pin" if has_retired else "previous_pin")
 
 
-def set_proof(layout: Layout, name: str, release: str | None, proof: dict[str, Any] | None) -> None:
+def set_proof(layout: Layout, name: str, release: str | None, proof: Proof | None) -> None:
     """Record that the running release has passed, or, with None, that it has yet to."""
     service = layout.service(name)
     if link_name(service.current) != release:
@@ -206,7 +206,7 @@ def set_proof(layout: Layout, name: str, release: str | None, proof: dict[str, A
     write_json(service.state_file, {**service.state(), "proof": proof and proof["key"]})
 
 
-def store_proof(layout: Layout, name: str, proof: dict[str, Any]) -> None:
+def store_proof(layout: Layout, name: str, proof: Proof) -> None:
     folder = layout.service(name).proof(proof["key"])
     make_folder(folder)
     # The probe has left its records there, and a proof must not outlast them.

@@ -8,7 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.layout import Layout, ServiceFolder, read_exports, read_json, read_text
+from inferfleet.probe.layout import (
+    Layout,
+    ServiceFolder,
+    read_exports,
+    read_manifest,
+    read_text,
+)
 from inferfleet.probe.service.checkpoints import read_checkpoint, release_folder
 
 # In a service's state, and so in its checkpoints: the secrets that the release was deployed with.
@@ -70,7 +76,7 @@ def drops_key(service: ServiceFolder, release: Path, names: list[str] | None) ->
 
 
 def _key_variable(release: Path) -> str:
-    return str(read_json(release / "release.json").get("key_variable", ""))
+    return read_manifest(release).get("key_variable", "")
 
 
 def _recorded(release: Path, state: Mapping[str, Any], secrets: Iterable[str]) -> list[str] | None:

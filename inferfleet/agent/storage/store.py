@@ -26,6 +26,7 @@ from inferfleet.probe.layout import (
     draft_of,
     items_of,
     read_json,
+    read_manifest,
 )
 from inferfleet.probe.service.damage import checked_entries, file_digest, item_damage
 
@@ -194,8 +195,8 @@ def _files_below(folder: Path) -> Iterator[Path]:
 def mark_as_ours(service: ServiceFolder) -> None:
     """Give its items back the markers that they have lost, or `empty` would leave them."""
     items = [("tools", service.state().get("supervisord"))]
-    for path in service.path.glob("releases/*/release.json"):
-        items += items_of(read_json(path))
+    for release in service.path.glob("releases/*"):
+        items += items_of(read_manifest(release))
     for folder in (service.layout.stored(store, item) for store, item in items if item):
         if folder.is_dir() and not (folder / MARKER).exists():
             write_json(folder / MARKER, {"service": service.name})

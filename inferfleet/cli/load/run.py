@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass, replace
 from datetime import UTC, datetime
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from inferfleet.cli.load.interruption import Interruption
 from inferfleet.cli.load.target import (
@@ -32,6 +32,7 @@ from inferfleet.probe.loadgen.scenarios import Benchmark
 from inferfleet.probe.loadgen.warmup import warm_up
 from inferfleet.probe.masking import mask
 from inferfleet.probe.monitor.sampler import Watcher
+from inferfleet.probe.records import Proof
 from inferfleet.probe.service.endpoint import TASK_APIS, USUAL_BASE, Endpoint, field_problem
 from inferfleet.probe.stats.summary import USUAL_LIMITS
 from inferfleet.probe.stats.tally import Tally
@@ -111,7 +112,7 @@ def run(options: Options) -> int:
     record: dict[str, Any] = {"run": run_id}
     samples = _read_prompts(options)
     endpoint, implied = find_server(options.url, options.key_env)
-    result = ServiceResult(endpoint.name or "", SERVICE, "serving", proof=record)
+    result = ServiceResult(endpoint.name or "", SERVICE, "serving", proof=cast(Proof, record))
     place = folder / result.host / SERVICE
     allow_many_streams()
     interruption = Interruption()

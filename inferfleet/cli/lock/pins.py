@@ -1,7 +1,6 @@
 """Writes a lock file. What is pinned stays so, and what hosts run is taken before what is newer."""
 
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Collection, Sequence
 
 import click
 
@@ -28,6 +27,7 @@ from inferfleet.plan.software.companions import delivered
 from inferfleet.plan.software.locks import model_request, requests_of, runtime_request, target_of
 from inferfleet.plan.software.models import served_model
 from inferfleet.plan.validate.checks import check_fleet
+from inferfleet.probe.records import Manifest
 from inferfleet.results.terminal.grouping import name_hosts
 from inferfleet.steps.resolve.pins import check_local_conversion, pin_model, pin_runtime, with_shape
 
@@ -136,7 +136,7 @@ def _pin_service(
 def _pin_model(
     service: Service,
     had: ModelPin | None,
-    manifests: Sequence[Mapping[str, Any]],
+    manifests: Sequence[Manifest],
     companion: str | None = None,
 ) -> ModelPin | None:
     asked = model_request(service)

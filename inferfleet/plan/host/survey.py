@@ -3,7 +3,13 @@
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ValidationError, ValidatorFunctionWrapHandler, WrapValidator
+from pydantic import (
+    BaseModel,
+    GetPydanticSchema,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
 from inferfleet.accelerators.system import System
 from inferfleet.engines.base import Toolchain
@@ -12,6 +18,7 @@ from inferfleet.fleet.versions import agree
 from inferfleet.plan.gateway.routing import Routing
 from inferfleet.plan.software.model_files import ModelFolder
 from inferfleet.probe.layout import SUPERVISOR_PREFIX, Layout, items_of
+from inferfleet.probe.records import Manifest, Proof
 
 
 def _unless_damaged(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
@@ -23,6 +30,8 @@ def _unless_damaged(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 
 # For a record that `serve` can do without, and writes again.
 _OR_NONE = WrapValidator(_unless_damaged)
+# Any mapping, so that no key of another version's record is lost.
+_AS_IT_IS = GetPydanticSchema(lambda _, schema_of: schema_of(dict[str, Any]))
 
 
 class ObservedFolder(BaseModel, defer_build=True):
@@ -52,8 +61,8 @@ class Checkpoint(BaseModel, defer_build=True):
     # What was current, and what to return to: the same, unless only `previous` had ever passed.
     current: str | None
     release: str | None
-    manifest: dict[str, Any]
-    proof: dict[str, Any] | None
+    manifest: Annotated[Manifest, _AS_IT_IS]
+    proof: Annotated[Proof, _AS_IT_IS] | None
     state: dict[str, Any]
     driver: str | None = None
     running: bool = True
@@ -62,7 +71,7 @@ class Checkpoint(BaseModel, defer_build=True):
     replaced_in: str | None = None
     replaced_ports: list[int] = []
 
-    def has_changed(self, release: str | None, proof: dict[str, Any] | None) -> bool:
+    def has_changed(self, release: str | None, proof: Proof | None) -> bool:
         """Whether a service with this release and proof has been installed or changed since."""
         driver = (proof or {}).get("driver")
         has_new_driver = self.driver and driver and not agree(self.driver, driver)
@@ -88,13 +97,13 @@ class ObservedService(BaseModel, defer_build=True):
     fleet: str | None = None
     current: str | None = None
     previous: str | None = None
-    manifest: dict[str, Any] = {}
+    manifest: Annotated[Manifest, _AS_IT_IS] = {}
     digests: dict[str, str | None] = {}
     unit_digest: str | None = None
     secrets_digest: str | None = None
     stale: bool = False  # Unused, and kept for compatibility.
     replicas: list[ObservedReplica] = []
-    proof: dict[str, Any] | None = None
+    proof: Annotated[Proof, _AS_IT_IS] | None = None
     # Its internal ports must be closed, and the rules that close them are gone.
     exposed: bool = False
     # The batch that has stopped it, and will start it again.
@@ -116,7 +125,7 @@ class ObservedService(BaseModel, defer_build=True):
     # The kind and id of the last rollout that it has seen succeed.
     ended: tuple[str, str] | None = None
     # The release's latest verification record, which may be from an earlier start.
-    passed: dict[str, Any] | None = None
+    passed: Annotated[Proof, _AS_IT_IS] | None = None
     # As probe/service/damage.py words them: faults beside its release, in it, and in proof.json.
     damage: list[str] = []
     release_damage: list[str] = []

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import cast
 
 from inferfleet.accelerators import ACCELERATORS, Cards, Hardware
 from inferfleet.engines import ENGINES, Engine, Launch, Placement
@@ -20,6 +20,7 @@ from inferfleet.plan.software.shapes import Shape
 from inferfleet.plan.software.wheels import read_name
 from inferfleet.plan.templates import OURS, Templates
 from inferfleet.probe.layout import ACCOUNT, CACHES, CONTAINER_SCRIPT, Layout, image_tag
+from inferfleet.probe.records import Manifest
 
 RELEASE_FORMAT = 1
 
@@ -230,11 +231,11 @@ class ReleaseSpec:
         names = [name for name, value in self.service.env.items() if isinstance(value, Secret)]
         return sorted([*names, self.engine.key_variable] if self.service.api_key else names)
 
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> Manifest:
         launches = self.usual_launches
         first, runtime = launches[0], self.environment.identity()
         # Keys that say nothing are left out, so that a new one changes no release's id.
-        optional = {
+        optional: Manifest = {
             "cards": [list(cards) for cards in self.cards],
             "internal_ports": [port for one in launches for port in one.internal_ports.values()],
             "closed_ports": self.closed_ports,
@@ -242,13 +243,15 @@ class ReleaseSpec:
             "companions": {text: one.recorded() for text, one in self._delivered.items()},
             "tls": first.tls,
             "base_path": first.base_path,
-            "cache": any(self.cache in value for value in first.env.values()) and self.cache,
+            "cache": self.cache
+            if any(self.cache in value for value in first.env.values())
+            else None,
             "log_folder": self.engine.log_folder,
             "logs": list(self.engine.logs),
             # The engine writes its scales beside the FP8 measurements.
             "copies_files": bool(first.needs and first.needs.quant_config),
         }
-        return {
+        required: Manifest = {
             "format": RELEASE_FORMAT,
             "service": self.name,
             "engine": self.service.engine,
@@ -258,8 +261,8 @@ class ReleaseSpec:
             "ports": list(self.service.ports),
             "health_route": first.health_route or self.engine.health_route,
             "key_variable": self.engine.key_variable,
-            **{key: value for key, value in optional.items() if value},
         }
+        return required | cast(Manifest, {key: value for key, value in optional.items() if value})
 
 
 def text_file(text: str, executable: bool = False) -> File:

@@ -14,6 +14,7 @@ from inferfleet.plan.ids import content_id
 from inferfleet.plan.software.model_files import check_format, wanted_files
 from inferfleet.plan.software.shapes import Shape
 from inferfleet.probe.layout import Layout
+from inferfleet.probe.records import Manifest
 
 CONVERTED_FILE = "model.gguf"
 CONVERSIONS = ("q8_0", "f16", "f32")
@@ -92,7 +93,7 @@ def hub_request(service: Service, engine: Engine) -> str:
 
 
 def served_model(
-    manifests: Iterable[Mapping[str, Any]], asked: str, companion: str | None = None
+    manifests: Iterable[Manifest], asked: str, companion: str | None = None
 ) -> Model | None:
     """The hub model, or the companion of that name, that one of these releases has for `asked`."""
     for manifest in manifests:

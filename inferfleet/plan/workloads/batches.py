@@ -4,7 +4,6 @@ import json
 import random
 from dataclasses import dataclass, fields, replace
 from itertools import combinations
-from typing import Any
 
 from inferfleet.accelerators import Cards
 from inferfleet.engines import Launch, Offline
@@ -18,6 +17,7 @@ from inferfleet.plan.ids import content_id
 from inferfleet.plan.release.spec import File, ReleaseSpec, text_file
 from inferfleet.probe.layout import BATCH_SUFFIX, Layout
 from inferfleet.probe.loadgen.prompts import TOKENS, synthetic_prompt
+from inferfleet.probe.records import Manifest
 from inferfleet.resources import PACKAGE
 
 # Moves a batch's internal ports away from those of its service, which may go on serving.
@@ -97,7 +97,7 @@ class BatchSpec(ReleaseSpec):
         program = (self.offline.python, str(script), "--model", self.model.location(layout))
         return [replace(one, argv=(*program, *_flags(one))) for one in super().launches(layout)]
 
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> Manifest:
         return super().manifest() | {"batch": True}
 
     def _files(self, layout: Layout) -> dict[str, File]:

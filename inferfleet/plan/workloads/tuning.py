@@ -16,6 +16,7 @@ from inferfleet.plan.release.spec import ReleaseSpec
 from inferfleet.plan.validate.checks import check_service, check_sharing
 from inferfleet.plan.workloads.batches import set_apart
 from inferfleet.probe.layout import TUNE_SUFFIX
+from inferfleet.probe.records import Manifest
 
 Settings = Mapping[tuple[str, ...], Any]
 
@@ -93,7 +94,7 @@ def _scalar(value: Any) -> str:
 class TrialSpec(ReleaseSpec):
     """Run like a batch: it starts neither at boot nor again after an exit."""
 
-    def manifest(self) -> dict[str, Any]:
+    def manifest(self) -> Manifest:
         return super().manifest() | {"batch": True, "trial": True}
 
 

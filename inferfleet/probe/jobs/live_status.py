@@ -11,6 +11,7 @@ from inferfleet.probe.commands import ask
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import Layout
 from inferfleet.probe.masking import mask
+from inferfleet.probe.records import Proof
 from inferfleet.probe.service.endpoint import endpoints
 from inferfleet.probe.service.supervisors import process_state
 
@@ -28,7 +29,7 @@ def list_cards(layout: Layout, query: Sequence[str]) -> dict[str, Any]:
     return ask(query)
 
 
-def real_answers(layout: Layout, name: str, proof: dict[str, Any]) -> list[dict[str, Any]]:
+def real_answers(layout: Layout, name: str, proof: Proof) -> list[dict[str, Any]]:
     """Each replica's answer to the first check that `proof` has passed, or to the samples."""
     # Imported here so that a survey does not pay for asyncio.
     import asyncio

@@ -24,7 +24,7 @@ from inferfleet.probe.quality.questions import (
     take_samples,
 )
 from inferfleet.probe.quality.routes import lets_anyone_in, route_errors
-from inferfleet.probe.records import Job
+from inferfleet.probe.records import Job, Proof
 from inferfleet.probe.service.endpoint import endpoints, replica_tls
 from inferfleet.probe.service.engine_logs import explain
 from inferfleet.probe.service.supervisors import is_alive, process_state
@@ -91,16 +91,16 @@ async def account_for(target: Target, replica: int, fault: str) -> str:
     return _explained(target, ReplicaFailure(fault, replica))
 
 
-async def verify(target: Target, proof: dict[str, Any]) -> dict[str, Any]:
+async def verify(target: Target, proof: Proof) -> dict[str, Any]:
     """Take a release that has started again through what its own proof asked, but for measuring."""
     quirks = dict(proof["dialect"])
     dialect = await ready(target, quirks.pop("fixed_length"), quirks.pop("extra"), quirks)
     summary = await warm_up(target, dialect, proof["workload"])
+    earlier: Any = proof.get("under_load", {})
     for replica, reading in enumerate(summary["by_replica"]):
         if reading["errors"]:
             raise ReplicaFailure(f"its warm-up failed: {next(iter(reading['errors']))}", replica)
-        is_comparable = proof.get("under_load", {}).get("workload") == proof["workload"]
-        if is_comparable and (fault := fault_in(reading, proof["under_load"])):
+        if earlier.get("workload") == proof["workload"] and (fault := fault_in(reading, earlier)):
             raise ReplicaFailure(fault, replica)
     # After the load, which may leave an engine broken for good.
     for check in proof.get("answers", []):

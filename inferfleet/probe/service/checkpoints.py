@@ -5,7 +5,15 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from inferfleet.probe.layout import LAST, OPEN, ServiceFolder, link_name, read_exports, read_json
+from inferfleet.probe.layout import (
+    LAST,
+    OPEN,
+    ServiceFolder,
+    link_name,
+    read_exports,
+    read_json,
+    read_manifest,
+)
 
 CHECKPOINT_FORMAT = 1
 RECORD = "checkpoint.json"
@@ -48,7 +56,7 @@ def show_checkpoint(service: ServiceFolder, which: str) -> dict[str, Any] | None
         return None
     key, release = record["proof"], record["release"]
     secrets = read_exports(service.checkpoint(which) / service.secrets_file.name)
-    manifest = read_json(release_folder(service, which) / "release.json") if release else {}
+    manifest = read_manifest(release_folder(service, which)) if release else {}
     if release and not manifest:
         manifest = record["state"].get("manifest", {})
     if which == OPEN and not manifest:
@@ -57,7 +65,7 @@ def show_checkpoint(service: ServiceFolder, which: str) -> dict[str, Any] | None
     return {
         **record,
         "has_same_secrets": secrets == service.secrets(),
-        "proof": (key and read_json(service.proof(key) / "proof.json")) or None,
+        "proof": service.read_proof(key) or None,
         "manifest": manifest,
     }
 

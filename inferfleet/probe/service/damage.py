@@ -22,6 +22,7 @@ from inferfleet.probe.layout import (
     finished_items,
     items_of,
     read_json,
+    read_manifest,
     read_text,
 )
 
@@ -119,7 +120,7 @@ def start_damage(service: ServiceFolder, release: Path) -> str | None:
         yield from release_damage(service, release)
         if _has_lost_secrets(service):
             yield _fault(service, service.secrets_file)
-        for store, item in items_of(read_json(release / "release.json")):
+        for store, item in items_of(read_manifest(release)):
             yield None if store == "images" else item_damage(service.layout.stored(store, item))
         if service.layout.supervisor == "supervisord" and not whole_supervisord(service):
             yield "tools/ has no whole copy of supervisord"

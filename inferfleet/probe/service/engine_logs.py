@@ -17,7 +17,7 @@ def own_logs(service: ServiceFolder, replica: int) -> dict[str, str]:
     """The end of each, by its name, with secrets masked."""
     manifest = service.manifest()
     work = Path(os.path.realpath(service.work(replica)))
-    folder = work / manifest.get("log_folder", "")
+    folder = work / (manifest.get("log_folder") or "")
     paths = [path for pattern in manifest.get("logs", []) for path in sorted(folder.glob(pattern))]
     # The engine makes these links, and we may be root.
     inside = [p for p in paths if p.is_file() and work in Path(os.path.realpath(p)).parents]

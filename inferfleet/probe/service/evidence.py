@@ -42,7 +42,7 @@ def measurements(layout: Layout, name: str) -> dict[str, Any]:
     service = layout.service(name)
     proof = latest_proof(service, link_name(service.current))
     return {
-        "proof": read_json(service.proof(proof) / "proof.json") if proof else {},
+        "proof": service.read_proof(proof),
         "bench": read_json(service.bench / BENCH_RECORD),
         "failure": read_json(service.failed / "summary.json"),
     }

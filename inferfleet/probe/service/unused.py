@@ -17,6 +17,7 @@ from inferfleet.probe.layout import (
     items_of,
     link_name,
     read_json,
+    read_manifest,
 )
 from inferfleet.probe.service.checkpoints import read_checkpoint
 
@@ -54,8 +55,7 @@ def leftovers(
 
 def _uses(service: ServiceFolder, release: str) -> Iterator[str]:
     is_current = release == link_name(service.current)
-    path = service.release(release) / "release.json"
-    manifest = service.manifest() if is_current else read_json(path)
+    manifest = service.manifest() if is_current else read_manifest(service.release(release))
     yield from (f"{store}/{item}" for store, item in items_of(manifest))
     yield f"{CACHES}/{manifest.get('cache')}"
     # A fleet file may name another service's item by its path.

@@ -80,7 +80,7 @@ def summary_of(result: ServiceResult) -> dict[str, Any]:
         "workload": proof.get("workload"),
         **{key: value for key, value in about.items() if value},
         **figures,
-        **{key: proof[key] for key in kept if key in proof},
+        **{key: proof.get(key) for key in kept if key in proof},
     }
 
 

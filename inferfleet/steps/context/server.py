@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any
 
 from inferfleet.errors import Failure
 from inferfleet.fleet import Service
@@ -10,6 +9,7 @@ from inferfleet.plan.host.survey import Checkpoint
 from inferfleet.plan.release.deployments import Deployment
 from inferfleet.probe.jobs import tasks
 from inferfleet.probe.quality.flaws import Reading
+from inferfleet.probe.records import Proof
 from inferfleet.results.service_result import ServiceResult
 from inferfleet.steps.context.jobs import Jobs
 from inferfleet.steps.context.run import HostPlan
@@ -20,7 +20,7 @@ class Server:
     plan: HostPlan
     deployment: Deployment = field(repr=False)
     # What the gates have found. It is stored on the host once all of them have passed.
-    proof: dict[str, Any] = field(default_factory=dict, repr=False)
+    proof: Proof = field(default_factory=Proof, repr=False)
     # Each replica's restart count at the survey or the switch. One more, and the proof fails.
     restarts: list[int] = field(init=False, repr=False)
     # Its host's driver has changed since its release was planned, and perhaps written.

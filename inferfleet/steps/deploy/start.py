@@ -14,6 +14,7 @@ from inferfleet.plan.validate.checks import takes_over
 from inferfleet.probe.devices import usage
 from inferfleet.probe.jobs import tasks
 from inferfleet.probe.layout import items_of
+from inferfleet.probe.records import Proof
 from inferfleet.steps.context.gate_failure import GateFailure, gate
 from inferfleet.steps.context.server import Server
 from inferfleet.steps.deploy.host_update import ServiceAction
@@ -194,7 +195,7 @@ class Deploy(ServiceAction):
         """Until the new proof is stored the host has none, so a run cut short is finished later."""
         server, deployment = self.server, self.server.deployment
         self.control.remote(lifecycle.set_proof)(release=deployment.release.id, proof=None)
-        server.proof.update(
+        server.proof |= Proof(
             format=PROOF_FORMAT,
             key=deployment.proof_key,
             release=deployment.release.id,

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pyinfra
 from pyinfra.api import State
+from pyinfra.api.connect import connect_all
 from pyinfra_cli import cli, log, main  # type: ignore[import-untyped]
 
 # isort: split
@@ -27,6 +28,13 @@ def _is_shown(record: logging.LogRecord) -> bool:
 def _unindented(formatter: log.LogFormatter, record: logging.LogRecord) -> str:
     """With no headings, there is nothing to indent a line under."""
     return str(formatter.level_to_format.get(record.levelno, str)(record.getMessage()))
+
+
+def _connect(state: State) -> None:
+    """Or a slow host would leave the screen blank."""
+    if os.isatty(2):
+        pyinfra.logger.info("Connecting to the hosts.")
+    connect_all(state)
 
 
 def _name_due_steps(state: State) -> None:
@@ -51,5 +59,7 @@ if __name__ == "__main__":
     log.LogFormatter.format = _unindented
     # The note under pyinfra's table of changes is echoed, not logged.
     no_echo = SimpleNamespace(**vars(click) | {"echo": lambda *_, **__: None})
-    vars(cli).update(click=no_echo, print_meta=_name_due_steps, _do_confirm=_confirm)
+    vars(cli).update(
+        click=no_echo, connect_all=_connect, print_meta=_name_due_steps, _do_confirm=_confirm
+    )
     main.main()

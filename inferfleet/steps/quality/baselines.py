@@ -1,7 +1,7 @@
 """What a host's earlier release did under load, which the next one is held to."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from inferfleet.agent.service import lifecycle
@@ -13,6 +13,7 @@ from inferfleet.plan.rollout.speed import Baseline, Summary, clean, reply_tokens
 from inferfleet.probe.jobs import tasks
 from inferfleet.probe.llm.client import Dialect
 from inferfleet.probe.quality.flaws import Reading, pooled
+from inferfleet.probe.records import Proof
 from inferfleet.probe.stats.summary import throughput
 from inferfleet.steps.quality.routes import answered, routes_to_try
 from inferfleet.steps.rpc.connection import ConnectionLost
@@ -31,8 +32,8 @@ def as_baseline(service: Service, attempts: Sequence[Summary]) -> dict[str, Any]
     }
 
 
-def stored_baseline(service: Service, proof: Mapping[str, Any] | None) -> Baseline | None:
-    stored = proof and proof.get("baseline")
+def stored_baseline(service: Service, proof: Proof | None) -> Baseline | None:
+    stored = proof.get("baseline") if proof else None
     if not (proof and stored and stored["workload"] == _workload_id(service)):
         return None
     # A baseline that has no length of its own was as a rule the proof's benchmark.
@@ -47,8 +48,8 @@ def as_under_load(service: Service, readings: Sequence[Reading]) -> dict[str, An
     return {**pooled(readings), "examples": {}, **asked}
 
 
-def stored_under_load(service: Service, proof: Mapping[str, Any]) -> Reading | None:
-    stored = proof.get("under_load", {})
+def stored_under_load(service: Service, proof: Proof) -> Reading | None:
+    stored: Any = proof.get("under_load", {})
     is_alike = (stored.get("workload"), stored.get("request")) == (service.load, service.request)
     return pooled([stored]) if is_alike else None
 

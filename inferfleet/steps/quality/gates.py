@@ -17,6 +17,7 @@ from inferfleet.probe.masking import mask
 from inferfleet.probe.quality.flaws import Reading, pooled
 from inferfleet.probe.quality.scoring import complaint, quoted
 from inferfleet.probe.stats.summary import UNSETTLED, throughput
+from inferfleet.results.service_result import UNDER_OTHER_TRAFFIC
 from inferfleet.steps.context.gate_failure import GateFailure, gate
 from inferfleet.steps.context.server import Server
 from inferfleet.steps.quality.baselines import as_baseline, stored_baseline
@@ -107,7 +108,7 @@ def benchmark(server: Server) -> None:
         _caution(server, difference)
     kept = as_baseline(service, attempts)
     if not clean(attempts):
-        _caution(server, "it was measured under other traffic, so its figures are no baseline.")
+        _caution(server, UNDER_OTHER_TRAFFIC)
     if not kept and server.before and server.before.proof and not server.is_changed:
         kept = server.before.proof.get("baseline")
     server.proof["baseline"] = kept

@@ -1,12 +1,11 @@
 """The gate `output`: a release must give language, when asked alone and under load."""
 
-from typing import Any
-
 from inferfleet.probe.jobs import tasks
 from inferfleet.probe.masking import mask
 from inferfleet.probe.quality.flaws import Reading, fault_in, pooled, warning_in
 from inferfleet.probe.quality.questions import garble_complaint, show_samples
 from inferfleet.probe.quality.scoring import known_words, loops, quoted
+from inferfleet.probe.records import Proof
 from inferfleet.steps.context.gate_failure import gate
 from inferfleet.steps.context.server import Server
 from inferfleet.steps.quality.baselines import as_under_load, stored_under_load
@@ -64,7 +63,7 @@ def _earlier_reading(server: Server) -> Reading | None:
     return stored_under_load(server.service, proof) if is_asked_alike else None
 
 
-def _proof_of_same_model(server: Server) -> dict[str, Any] | None:
+def _proof_of_same_model(server: Server) -> Proof | None:
     before = server.before
     if not (before and before.proof):
         return None

@@ -1,13 +1,13 @@
 """The gate `api_key`: a server that was given a key must turn away whoever has none."""
 
 import ipaddress
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
+from inferfleet.probe.records import Manifest
 from inferfleet.steps.context.gate_failure import GateFailure
 
 
-def key_warning(manifest: Mapping[str, Any], are_open: Sequence[bool]) -> str | None:
+def key_warning(manifest: Manifest, are_open: Sequence[bool]) -> str | None:
     """Raises if the network can reach an open replica. `are_open` is try_without_key's result."""
     if not any(are_open):
         return None

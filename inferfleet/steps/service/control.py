@@ -1,10 +1,9 @@
 """What any rollout does to one service on one host: checkpoint, drain, stop, start, enable."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
 
 import gevent
 
@@ -18,6 +17,7 @@ from inferfleet.fleet import Accelerator, Rollout
 from inferfleet.plan.host.survey import Checkpoint, ObservedReplica, ObservedService
 from inferfleet.probe.jobs import live_status, tasks
 from inferfleet.probe.layout import OPEN
+from inferfleet.probe.records import Manifest
 from inferfleet.results.service_result import ServiceResult
 from inferfleet.results.storage.folder import find_results
 from inferfleet.steps.console import Report, progress
@@ -128,7 +128,7 @@ class ServiceControl:
             self.remote(lifecycle.stop if for_good else lifecycle.halt)()
         self.result.state = "stopped" if for_good else "switching"
 
-    def await_room(self, manifest: Mapping[str, Any]) -> None:
+    def await_room(self, manifest: Manifest) -> None:
         """See that the cards and the ports of the release that is to start are free."""
         cards = {card for replica in manifest.get("cards", []) for card in replica}
         deadline = time.monotonic() + min(FREE_SECONDS, self.settings.ready_timeout)
@@ -146,7 +146,7 @@ class ServiceControl:
             ):
                 raise Failure(f"{problem} after the stop. {self.complaint or 'Free it.'}")
 
-    def started(self, release: str | None, manifest: dict[str, Any]) -> None:
+    def started(self, release: str | None, manifest: Manifest) -> None:
         self.restarts = [0] * len(manifest["ports"])
         result = self.result
         result.state, result.release, result.manifest = "starting", release, manifest

@@ -12,6 +12,7 @@ from inferfleet.plan.host.survey import ObservedGateway, ObservedReplica, Observ
 from inferfleet.plan.release.deployments import Deployment
 from inferfleet.plan.release.drift import Drift, file_drift, host_drift
 from inferfleet.probe.jobs import live_status
+from inferfleet.probe.records import Proof
 from inferfleet.probe.service import history
 from inferfleet.probe.stats.summary import throughput
 from inferfleet.results.terminal.status import GatewayStatus, ReplicaStatus, Status
@@ -105,7 +106,7 @@ def _replicas(plan: HostPlan, name: str, entries: list[dict[str, Any]]) -> Itera
         )
 
 
-def _ask(plan: HostPlan, name: str, proof: dict[str, Any]) -> list[dict[str, Any]]:
+def _ask(plan: HostPlan, name: str, proof: Proof) -> list[dict[str, Any]]:
     try:
         return list(plan.agent.remote(live_status.real_answers)(name=name, proof=proof))
     except Overdue as overdue:

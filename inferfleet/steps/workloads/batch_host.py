@@ -150,7 +150,7 @@ class BatchShard:
             self.plan.host.log(f"{name} is back")
         if replicas := list(filter(None, outcome["figures"])):
             self.figures = _pooled(replicas)
-            self.server.result.proof = {"benchmark": self.figures, "key": None}
+            self.server.result.proof = {"benchmark": self.figures}
 
     def _refused(self) -> list[str]:
         if not (keys := [key for key in self.keys if not self.outputs.has(key)]):

@@ -4,7 +4,7 @@ import json
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
 from pyinfra.api.operation import OperationMeta
 
@@ -18,6 +18,7 @@ from inferfleet.fleet.inputs.samples import Samples
 from inferfleet.plan.workloads.benches import bench_dialect, bench_plan, runner_settings, samples_of
 from inferfleet.probe.jobs.bench import bench, harness
 from inferfleet.probe.llm.client import Dialect
+from inferfleet.probe.records import Proof
 from inferfleet.probe.service import evidence
 from inferfleet.steps.context.jobs import Jobs
 from inferfleet.steps.context.operations import announce, together
@@ -56,7 +57,7 @@ class Measuring:
     samples: Samples | None
     restarts: list[int]
     # Its proof, or what there is of one: the release, the dialect and any caveats.
-    proof: Mapping[str, Any]
+    proof: Proof
 
     def benchmark(self, **changes: Any) -> dict[str, Any]:
         """With our own client. `changes` are to the plan that the service has."""
@@ -92,9 +93,9 @@ class Measuring:
     ) -> dict[str, Any]:
         plan, service = self.plan, self.service
         engine = plan.result(self.name).manifest.get("engine")
-        record = {
+        record: dict[str, Any] = {
             "run": plan.run.id,
-            **{key: self.proof[key] for key in ("release", "caveats") if key in self.proof},
+            **{key: self.proof.get(key) for key in ("release", "caveats") if key in self.proof},
             "dialect": bench_dialect(service, self.proof["dialect"]),
             "workload": service.load,
             **about,
@@ -166,6 +167,6 @@ def _bench(plan: HostPlan, name: str) -> None:
             result.proof = record if record.get("run") == plan.run.id else {}
             fetch_evidence(plan, name, bench=bool(result.proof))
         raise
-    result.proof = record
+    result.proof = cast(Proof, record)
     fetch_evidence(plan, name, bench=True)
     require_no_failures(record)
