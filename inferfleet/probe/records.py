@@ -36,7 +36,7 @@ class Manifest(TypedDict, total=False):
     internal_ports: list[int]
     closed_ports: str | None
     health_route: str
-    base_path: str | None
+    base_path: str
     tls: bool
     key_variable: str
     gateway: bool

@@ -242,7 +242,7 @@ class ReleaseSpec:
             "gateway": bool(self.service.gateway),
             "companions": {text: one.recorded() for text, one in self._delivered.items()},
             "tls": first.tls,
-            "base_path": first.base_path,
+            "base_path": first.base_path or "",
             "cache": self.cache
             if any(self.cache in value for value in first.env.values())
             else None,
