@@ -15,14 +15,8 @@ from inferfleet.fleet import Secret, Service
 from inferfleet.fleet.lock import Blob
 from inferfleet.plan.ids import sha256
 from inferfleet.plan.release.spec import File
+from inferfleet.plan.software import models
 from inferfleet.plan.software.model_files import ModelFolder, check_whole
-from inferfleet.plan.software.models import (
-    Model,
-    Selection,
-    model_id,
-    select_files,
-    select_named_file,
-)
 from inferfleet.plan.software.shapes import Shape
 from inferfleet.plan.software.wheels import read_name
 from inferfleet.probe.host.models import describe_model
@@ -85,13 +79,13 @@ def model_folder(service: Service) -> Path:
     return path if path.is_dir() else path.parent
 
 
-def local_model(service: Service, report: Report | None = None) -> Model:
+def local_model(service: Service, report: Report | None = None) -> models.Model:
     selection = local_selection(service)
     digests = [digest_of(model_folder(service) / name, report) for name in selection.files]
-    return Model(model_id(service, selection, digests), selection)
+    return models.Model(models.model_id(service, selection, digests), selection)
 
 
-def local_selection(service: Service) -> Selection:
+def local_selection(service: Service) -> models.Selection:
     """Found whole, from names and sizes alone."""
     path, engine = Path(service.model.location), ENGINES[service.engine]
     folder = ModelFolder(**describe_model(path))
@@ -99,14 +93,14 @@ def local_selection(service: Service) -> Selection:
         check_whole(service, folder, ())
     names = _listing(path, "model")
     if path.is_dir():
-        selection = select_files(service, engine, names)
+        selection = models.select_files(service, engine, names)
     else:
-        selection = select_named_file(engine, path.name, os.listdir(path.parent))
+        selection = models.select_named_file(engine, path.name, os.listdir(path.parent))
     check_whole(service, folder, selection.files)
     return selection
 
 
-def model_blobs(service: Service, model: Model) -> list[Blob]:
+def model_blobs(service: Service, model: models.Model) -> list[Blob]:
     return [blob_of(model_folder(service) / name, name) for name in model.selection.files]
 
 

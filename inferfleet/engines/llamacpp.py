@@ -4,18 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+from inferfleet.engines import settings
 from inferfleet.engines.base import Engine, Launch, PathFlag, Placement
-from inferfleet.engines.settings import (
-    SECRET_FLAG,
-    Flags,
-    as_word,
-    flag_words,
-    own_keys,
-    plain_env,
-    request_room,
-    served_name,
-    tuned,
-)
 from inferfleet.errors import SettingError, SettingWarning
 from inferfleet.fleet import Service
 
@@ -39,11 +29,11 @@ ncmoed ndio ngl ngld nkvo no-kvu nocb nr ot otd r rea s sm sp sps tb tbd td to t
 _MODEL_SOURCES = ("--docker-repo", "--hf-repo", "--model-url", "-dr", "-hf", "-hfr", "-mu")
 # Flags that other keys decide: the probe must know them, and a key must stay out of argv.
 _OWN_KEYS = {
-    **own_keys(model="--model", port="--port", bind="--host", served_name="--alias"),
-    **own_keys(api_key="--api-key"),
-    **own_keys(api_key="--api-key-file"),
-    **{flag: own_keys(model=flag)[flag] for flag in _MODEL_SOURCES},
-    **dict.fromkeys(("--hf-token", "-hft"), SECRET_FLAG),
+    **settings.own_keys(model="--model", port="--port", bind="--host", served_name="--alias"),
+    **settings.own_keys(api_key="--api-key"),
+    **settings.own_keys(api_key="--api-key-file"),
+    **{flag: settings.own_keys(model=flag)[flag] for flag in _MODEL_SOURCES},
+    **dict.fromkeys(("--hf-token", "-hft"), settings.SECRET_FLAG),
     "--api-prefix": "inferfleet verifies a server on its usual routes. Remove this flag.",
 }
 # A flag would override its variable, so a default gives way to it.
@@ -99,47 +89,47 @@ def launch(service: Service, placement: Placement) -> Launch:
         raise SettingError("only engine command takes this key. Use args.", "command")
     model, workload = service.model, service.workload
     # The context is divided among the parallel slots.
-    context = workload.concurrency * request_room(workload)
+    context = workload.concurrency * settings.request_room(workload)
     sizes = {"--parallel": workload.concurrency, "--ctx-size": context}
     flags = {
         "--model": placement.model,
-        "--alias": served_name(service) or model.name,
+        "--alias": settings.served_name(service) or model.name,
         "--host": service.bind,
         "--port": placement.port,
         # conda-forge's CPU build includes Vulkan, and would take any GPU that it finds.
         "--device": "none" if service.defaults or not service.runtime.path else None,
-        **tuned(service, sizes),
+        **settings.tuned(service, sizes),
         "--metrics": True,
     }
     flags |= {flag: None for flag, name in _VARIABLES.items() if service.env.get(name)}
     given = _user_flags(service)
     flags |= _task_flags(service, given) | given
     return Launch(
-        ("llama-server", *flag_words(flags, _turn_off)),
-        plain_env({}, service),
+        ("llama-server", *settings.flag_words(flags, _turn_off)),
+        settings.plain_env({}, service),
         dialect=service.dialect,
         warnings=tuple(_warnings(service, flags)),
         tls=not _missing_for_tls(service, flags),
     )
 
 
-def _task_flags(service: Service, given: Flags) -> dict[str, Any]:
+def _task_flags(service: Service, given: settings.Flags) -> dict[str, Any]:
     """An encoder takes a whole input in one physical batch, which is 512 tokens by default."""
     if service.task not in _TASK_FLAGS:
         return {}
-    env = plain_env({}, service)
+    env = settings.plain_env({}, service)
     physical = given.get("-ub") or given.get("--ubatch-size") or env.get("LLAMA_ARG_UBATCH")
     logical = given.get("-b") or env.get("LLAMA_ARG_BATCH")
-    room = request_room(service.workload)
+    room = settings.request_room(service.workload)
     sizes = {
         # It caps the physical one.
         "--batch-size": None if logical else physical or room,
         "--ubatch-size": None if physical else room,
     }
-    return {_TASK_FLAGS[service.task]: True, **tuned(service, sizes)}
+    return {_TASK_FLAGS[service.task]: True, **settings.tuned(service, sizes)}
 
 
-def _missing_for_tls(service: Service, flags: Flags) -> list[str]:
+def _missing_for_tls(service: Service, flags: settings.Flags) -> list[str]:
     return [flag for flag, name in _TLS.items() if not (flags.get(flag) or service.env.get(name))]
 
 
@@ -157,7 +147,9 @@ def _user_flags(service: Service) -> dict[str, Any]:
             raise SettingError(f"{flag} is given twice, once by its short name.", "args")
         if flag in _ON_OR_OFF and isinstance(value, bool):
             value = "on" if value else "off"
-        flags[flag] = _listed(flag, list(map(as_word, value))) if isinstance(value, list) else value
+        flags[flag] = (
+            _listed(flag, list(map(settings.as_word, value))) if isinstance(value, list) else value
+        )
     return flags
 
 
@@ -175,7 +167,7 @@ def _turn_off(flag: str) -> list[str]:
     return [f"--no-{flag[2:]}"] if flag in _NEGATABLE else []
 
 
-def _warnings(service: Service, flags: Flags) -> Iterator[SettingWarning]:
+def _warnings(service: Service, flags: settings.Flags) -> Iterator[SettingWarning]:
     for flag in _GPU_LAYERS:
         if flags.get(flag) not in (None, "0") and flags["--device"] == "none":
             advice = "Name a GPU build in runtime.path, and set device in args, if only to null."

@@ -38,14 +38,8 @@ from inferfleet.probe.layout import (
     read_json,
     read_text,
 )
+from inferfleet.probe.service import damage
 from inferfleet.probe.service.checkpoints import latest_proof, show_checkpoint
-from inferfleet.probe.service.damage import (
-    file_digest,
-    proof_damage,
-    release_damage,
-    service_damage,
-    store_damage,
-)
 from inferfleet.probe.service.endpoint import are_healthy, bind_error, endpoints, explain_port
 from inferfleet.probe.service.gateways import describe_gateway
 from inferfleet.probe.service.history import deploying
@@ -83,7 +77,7 @@ def survey(
     _refuse_newer_formats(layout)
     errors = {port: bind_error(address, port) for address, port in ports}
     problems = {port: explain_port(address, port, errors[port]) for address, port in ports}
-    damaged = store_damage(layout)
+    damaged = damage.store_damage(layout)
     stores = {
         store: [
             one for one in finished_items(layout.root / store) if f"{store}/{one}" not in damaged
@@ -217,22 +211,22 @@ def _service(service: ServiceFolder, supervised_replicas: int) -> dict[str, Any]
     pids = [replica["pid"] for replica in replicas if replica["pid"]]
     passed = latest_proof(service, link_name(service.current))
     files = (path for path in service.current.rglob("*") if path.is_file())
-    digests = {str(file.relative_to(service.current)): file_digest(file) for file in files}
+    digests = {str(file.relative_to(service.current)): damage.file_digest(file) for file in files}
     return {
         "fleet": state.get("fleet"),
         "current": link_name(service.current),
         "previous": link_name(service.previous),
         "manifest": service.manifest(),
-        "damage": service_damage(service, was_started=bool(replicas)),
-        "proof_damage": proof_damage(service),
+        "damage": damage.service_damage(service, was_started=bool(replicas)),
+        "proof_damage": damage.proof_damage(service),
         "held_ports": held_ports(service, pids) if pids and not service.manifest() else [],
         "digests": digests,
-        "release_damage": release_damage(service, service.current, digests),
-        "unit_digest": file_digest(service.unit_file),
-        "secrets_digest": file_digest(service.secrets_file),
+        "release_damage": damage.release_damage(service, service.current, digests),
+        "unit_digest": damage.file_digest(service.unit_file),
+        "secrets_digest": damage.file_digest(service.secrets_file),
         "written": read_json(service.current / MARKER),
-        "unit_is_own": file_digest(service.unit_file)
-        == file_digest(service.current / "unit.service"),
+        "unit_is_own": damage.file_digest(service.unit_file)
+        == damage.file_digest(service.current / "unit.service"),
         "launch": mask_secrets(service, read_text(service.current / "launch-0.sh")),
         "secrets": {name: digest_of(value) for name, value in service.secrets().items()},
         "started": state.get("started"),

@@ -12,23 +12,16 @@ from inferfleet.steps.context.run import HostPlan, Run
 from inferfleet.steps.context.server import Server
 from inferfleet.steps.context.survey import survey_fleet
 from inferfleet.steps.gateway.discovery import gateway_problems
+from inferfleet.steps.resolve import servers
 from inferfleet.steps.resolve.lockfile import lock_of
 from inferfleet.steps.resolve.models import model_pin
-from inferfleet.steps.resolve.servers import (
-    driver_of,
-    is_serving,
-    is_taken_over,
-    planned,
-    refuse,
-    serving,
-)
 
 
 def check(plan: HostPlan) -> None:
     """Refuse the whole run if any host could not start what the fleet file asks of it."""
     run = plan.run
-    run.call_once(lambda: refuse(run, _examine(run, _all_problems)))
-    serving(run)
+    run.call_once(lambda: servers.refuse(run, _examine(run, _all_problems)))
+    servers.serving(run)
 
 
 def report_problems() -> None:
@@ -41,7 +34,7 @@ def report_problems() -> None:
 
 def check_drivers(plan: HostPlan) -> None:
     run = plan.run
-    run.call_once(lambda: refuse(run, _examine(run, _driver_alone)))
+    run.call_once(lambda: servers.refuse(run, _examine(run, _driver_alone)))
 
 
 def _examine(run: Run, look: Callable[[HostPlan], Iterator[Problem]]) -> dict[str, list[Problem]]:
@@ -56,7 +49,7 @@ def _examine(run: Run, look: Callable[[HostPlan], Iterator[Problem]]) -> dict[st
 
 
 def _driver_alone(plan: HostPlan) -> Iterator[Problem]:
-    driver = driver_of(plan)
+    driver = servers.driver_of(plan)
     if not (driver and driver.wanted):
         return
     yield from install_problems(driver, plan.services)
@@ -66,7 +59,7 @@ def _driver_alone(plan: HostPlan) -> Iterator[Problem]:
             driver.hardware()
     except Failure as failure:
         yield Problem.of("cards", str(failure))
-    if driver.needs_install and is_serving(plan):
+    if driver.needs_install and servers.is_serving(plan):
         cause = f"it is serving, and driver {driver.wanted} would stop that."
         yield Problem("busy", cause, "Run serve, which changes it in the rollout, or stop first.")
 
@@ -76,9 +69,11 @@ def _all_problems(plan: HostPlan) -> Iterator[Problem]:
     if found := list(plan.owned.clashes("serve")):
         yield from found
         return
-    if driver := driver_of(plan):
-        found += install_problems(driver, [*plan.services, *plan.dropped], is_taken_over(plan))
-        found += driver_problems(driver, is_taken_over(plan))
+    if driver := servers.driver_of(plan):
+        found += install_problems(
+            driver, [*plan.services, *plan.dropped], servers.is_taken_over(plan)
+        )
+        found += driver_problems(driver, servers.is_taken_over(plan))
         found += [*_key_problems(plan), *_driver_against_lock(plan)]
     yield from found
     for name, service in plan.services.items():
@@ -87,7 +82,7 @@ def _all_problems(plan: HostPlan) -> Iterator[Problem]:
             yield Problem.of("port", plan.run.file.document.message(keys, str(error)))
     gateways = plan.run.call_once(lambda: list(gateway_problems(plan.run)))
     yield from (problem for where, problem in gateways if where == plan.host.name)
-    host = planned(plan.run)[plan.host.name]
+    host = servers.planned(plan.run)[plan.host.name]
     # Where the cause is known, the vendor tool's complaint adds nothing.
     knows_why = any(one.is_error and one.check in ("driver", "secure boot") for one in found)
     yield from (one for one in host.problems if not (knows_why and one.check == "cards"))
@@ -107,7 +102,7 @@ def _key_problems(plan: HostPlan) -> Iterator[Problem]:
 
 
 def _driver_against_lock(plan: HostPlan) -> Iterator[Problem]:
-    lock, driver = lock_of(plan.run), driver_of(plan)
+    lock, driver = lock_of(plan.run), servers.driver_of(plan)
     pin = lock and lock.drivers.get(plan.group)
     if pin and not pin.asked and driver and driver.loaded and not agree(pin.version, driver.loaded):
         cause = f"the host has driver {driver.loaded}, and the lock file has {pin.version}."

@@ -15,16 +15,8 @@ from inferfleet.agent.storage.store import verify
 from inferfleet.probe.devices.drop_ins import may_stray
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import ServiceFolder, read_text
+from inferfleet.probe.service import supervisors
 from inferfleet.probe.service.damage import whole_supervisord
-from inferfleet.probe.service.supervisors import (
-    REPLICA_VARIABLE,
-    is_alive,
-    is_replica_process,
-    process_state,
-    processes,
-    replica_folder,
-    supervisord_pid,
-)
 
 START_SECONDS = 30
 # A little more than stopwaitsecs in supervisord.conf.
@@ -78,7 +70,7 @@ def _launch(service: ServiceFolder, replica: int, through: list[str], library: P
         (folder / "engine.log").replace(folder / "engine.previous.log")
     # As under systemd, the engine does not get whatever the operator's shell happens to export.
     env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
-    env[REPLICA_VARIABLE] = str(folder)
+    env[supervisors.REPLICA_VARIABLE] = str(folder)
     # vLLM's workers rename themselves, which would otherwise overwrite that variable.
     env["SPT_NOENV"] = "1"
     if may_stray(service) and len(cards := service.manifest()["cards"][replica]) == 1:
@@ -93,7 +85,7 @@ def _launch(service: ServiceFolder, replica: int, through: list[str], library: P
 
 def _wait_for_engine(service: ServiceFolder, replica: int) -> None:
     def has_started() -> bool:
-        state = process_state(service, replica)
+        state = supervisors.process_state(service, replica)
         return state.running or state.last_exit is not None
 
     if not wait_for(has_started, START_SECONDS):
@@ -103,11 +95,13 @@ def _wait_for_engine(service: ServiceFolder, replica: int) -> None:
 
 def stop(service: ServiceFolder) -> None:
     """It goes by the processes, so that no damaged file leaves an engine running."""
-    found = set(map(replica_folder, processes()))
+    found = set(map(supervisors.replica_folder, supervisors.processes()))
     folders = [one for one in found if one and one.parent == service.supervisord(0).parent]
-    live = {folder: pid for folder in folders if (pid := supervisord_pid(folder))}
+    live = {folder: pid for folder in folders if (pid := supervisors.supervisord_pid(folder))}
     kill(live.values(), signal.SIGTERM)
-    wait_for(lambda: not any(is_replica_process(p, f) for f, p in live.items()), STOP_SECONDS)
+    wait_for(
+        lambda: not any(supervisors.is_replica_process(p, f) for f, p in live.items()), STOP_SECONDS
+    )
     for folder in folders:
         _kill_strays(folder, session=live.get(folder))
 
@@ -117,11 +111,13 @@ def _kill_strays(folder: Path, session: int | None) -> None:
 
     def is_stray(pid: int) -> bool:
         with suppress(OSError):
-            return (os.getsid(pid) == session and is_alive(pid)) or is_replica_process(pid, folder)
+            return (
+                os.getsid(pid) == session and supervisors.is_alive(pid)
+            ) or supervisors.is_replica_process(pid, folder)
         return False
 
     def none_left() -> bool:
-        strays = list(filter(is_stray, processes()))
+        strays = list(filter(is_stray, supervisors.processes()))
         kill(strays)
         return not strays
 

@@ -9,22 +9,10 @@ from pathlib import Path
 from typing import Any, TypedDict
 
 from inferfleet.agent.background import jobs
-from inferfleet.agent.host import needrestart
+from inferfleet.agent.host import needrestart, system
 from inferfleet.agent.host.account import engine_owner, remove_account
 from inferfleet.agent.host.lock import OVERTAKEN
 from inferfleet.agent.host.reserve import naming_a_full_disk, reserve_file
-from inferfleet.agent.host.system import (
-    delete,
-    flush,
-    flush_tree,
-    make_folder,
-    point,
-    rename,
-    run,
-    wait_for,
-    write_file,
-    write_json,
-)
 from inferfleet.agent.process import pauses
 from inferfleet.agent.process.supervision import start, supervisor
 from inferfleet.agent.rpc import wire
@@ -105,17 +93,17 @@ def install(
     if values.keys() - service.secrets().keys():
         # A reboot may start either release, and neither must find its key missing.
         both = exports(values | service.secrets())
-        write_file(service.secrets_file, both.encode(), mode=0o600, owner=owner)
+        system.write_file(service.secrets_file, both.encode(), mode=0o600, owner=owner)
     # With a copy of the manifest, a damaged release still has its ports, its cards and its model.
     origin = {NAMES: sorted(values), **origin, "manifest": manifest}
-    write_json(service.state_file, {**state, **origin, "previous_pin": previous_pin})
+    system.write_json(service.state_file, {**state, **origin, "previous_pin": previous_pin})
     if Path(folder) != service.release(release):
-        delete(service.release(release))
-        make_folder(service.release(release).parent)
-        rename(Path(folder), service.release(release))
-    delete(service.staged(release).parent)
-    point(service.current, service.release(release))
-    write_file(service.secrets_file, secrets.encode(), mode=0o600, owner=owner)
+        system.delete(service.release(release))
+        system.make_folder(service.release(release).parent)
+        system.rename(Path(folder), service.release(release))
+    system.delete(service.staged(release).parent)
+    system.point(service.current, service.release(release))
+    system.write_file(service.secrets_file, secrets.encode(), mode=0o600, owner=owner)
 
 
 def require_staged(
@@ -159,7 +147,7 @@ def await_ports(layout: Layout, manifest: Manifest, seconds: float) -> str | Non
     def problems() -> list[tuple[str, int]]:
         return [(text, port) for address, port in ports if (text := port_problem(address, port))]
 
-    wait_for(lambda: not problems() or wire.hung_up.is_set(), seconds)
+    system.wait_for(lambda: not problems() or wire.hung_up.is_set(), seconds)
     return next((with_owner(*problem) for problem in problems()), None)
 
 
@@ -167,10 +155,10 @@ def admit_gateway(layout: Layout, name: str, addresses: list[str]) -> None:
     """Name the addresses that may reach the replicas, those that run included."""
     service = layout.service(name)
     lines = "".join(f"{ipaddress.ip_address(address)}\n" for address in addresses)
-    write_file(service.gateway_file, lines.encode())
+    system.write_file(service.gateway_file, lines.encode())
     if service.manifest().get("gateway") and service.manifest().get("closed_ports"):
         # It fails for a replica that is not running, which reads the file as it starts.
-        run("systemctl", "reload", service.unit("*"), check=False)
+        system.run("systemctl", "reload", service.unit("*"), check=False)
 
 
 def start_again(layout: Layout, name: str) -> None:
@@ -181,7 +169,7 @@ def start_again(layout: Layout, name: str) -> None:
 
 def close_ports(layout: Layout, name: str) -> None:
     """Restore the rules that something has flushed, and leave the engine running."""
-    run("systemctl", "reload", layout.service(name).unit("*"))
+    system.run("systemctl", "reload", layout.service(name).unit("*"))
 
 
 def _remember_previous(service: ServiceFolder, release: str) -> Any:
@@ -190,9 +178,9 @@ def _remember_previous(service: ServiceFolder, release: str) -> Any:
     has_retired = before["proof"] and before["release"] != release
     previous = before["release"] if has_retired else before["previous"]
     if previous and previous != release:
-        point(service.previous, service.release(previous))
+        system.point(service.previous, service.release(previous))
     else:
-        delete(service.previous)
+        system.delete(service.previous)
     return before["state"].get("pin" if has_retired else "previous_pin")
 
 
@@ -203,16 +191,16 @@ def set_proof(layout: Layout, name: str, release: str | None, proof: Proof | Non
         raise Failure(OVERTAKEN)
     if proof:
         store_proof(layout, name, proof)
-    write_json(service.state_file, {**service.state(), "proof": proof and proof["key"]})
+    system.write_json(service.state_file, {**service.state(), "proof": proof and proof["key"]})
 
 
 def store_proof(layout: Layout, name: str, proof: Proof) -> None:
     folder = layout.service(name).proof(proof["key"])
-    make_folder(folder)
+    system.make_folder(folder)
     # The probe has left its records there, and a proof must not outlast them.
-    flush_tree(folder)
-    flush(folder.parent)
-    write_json(folder / "proof.json", proof)
+    system.flush_tree(folder)
+    system.flush(folder.parent)
+    system.write_json(folder / "proof.json", proof)
 
 
 def stop(layout: Layout, name: str) -> None:
@@ -229,7 +217,7 @@ def remove(layout: Layout, name: str) -> None:
     stop(layout, name)
     supervisor(layout).uninstall(service)
     store.mark_as_ours(service)
-    delete(service.path)
+    system.delete(service.path)
 
 
 def uninstall(layout: Layout) -> None:
@@ -241,8 +229,8 @@ def uninstall(layout: Layout) -> None:
     images.remove_images(layout)
     for name in STORES:
         store.empty(layout, name)
-    delete(reserve_file(layout))
+    system.delete(reserve_file(layout))
     for name in ("services", "gateways", CACHES, "home", layout.history_file.name, "lock"):
-        delete(layout.root / name)
+        system.delete(layout.root / name)
     with suppress(OSError):
         layout.root.rmdir()

@@ -13,15 +13,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from inferfleet.cli.load import target
 from inferfleet.cli.load.interruption import Interruption
-from inferfleet.cli.load.target import (
-    dialect_of,
-    find_base,
-    find_server,
-    has_chat,
-    list_models,
-    try_out,
-)
 from inferfleet.cli.options import handling_signals, warn
 from inferfleet.errors import Failure
 from inferfleet.probe.llm.client import Client
@@ -111,7 +104,7 @@ def run(options: Options) -> int:
         raise Failure(f"{folder} already holds a run. Give --out a new folder.")
     record: dict[str, Any] = {"run": run_id}
     samples = _read_prompts(options)
-    endpoint, implied = find_server(options.url, options.key_env)
+    endpoint, implied = target.find_server(options.url, options.key_env)
     result = ServiceResult(endpoint.name or "", SERVICE, "serving", proof=cast(Proof, record))
     place = folder / result.host / SERVICE
     allow_many_streams()
@@ -120,7 +113,9 @@ def run(options: Options) -> int:
         try:
             with _progress() as report:
                 if not implied:
-                    endpoint = interruption.run(find_base(endpoint, options.timeout)) or endpoint
+                    endpoint = (
+                        interruption.run(target.find_base(endpoint, options.timeout)) or endpoint
+                    )
                 api = options.api or implied
                 interruption.run(_measure(options, endpoint, api, samples, place, record, report))
         except Failure as failure:
@@ -164,12 +159,14 @@ async def _measure(
     api = given_api or "completions"
     load = options.load(api)
     named = options.model or options.request.get("model") or ("tgi" if api == "tgi" else None)
-    models = [named] if named else await list_models(endpoint, options.timeout)
-    client = Client(endpoint, dialect_of(api, models[0], options.request), options.timeout)
-    if samples and samples.histories and not given_api and await has_chat(client):
+    models = [named] if named else await target.list_models(endpoint, options.timeout)
+    client = Client(endpoint, target.dialect_of(api, models[0], options.request), options.timeout)
+    if samples and samples.histories and not given_api and await target.has_chat(client):
         client = replace(client, dialect=replace(client.dialect, chat=True))
     script = Script(load.input_tokens, load.output_tokens, samples.samples if samples else ())
-    client, script = await try_out(client, script, load, may_chat=not given_api, listed=models)
+    client, script = await target.try_out(
+        client, script, load, may_chat=not given_api, listed=models
+    )
     if samples:
         sent = samples.as_sent(client.dialect.chat, load.output_tokens)
         record.update(prompts=sent.identity, caveats=sent.notes)

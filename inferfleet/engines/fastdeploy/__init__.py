@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from inferfleet.engines import cuda, habana
+from inferfleet.engines import cuda, habana, settings
 from inferfleet.engines.base import Engine, Launch, Needs, Offline, PathFlag, Placement, Wheels
 from inferfleet.engines.fastdeploy import gaudi
 from inferfleet.engines.fastdeploy.sizes import size
@@ -15,26 +15,6 @@ from inferfleet.engines.fastdeploy.speculation import (
     speculation_warnings,
 )
 from inferfleet.engines.flags import FlagHistory, FlagSet
-from inferfleet.engines.settings import (
-    CONFIG_FLAG,
-    NO_ROOM_FOR_CACHE,
-    SECRET_FLAG,
-    Env,
-    Flags,
-    card_variables,
-    count,
-    internal_ports,
-    own_keys,
-    plain_env,
-    python_version_query,
-    quantization,
-    request_room,
-    revision_warnings,
-    served_name,
-    share,
-    sized_for,
-    tuned,
-)
 from inferfleet.errors import SettingError, SettingWarning
 from inferfleet.fleet import Service, Workload
 
@@ -47,11 +27,13 @@ FLAGS = FlagHistory(
     oldest="2.3",
     newest="2.6",
     reserved={
-        **own_keys(model="--model", port="--port", bind="--host", api_key="--api-key"),
-        **own_keys(served_name="--served-model-name", tensor_parallel="--tensor-parallel-size"),
-        **own_keys(task="--runner", replicas="--data-parallel-size"),
-        "--config": CONFIG_FLAG,
-        "--scheduler-password": SECRET_FLAG,
+        **settings.own_keys(model="--model", port="--port", bind="--host", api_key="--api-key"),
+        **settings.own_keys(
+            served_name="--served-model-name", tensor_parallel="--tensor-parallel-size"
+        ),
+        **settings.own_keys(task="--runner", replicas="--data-parallel-size"),
+        "--config": settings.CONFIG_FLAG,
+        "--scheduler-password": settings.SECRET_FLAG,
         "--use-cudagraph": "gone since 2.3. Set use_cudagraph in graph-optimization-config.",
     },
     synonyms=(("--tensor-parallel-size", "-tp", "--tp"),),
@@ -66,19 +48,19 @@ _CAPABILITIES = ("8.0", "8.6", "8.9", "9.0")
 def launch(service: Service, placement: Placement) -> Launch:
     known = FLAGS.at(service, placement, DEFAULT_VERSION)
     given, on_gaudi = known.read(service), placement.on_gaudi
-    workload = sized_for(service.workload, USUAL_WORKLOAD)
-    ports = internal_ports(service, placement, _PORT_FLAGS, given)
+    workload = settings.sized_for(service.workload, USUAL_WORKLOAD)
+    ports = settings.internal_ports(service, placement, _PORT_FLAGS, given)
     if given.get("--controller-port") not in (None, "-1"):
-        ports |= internal_ports(service, placement, ("--controller-port",), given)
+        ports |= settings.internal_ports(service, placement, ("--controller-port",), given)
     flags = _defaults(service, placement, workload)
     variables = {"DO_NOT_TRACK": "1", "FD_LOG_DIR": f"{placement.work}/log"}
-    old = gaudi.has_old_scheduler(known, plain_env({}, service), on_gaudi)
+    old = gaudi.has_old_scheduler(known, settings.plain_env({}, service), on_gaudi)
     if on_gaudi:
-        flags |= tuned(service, gaudi.FLAGS)
+        flags |= settings.tuned(service, gaudi.FLAGS)
         variables |= gaudi.variables(service, placement, workload, flags | given, old)
     else:
-        variables |= card_variables(placement)
-    env = plain_env(variables, service)
+        variables |= settings.card_variables(placement)
+    env = settings.plain_env(variables, service)
     if on_gaudi and service.defaults:
         flags["--num-gpu-blocks-override"] = gaudi.kv_blocks(workload, flags | given, env, old)
     if (most := _most_batched_tokens(flags | given)) < _USUAL_BATCHED_TOKENS:
@@ -104,32 +86,32 @@ def launch(service: Service, placement: Placement) -> Launch:
 def _defaults(service: Service, placement: Placement, workload: Workload) -> dict[str, Any]:
     connections = 2 * service.workload.concurrency
     sizes = {
-        "--max-model-len": request_room(workload, placement.context),
+        "--max-model-len": settings.request_room(workload, placement.context),
         "--max-num-seqs": workload.concurrency,
         # Its own limit is 512, beyond which a request gets 429 and no place in a queue.
         "--max-concurrency": connections > 512 and max(2048, connections),
     }
     return {
         "--model": placement.model,
-        "--served-model-name": served_name(service),
+        "--served-model-name": settings.served_name(service),
         "--host": service.bind,
         "--port": placement.port,
         **dict.fromkeys(_PORT_FLAGS),
         "--tensor-parallel-size": len(placement.cards),
         "--runner": service.task == "embed" and "pooling",
-        "--quantization": quantization(service),
+        "--quantization": settings.quantization(service),
         # Otherwise gunicorn kills the requests in flight at SIGTERM.
         "--timeout-graceful-shutdown": 60,
-        **tuned(service, sizes),
+        **settings.tuned(service, sizes),
     }
 
 
-def _most_batched_tokens(flags: Flags) -> int:
+def _most_batched_tokens(flags: settings.Flags) -> int:
     """FastDeploy asserts this limit, even on its own default."""
     return size(flags, "--max-model-len") * size(flags, "--max-num-seqs")
 
 
-def _check(service: Service, known: FlagSet, flags: Flags, on_gaudi: bool) -> None:
+def _check(service: Service, known: FlagSet, flags: settings.Flags, on_gaudi: bool) -> None:
     if on_gaudi and service.task == "embed":
         raise SettingError("FastDeploy cannot embed on Gaudi. Use vllm.", "task")
     # It starts its workers through a shell, and does not quote the path.
@@ -148,7 +130,9 @@ def _check(service: Service, known: FlagSet, flags: Flags, on_gaudi: bool) -> No
         )
 
 
-def _check_batched_tokens(known: FlagSet, flags: Flags, env: Env, on_gaudi: bool) -> None:
+def _check_batched_tokens(
+    known: FlagSet, flags: settings.Flags, env: settings.Env, on_gaudi: bool
+) -> None:
     """A step must hold a token of each sequence, and a block or a whole prompt."""
     least = size(flags, "--max-num-seqs")
     speculation = flags[SPECULATION] or {}
@@ -159,7 +143,7 @@ def _check_batched_tokens(known: FlagSet, flags: Flags, env: Env, on_gaudi: bool
         least = max(least, size(flags, "--block-size"))
     elif gaudi.has_old_scheduler(known, env, on_gaudi):
         least = max(least, size(flags, "--max-model-len"))
-    batched, most = count(flags, "--max-num-batched-tokens"), _most_batched_tokens(flags)
+    batched, most = settings.count(flags, "--max-num-batched-tokens"), _most_batched_tokens(flags)
     if batched and not least <= batched <= most:
         message = f"write a number from {least} to {most}."
         raise SettingError(message, "args", "--max-num-batched-tokens")
@@ -178,8 +162,8 @@ def _dialect(service: Service, on_gaudi: bool) -> dict[str, Any]:
     }
 
 
-def _needs(placement: Placement, flags: Flags) -> Needs:
-    blocks, block = count(flags, "--num-gpu-blocks-override"), size(flags, "--block-size")
+def _needs(placement: Placement, flags: settings.Flags) -> Needs:
+    blocks, block = settings.count(flags, "--num-gpu-blocks-override"), size(flags, "--block-size")
     method = str(flags.get("--quantization") or "")
     draft = str((flags.get(SPECULATION) or {}).get("model"))
     inside = draft.removeprefix(f"{placement.model}/")
@@ -188,7 +172,7 @@ def _needs(placement: Placement, flags: Flags) -> Needs:
         context=size(flags, "--max-model-len"),
         spare_tokens=1,
         kv_tokens=blocks and blocks * block,
-        memory_share=1 if blocks else share(flags, "--gpu-memory-utilization") or 0.9,
+        memory_share=1 if blocks else settings.share(flags, "--gpu-memory-utilization") or 0.9,
         weight_bits=next((bits for bits in (2, 4, 8) if str(bits) in method), None),
         model_folder=(inside, SPECULATION) if inside != draft else None,
         driver_floor=None if placement.on_gaudi else "535",
@@ -197,16 +181,16 @@ def _needs(placement: Placement, flags: Flags) -> Needs:
 
 
 def _warnings(
-    service: Service, placement: Placement, flags: Flags, env: Env
+    service: Service, placement: Placement, flags: settings.Flags, env: settings.Env
 ) -> Iterator[SettingWarning]:
-    yield from revision_warnings(service, flags)
+    yield from settings.revision_warnings(service, flags)
     yield from speculation_warnings(flags, placement)
     capability = placement.hardware.capability
     if capability and capability not in _CAPABILITIES:
         made_for = ", ".join(_CAPABILITIES)
         yield ("engine",), f"its wheels are for compute capability {made_for}, not {capability}."
     length = service.workload.input_tokens + service.workload.output_tokens
-    if length > (count(env, "HPU_WARMUP_MODEL_LEN", under="env") or length):
+    if length > (settings.count(env, "HPU_WARMUP_MODEL_LEN", under="env") or length):
         advice = f"the workload's {length} tokens would compile graphs while serving. Raise it."
         yield ("env", "HPU_WARMUP_MODEL_LEN"), advice
     if "FD_LOG_DIR" in service.env:
@@ -221,7 +205,7 @@ ENGINE = Engine(
     key_variable="FD_API_KEY",
     accelerators=("gaudi", "nvidia"),
     tasks=("generate", "embed"),
-    version_query=python_version_query(
+    version_query=settings.python_version_query(
         "python", ["fastdeploy-intel-hpu", "fastdeploy-gpu"], site_of="paddle_custom_device"
     ),
     wheels=Wheels(
@@ -238,7 +222,7 @@ ENGINE = Engine(
     logs=("workerlog.*", "launch_*.log", "*_error.log"),
     failures={
         r"total number of blocks cannot be less than zero|replace the machine with larger GPU": (
-            NO_ROOM_FOR_CACHE
+            settings.NO_ROOM_FOR_CACHE
         ),
         r"increase num_gpu_blocks_override": "too few KV blocks. Lower max-model-len in args.",
         r"is already in use\.": "one of its four ports is taken.",

@@ -4,25 +4,9 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from inferfleet.engines import cuda, habana
+from inferfleet.engines import cuda, habana, settings
 from inferfleet.engines.base import Engine, Launch, Needs, PathFlag, Placement
 from inferfleet.engines.flags import FlagHistory, FlagSet
-from inferfleet.engines.settings import (
-    REMOTE_CODE_FAILURE,
-    SECRET_FLAG,
-    Env,
-    Flags,
-    card_variables,
-    count,
-    internal_ports,
-    own_keys,
-    plain_env,
-    quantization,
-    revision_warnings,
-    share,
-    sized_for,
-    tuned,
-)
 from inferfleet.engines.tgi import gaudi
 from inferfleet.errors import KeyPath, SettingError, suggest
 from inferfleet.fleet import Service, Workload
@@ -39,10 +23,12 @@ FLAGS = FlagHistory(
     oldest="1.2.0",
     newest="3.3",
     reserved={
-        **own_keys(model="--model-id", port="--port", bind="--hostname", api_key="--api-key"),
-        **own_keys(tensor_parallel="--num-shard", quantization="--quantize"),
-        **own_keys(tensor_parallel="--sharded"),
-        "--ngrok-authtoken": SECRET_FLAG,
+        **settings.own_keys(
+            model="--model-id", port="--port", bind="--hostname", api_key="--api-key"
+        ),
+        **settings.own_keys(tensor_parallel="--num-shard", quantization="--quantize"),
+        **settings.own_keys(tensor_parallel="--sharded"),
+        "--ngrok-authtoken": settings.SECRET_FLAG,
     },
     synonyms=(("--max-input-tokens", "--max-input-length"),),
 )
@@ -60,25 +46,25 @@ def launch(service: Service, placement: Placement) -> Launch:
     if given.get("--usage-stats") is False:
         given["--usage-stats"] = "off"
     input_flag = next(flag for flag in FLAGS.synonyms[0] if flag in known)
-    workload = sized_for(service.workload, USUAL_WORKLOAD)
-    flags, variables = _defaults(service, placement, known), card_variables(placement)
+    workload = settings.sized_for(service.workload, USUAL_WORKLOAD)
+    flags, variables = _defaults(service, placement, known), settings.card_variables(placement)
     # On NVIDIA it sizes itself from the model and the memory, unless the workload says otherwise.
     if on_gaudi or {"input_tokens", "output_tokens"} & service.workload.model_fields_set:
-        longest = count(given, input_flag) or workload.input_tokens
-        total = count(given, "--max-total-tokens") or longest + workload.output_tokens
-        flags |= tuned(service, {input_flag: longest, "--max-total-tokens": total})
+        longest = settings.count(given, input_flag) or workload.input_tokens
+        total = settings.count(given, "--max-total-tokens") or longest + workload.output_tokens
+        flags |= settings.tuned(service, {input_flag: longest, "--max-total-tokens": total})
         if on_gaudi:
             batching = gaudi.Batching(service, known, given, longest, total, workload)
-            flags |= tuned(service, batching.flags())
+            flags |= settings.tuned(service, batching.flags())
             variables |= batching.variables() | habana.bridge_variables(placement)
     ports = _ports(service, placement, known, given)
     flags |= given | {flag: port for flag, port in ports.items() if flag in known}
-    env = plain_env(variables, service)
-    longest_input = count(flags, input_flag)
+    env = settings.plain_env(variables, service)
+    longest_input = settings.count(flags, input_flag)
     _check_lengths(flags, input_flag, on_gaudi)
-    _check_requests(service, known, longest_input, count(flags, "--max-total-tokens"))
+    _check_requests(service, known, longest_input, settings.count(flags, "--max-total-tokens"))
     _check_variables(service, flags, input_flag)
-    warnings = [*known.warnings(flags), *revision_warnings(service, flags)]
+    warnings = [*known.warnings(flags), *settings.revision_warnings(service, flags)]
     if on_gaudi:
         gaudi.check(service, known, env, longest_input)
         warnings += gaudi.ignored_variables(service, known)
@@ -106,15 +92,19 @@ def _defaults(service: Service, placement: Placement, known: FlagSet) -> dict[st
         "--sharded": True if shards > 1 else None,
         "--num-shard": shards,
         "--shard-uds-path": f"/tmp/text-generation-server-{placement.port}",
-        **tuned(service, {"--max-concurrent-requests": requests}),
-        "--quantize": None if measured else quantization(service),
+        **settings.tuned(service, {"--max-concurrent-requests": requests}),
+        "--quantize": None if measured else settings.quantization(service),
         "--dtype": "bfloat16" if is_bf16 else None,
         "--usage-stats": "off" if "--usage-stats" in known else None,
     }
 
 
-def _ports(service: Service, placement: Placement, known: FlagSet, given: Flags) -> dict[str, int]:
-    ports = internal_ports(service, placement, ("--prometheus-port", "--master-port"), given)
+def _ports(
+    service: Service, placement: Placement, known: FlagSet, given: settings.Flags
+) -> dict[str, int]:
+    ports = settings.internal_ports(
+        service, placement, ("--prometheus-port", "--master-port"), given
+    )
     if "--prometheus-port" not in known:
         del ports["--prometheus-port"]
     if len(placement.cards) == 1:
@@ -161,7 +151,7 @@ def _check_service(service: Service, known: FlagSet, on_gaudi: bool) -> None:
             raise SettingError(message, "checks", index, "prompt")
 
 
-def _check_lengths(flags: Flags, input_flag: str, on_gaudi: bool) -> None:
+def _check_lengths(flags: settings.Flags, input_flag: str, on_gaudi: bool) -> None:
     rules = [
         (input_flag, "--max-total-tokens", 1),
         ("--max-total-tokens", "--max-batch-total-tokens", 0),
@@ -170,7 +160,7 @@ def _check_lengths(flags: Flags, input_flag: str, on_gaudi: bool) -> None:
     if on_gaudi:
         rules.append((input_flag, "--max-batch-prefill-tokens", 0))
     for smaller, larger, gap in rules:
-        low, high = count(flags, smaller), count(flags, larger)
+        low, high = settings.count(flags, smaller), settings.count(flags, larger)
         if low and high and high < low + gap:
             message = f"{larger} is {high}, but {smaller} is {low}. Make it {low + gap} or more."
             raise SettingError(message, "args", larger)
@@ -195,7 +185,7 @@ def _check_requests(
             raise SettingError(f"TGI is set to give {total - counted} at most. Lower this.", *keys)
 
 
-def _check_variables(service: Service, flags: Flags, input_flag: str) -> None:
+def _check_variables(service: Service, flags: settings.Flags, input_flag: str) -> None:
     """The launcher also reads each flag from a variable, which a flag overrides or clashes with."""
     for name, value in service.env.items():
         flag = "--" + name.lower().replace("_", "-")
@@ -209,7 +199,7 @@ def _takes_token_ids(env: Mapping[str, object]) -> bool:
     return str(env.get("SKIP_TOKENIZER_IN_TGI")).lower() == "true"
 
 
-def _dialect(env: Env, longest: int | None) -> dict[str, Any]:
+def _dialect(env: settings.Env, longest: int | None) -> dict[str, Any]:
     return {
         "api": "tgi",
         # Any temperature turns sampling on, and 0 is refused.
@@ -220,19 +210,23 @@ def _dialect(env: Env, longest: int | None) -> dict[str, Any]:
     }
 
 
-def _needs(service: Service, placement: Placement, known: FlagSet, flags: Flags, env: Env) -> Needs:
+def _needs(
+    service: Service, placement: Placement, known: FlagSet, flags: settings.Flags, env: settings.Env
+) -> Needs:
     cuda_release = placement.cuda or ("12.4" if known.version >= (3, 1, 1) else "12.1")
     method = service.quantization or "bf16"
     small_cache = flags.get("--kv-cache-dtype") or env.get("QUANT_CONFIG")
     return Needs(
         shards=len(placement.cards),
         copies_kv_heads=False,
-        context=count(flags, "--max-total-tokens"),
+        context=settings.count(flags, "--max-total-tokens"),
         context_flag="--max-total-tokens",
         stretches_context=bool(flags.get("--rope-factor")),
-        kv_tokens=count(flags, "--max-batch-total-tokens") if known.version < (3,) else None,
+        kv_tokens=settings.count(flags, "--max-batch-total-tokens")
+        if known.version < (3,)
+        else None,
         kv_bytes=1 if small_cache else 2,
-        memory_share=share(flags, "--cuda-memory-fraction") or 1,
+        memory_share=settings.share(flags, "--cuda-memory-fraction") or 1,
         weight_bits={"bf16": None, "fp8": 8, "eetq": 8, "bitsandbytes": 8}.get(method, 4),
         driver_floor=None if placement.on_gaudi else cuda.driver_floor(cuda_release),
         drivers=(
@@ -271,6 +265,6 @@ ENGINE = Engine(
         r"Attention is not valid": "this build does not have the backend that ATTENTION names.",
         r"Download encountered an error": "it cannot read the model. Check its files.",
         r"failed to build prometheus recorder": "its Prometheus port, 9000 before 3.3, is taken.",
-        **REMOTE_CODE_FAILURE,
+        **settings.REMOTE_CODE_FAILURE,
     },
 )

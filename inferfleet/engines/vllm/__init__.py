@@ -3,24 +3,9 @@
 from collections.abc import Iterator
 from typing import Any
 
-from inferfleet.engines import cuda, habana
+from inferfleet.engines import cuda, habana, settings
 from inferfleet.engines.base import Engine, Launch, Offline, Placement, Wheels
 from inferfleet.engines.flags import FlagSet
-from inferfleet.engines.settings import (
-    NO_ROOM_FOR_CACHE,
-    REMOTE_CODE_FAILURE,
-    Flags,
-    card_variables,
-    count,
-    plain_env,
-    python_version_query,
-    quantization,
-    request_room,
-    revision_warnings,
-    served_name,
-    share,
-    tuned,
-)
 from inferfleet.engines.vllm import kernels
 from inferfleet.engines.vllm.options import FLAGS, PATH_FLAGS, card_groups, length, user_flags
 from inferfleet.engines.vllm.requirements import needs
@@ -40,7 +25,7 @@ _ON_GAUDI = {"awq": "awq_hpu", "gptq": "gptq_hpu"}
 def launch(service: Service, placement: Placement) -> Launch:
     known = FLAGS.at(service, placement, DEFAULT_VERSIONS[placement.hardware.kind])
     flags = _defaults(service, placement, known) | user_flags(service, known)
-    env = plain_env(_variables(service, placement, known, flags), service)
+    env = settings.plain_env(_variables(service, placement, known, flags), service)
     _check(service, known, flags)
     return Launch(
         argv=("vllm", "serve", placement.model, *known.words(flags)),
@@ -49,7 +34,7 @@ def launch(service: Service, placement: Placement) -> Launch:
         needs=needs(service, placement, known, flags, env),
         warnings=(
             *known.warnings(flags),
-            *revision_warnings(service, flags),
+            *settings.revision_warnings(service, flags),
             *_warnings(service, placement, flags),
             *kernels.vocabulary_warnings(service, placement, known),
             *kernels.warnings(service, placement, known, flags, env),
@@ -63,8 +48,8 @@ def _defaults(service: Service, placement: Placement, known: FlagSet) -> dict[st
     flags = {
         "--host": service.bind,
         "--port": placement.port,
-        "--served-model-name": served_name(service),
-        "--quantization": quantization(service),
+        "--served-model-name": settings.served_name(service),
+        "--quantization": settings.quantization(service),
         "--dtype": "bfloat16" if service.quantization == "bf16" else None,
     }
     if service.task != "generate":
@@ -76,7 +61,7 @@ def _defaults(service: Service, placement: Placement, known: FlagSet) -> dict[st
             "--max-num-seqs": max(SEQUENCES, service.workload.concurrency),
             "--kv-cache-dtype": "auto",
         }
-        flags |= {"--tensor-parallel-size": shards or None, **tuned(service, sizes)}
+        flags |= {"--tensor-parallel-size": shards or None, **settings.tuned(service, sizes)}
     if kind == "gaudi" and service.quantization in _ON_GAUDI:
         flags["--quantization"] = _ON_GAUDI[service.quantization]
     if kind == "gaudi" and service.task == "generate":
@@ -100,11 +85,11 @@ def _gaudi_flags(service: Service, placement: Placement) -> dict[str, Any]:
     workload = service.workload
     flags: dict[str, Any] = {
         "--block-size": 128,
-        "--max-model-len": request_room(workload, placement.context),
+        "--max-model-len": settings.request_room(workload, placement.context),
     }
     if "concurrency" in workload.model_fields_set:
         flags["--max-num-seqs"] = workload.concurrency
-    flags = tuned(service, flags)
+    flags = settings.tuned(service, flags)
     if service.quantization == "fp8" and service.env.get("QUANT_CONFIG"):
         # vLLM refuses any method but the checkpoint's own, and the plug-in goes by the variable.
         method = None if placement.is_quantized else "inc"
@@ -113,10 +98,10 @@ def _gaudi_flags(service: Service, placement: Placement) -> dict[str, Any]:
 
 
 def _variables(
-    service: Service, placement: Placement, known: FlagSet, flags: Flags
+    service: Service, placement: Placement, known: FlagSet, flags: settings.Flags
 ) -> dict[str, str]:
     kind = placement.hardware.kind
-    env = card_variables(placement) | {
+    env = settings.card_variables(placement) | {
         "DO_NOT_TRACK": "1",
         "VLLM_NO_USAGE_STATS": "1",
         # Its own limit is ten minutes. rollout.ready_timeout is the one that should count.
@@ -142,22 +127,24 @@ def _variables(
     return env
 
 
-def _uses_ray(placement: Placement, known: FlagSet, flags: Flags) -> bool:
+def _uses_ray(placement: Placement, known: FlagSet, flags: settings.Flags) -> bool:
     needs_ray = placement.on_gaudi and known.version < (0, 7)
     usual = "ray" if needs_ray and len(placement.cards) > 1 else None
     workers = flags.get("--distributed-executor-backend") or usual
     return "ray" in (workers, flags.get("--data-parallel-backend"))
 
 
-def _warnings(service: Service, placement: Placement, flags: Flags) -> Iterator[SettingWarning]:
-    memory_share = share(flags, "--gpu-memory-utilization") or 1
+def _warnings(
+    service: Service, placement: Placement, flags: settings.Flags
+) -> Iterator[SettingWarning]:
+    memory_share = settings.share(flags, "--gpu-memory-utilization") or 1
     if placement.hardware.shares_memory and memory_share > SHARED_MEMORY_SHARE:
         message = (
             "this card uses the host's own memory, of which vLLM would leave Linux too little."
         )
         advice = f"Set this to {SHARED_MEMORY_SHARE} or less."
         yield ("args", "--gpu-memory-utilization"), f"{message} {advice}"
-    if service.batch and (count(flags, "--data-parallel-size") or 1) > 1:
+    if service.batch and (settings.count(flags, "--data-parallel-size") or 1) > 1:
         yield ("batch",), "vLLM's offline API refuses data-parallel-size. Use replicas instead."
     if flags.get("--config"):
         advice = "Keep it beside the fleet file, and name it by a relative path."
@@ -165,12 +152,12 @@ def _warnings(service: Service, placement: Placement, flags: Flags) -> Iterator[
         yield ("args", "--config"), f"{cause} {advice}"
 
 
-def _check(service: Service, known: FlagSet, flags: Flags) -> None:
+def _check(service: Service, known: FlagSet, flags: settings.Flags) -> None:
     if service.batch and service.task == "embed" and known.version < (0, 6, 5):
         raise SettingError("vLLM embeds offline from 0.6.5 on. Use a newer one.", "batch")
     if service.task == "rerank" and known.version < (0, 7):
         raise SettingError("vLLM reranks from 0.7 on. Use a newer one.", "task")
-    if (count(flags, "--nnodes") or 1) > 1:
+    if (settings.count(flags, "--nnodes") or 1) > 1:
         message = "a replica cannot span hosts. Remove this flag, and use one host's cards."
         raise SettingError(message, "args", "--nnodes")
     if flags.get("--ssl-keyfile") and not flags.get("--ssl-certfile"):
@@ -180,7 +167,10 @@ def _check(service: Service, known: FlagSet, flags: Flags) -> None:
     if str(flags.get("--ssl-cert-reqs")) == "2":
         message = "inferfleet has no client certificate to verify the server with. Use api_key."
         raise SettingError(message, "args", "--ssl-cert-reqs")
-    batched, sequences = length(flags, "--max-num-batched-tokens"), count(flags, "--max-num-seqs")
+    batched, sequences = (
+        length(flags, "--max-num-batched-tokens"),
+        settings.count(flags, "--max-num-seqs"),
+    )
     if batched and sequences and batched < sequences:
         message = f"must be at least max-num-seqs, which is {sequences}."
         raise SettingError(message, "args", "--max-num-batched-tokens")
@@ -193,7 +183,7 @@ ENGINE = Engine(
     accelerators=("cpu", "gaudi", "nvidia"),
     tasks=("generate", "embed", "rerank"),
     card_groups=card_groups,
-    version_query=python_version_query("python3", ["vllm"], site_of="vllm"),
+    version_query=settings.python_version_query("python3", ["vllm"], site_of="vllm"),
     wheels=Wheels({"vllm": ()}, imports=("torch", "vllm")),
     opens_ports=True,
     open_routes=(
@@ -207,11 +197,11 @@ ENGINE = Engine(
         r"larger than the (available KV cache memory|maximum number of tokens that can be)": (
             "the KV cache cannot hold one full request. Enlarge it, or lower max-model-len."
         ),
-        r"No available memory for the cache blocks": NO_ROOM_FOR_CACHE,
+        r"No available memory for the cache blocks": settings.NO_ROOM_FOR_CACHE,
         r"User-specified max_model_len": "max-model-len is more than the model allows. Lower it.",
         r"must be divisible by tensor parallel size": "tensor_parallel does not divide its heads.",
         r"Insufficient space in /dev/shm": "/dev/shm is too small. Enlarge it.",
-        **REMOTE_CODE_FAILURE,
+        **settings.REMOTE_CODE_FAILURE,
         r"Failed to find C compiler|Python\.h: No such file": (
             "it compiles kernels at start. Install gcc and Python's headers."
         ),

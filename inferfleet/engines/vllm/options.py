@@ -4,16 +4,9 @@ import math
 import re
 from typing import Any
 
+from inferfleet.engines import settings
 from inferfleet.engines.base import PathFlag
 from inferfleet.engines.flags import FlagHistory, FlagSet
-from inferfleet.engines.settings import (
-    PLAIN_HTTP_FLAG,
-    SECRET_FLAG,
-    Flags,
-    as_word,
-    count,
-    own_keys,
-)
 from inferfleet.fleet import Service
 
 FLAGS = FlagHistory(
@@ -21,11 +14,13 @@ FLAGS = FlagHistory(
     oldest="0.6.4",
     newest="0.35",
     reserved={
-        **own_keys(model="--model", port="--port", bind="--host", api_key="--api-key"),
-        **own_keys(served_name="--served-model-name", tensor_parallel="--tensor-parallel-size"),
-        **own_keys(task="--task"),
-        **dict.fromkeys(("--grpc", "--headless", "--uds"), PLAIN_HTTP_FLAG),
-        "--hf-token": SECRET_FLAG,
+        **settings.own_keys(model="--model", port="--port", bind="--host", api_key="--api-key"),
+        **settings.own_keys(
+            served_name="--served-model-name", tensor_parallel="--tensor-parallel-size"
+        ),
+        **settings.own_keys(task="--task"),
+        **dict.fromkeys(("--grpc", "--headless", "--uds"), settings.PLAIN_HTTP_FLAG),
+        "--hf-token": settings.SECRET_FLAG,
     },
     synonyms=(
         ("--tensor-parallel-size", "-tp", "--tp"),
@@ -84,17 +79,17 @@ def user_flags(service: Service, known: FlagSet) -> dict[str, Any]:
     limits = given.get("--limit-mm-per-prompt")
     if isinstance(limits, dict) and known.version < (0, 8, 5):
         given["--limit-mm-per-prompt"] = [f"{kind}={most}" for kind, most in limits.items()]
-    return given | {flag: as_word(given[flag]) for flag in _JSON_LISTS if given.get(flag)}
+    return given | {flag: settings.as_word(given[flag]) for flag in _JSON_LISTS if given.get(flag)}
 
 
-def length(flags: Flags, flag: str) -> int | None:
+def length(flags: settings.Flags, flag: str) -> int | None:
     """vLLM reads 32k as 32,000 and 32K as 32,768, and has words for "whatever fits"."""
     text = str(flags.get(flag))
     if match := re.fullmatch(r"(\d{1,9}(?:\.\d{1,9})?)([kKmM])", text):
         return int(float(match[1]) * {"k": 1e3, "K": 2**10, "m": 1e6, "M": 2**20}[match[2]])
-    return None if text in ("auto", "-1") else count(flags, flag)
+    return None if text in ("auto", "-1") else settings.count(flags, flag)
 
 
 def card_groups(service: Service) -> int:
     names = (name for names in FLAGS.synonyms if names[0] in _PARALLEL_FLAGS for name in names)
-    return math.prod(count(service.args, name) or 1 for name in names)
+    return math.prod(settings.count(service.args, name) or 1 for name in names)

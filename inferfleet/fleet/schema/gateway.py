@@ -5,16 +5,8 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BeforeValidator
 
+from inferfleet.fleet.schema import values
 from inferfleet.fleet.schema.hosts import expand_hosts
-from inferfleet.fleet.schema.values import (
-    Address,
-    LocalPath,
-    Port,
-    Secret,
-    Section,
-    Text,
-    short_for,
-)
 
 
 def _one_host(pattern: str) -> str:
@@ -42,23 +34,23 @@ def _key_file(value: Any) -> Any:
     return {"file": value} if isinstance(value, str) and "PRIVATE KEY" not in value else value
 
 
-class Tls(Section):
-    certificate: LocalPath
+class Tls(values.Section):
+    certificate: values.LocalPath
     """A PEM file on the controller, with the certificate chain. Short form: `tls: FILE`."""
-    key: Annotated[Secret, BeforeValidator(_key_file)] | None = None
+    key: Annotated[values.Secret, BeforeValidator(_key_file)] | None = None
     """The private key, with no password, as a path or a [secret](#secrets). By default, read from
     the certificate's file."""
 
 
-class Gateway(Section):
-    host: Annotated[Text, AfterValidator(_one_host)]
+class Gateway(values.Section):
+    host: Annotated[values.Text, AfterValidator(_one_host)]
     """The host that runs the load balancer. If it is in no group, it gets the SSH settings of the
     service's group. Short form: `gateway: HOST`."""
-    port: Port | None = None
+    port: values.Port | None = None
     """The port to listen on. By default 80, or 443 with `tls`."""
-    bind: Address = "0.0.0.0"
+    bind: values.Address = "0.0.0.0"
     """The IP address to listen on."""
-    tls: Annotated[Tls, short_for("certificate")] | None = None
+    tls: Annotated[Tls, values.short_for("certificate")] | None = None
     """Serves HTTPS."""
     network: Annotated[str, AfterValidator(_network)] | None = None
     """A network such as `10.0.0.0/24`, in which the load balancer reaches each host. By default,

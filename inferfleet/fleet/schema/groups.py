@@ -6,36 +6,25 @@ from typing import Annotated, Self
 from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
 from inferfleet.errors import SettingError
+from inferfleet.fleet.schema import values
 from inferfleet.fleet.schema.hosts import MAX_FLEET_HOSTS, expand_hosts
 from inferfleet.fleet.schema.sources import FileSetting, Url
-from inferfleet.fleet.schema.values import (
-    Choice,
-    Count,
-    LocalPath,
-    Many,
-    Port,
-    Secret,
-    Section,
-    Text,
-    matching,
-    short_for,
-)
 
 DriverVersion = Annotated[
-    str, matching(r"v?\d[\w.+~-]{0,63}", "Write a version, such as 1.22.0-740 or 580.95.05.")
+    str, values.matching(r"v?\d[\w.+~-]{0,63}", "Write a version, such as 1.22.0-740 or 580.95.05.")
 ]
 
 
-class Ssh(Section):
-    user: Text | None = None
+class Ssh(values.Section):
+    user: values.Text | None = None
     """Root, or a user with sudo. By default, as in [ssh_config](ssh.md)."""
-    port: Port | None = None
+    port: values.Port | None = None
     """The SSH port. By default, as in ssh_config."""
-    key: LocalPath | None = None
+    key: values.LocalPath | None = None
     """The private key's file. By default, as in ssh_config, or a key from the SSH agent."""
-    known_hosts: LocalPath | None = None
+    known_hosts: values.LocalPath | None = None
     """The file of host keys. By default, the file that `ssh` uses."""
-    sudo_password: Secret | None = None
+    sudo_password: values.Secret | None = None
     """A [secret](#secrets): the password for hosts where [sudo](hosts.md#sudo) requires it."""
 
 
@@ -47,34 +36,34 @@ def _proxy_url(text: str) -> str:
     return f"{(match[1] or 'http://').lower()}{match[2]}{match[3] or ''}"
 
 
-class Proxy(Section):
+class Proxy(values.Section):
     url: Annotated[str, AfterValidator(_proxy_url)]
     """The proxy's URL, such as `http://proxy:3128`. Short form: `proxy: URL`."""
-    login: Secret | None = None
+    login: values.Secret | None = None
     """A [secret](#secrets) that holds `USER:PASSWORD`."""
-    bypass: Annotated[list[Text], Many] = []
+    bypass: Annotated[list[values.Text], values.Many] = []
     """Host names, domains and addresses to reach without the proxy."""
 
 
-class Repository(Section):
+class Repository(values.Section):
     url: Url
     """The mirror's URL. Short form: `repository: URL`."""
     key: FileSetting | None = None
     """The path or URL of the signing key. By default, where the vendor keeps it."""
 
 
-class Accelerator(Section):
-    kind: Choice = "cpu"
+class Accelerator(values.Section):
+    kind: values.Choice = "cpu"
     """`gaudi`, `nvidia` or `cpu` (without `count` or `driver`). Short form: `accelerator: KIND`."""
-    model: Choice | None = None
+    model: values.Choice | None = None
     """The GPU model, such as `gaudi2` or `h100`, which tells `validate` the GPU's memory. By
     default, detected on the host."""
-    count: Count | None = None
+    count: values.Count | None = None
     """How many [GPUs](gpus.md) to use. A host with fewer is refused. By default, all."""
     driver: DriverVersion | None = None
     """The [driver](drivers.md) version to install and hold. Without this key, the host's driver is
     checked but not changed."""
-    repository: Annotated[Repository, short_for("url")] | None = None
+    repository: Annotated[Repository, values.short_for("url")] | None = None
     """A [mirror](drivers.md#mirrors) of the vendor's packages. Requires `driver`."""
     reboot: bool = False
     """Allows a reboot of a host whose driver cannot be changed otherwise."""
@@ -97,13 +86,13 @@ def _hosts(patterns: list[str], info: ValidationInfo) -> list[str]:
     return hosts
 
 
-class Group(Section):
-    hosts: Annotated[list[Text], Field(min_length=1), Many, AfterValidator(_hosts)]
+class Group(values.Section):
+    hosts: Annotated[list[values.Text], Field(min_length=1), values.Many, AfterValidator(_hosts)]
     """Names, addresses, ssh_config aliases, ranges such as `"node[01-04]"`, or `"@local"`. A host
     belongs to one group."""
     ssh: Ssh = Ssh()
     """How to log in to the hosts."""
-    accelerator: Annotated[Accelerator, short_for("kind")] = Accelerator()
+    accelerator: Annotated[Accelerator, values.short_for("kind")] = Accelerator()
     """The hosts' GPUs."""
-    proxy: Annotated[Proxy, short_for("url")] | None = None
+    proxy: Annotated[Proxy, values.short_for("url")] | None = None
     """The [HTTP proxy](hosts.md#a-proxy-for-downloads) through which the hosts download."""

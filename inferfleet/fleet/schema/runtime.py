@@ -7,46 +7,38 @@ from packaging.utils import canonicalize_name
 from pydantic import PlainValidator, model_validator
 
 from inferfleet.errors import SettingError
+from inferfleet.fleet.schema import values
 from inferfleet.fleet.schema.sources import FileSetting, ImageSetting, RequirementText, Url
-from inferfleet.fleet.schema.values import (
-    HostPath,
-    Many,
-    Section,
-    Text,
-    as_switch,
-    matching,
-    one_or_many,
-)
 
 PythonVersion = Annotated[
-    str, matching(r"3\.([89]|[1-9]\d)", "Write two numbers, such as 3.10, from 3.8 on.")
+    str, values.matching(r"3\.([89]|[1-9]\d)", "Write two numbers, such as 3.10, from 3.8 on.")
 ]
 
 
 def _switch_or_names(value: Any) -> bool | list[str]:
-    if (switch := as_switch(value)) is not None:
+    if (switch := values.as_switch(value)) is not None:
         return switch
-    names = one_or_many(value)
+    names = values.one_or_many(value)
     if not all(isinstance(name, str) and re.fullmatch(r"\w[\w.-]*", name) for name in names):
         raise ValueError("write true, or the names of packages.")
     return list(map(canonicalize_name, names))
 
 
-class Runtime(Section):
-    version: Text | None = None
+class Runtime(values.Section):
+    version: values.Text | None = None
     """The engine's [version](engines.md#releases-and-their-flags). By default, read from the
     runtime. For llama.cpp, the build to install."""
-    conda: Annotated[list[Text], Many] = []
+    conda: Annotated[list[values.Text], values.Many] = []
     """For `llamacpp` and `command`: conda-forge packages to install instead of the default ones,
     such as `["python 3.12.*", pip]`. Their link scripts are not run."""
-    path: HostPath | None = None
+    path: values.HostPath | None = None
     """The path of an existing environment on the hosts, with a `bin` folder. Nothing is
     installed."""
-    packages: Annotated[list[RequirementText], Many] = []
+    packages: Annotated[list[RequirementText], values.Many] = []
     """Python requirements, such as `vllm==0.30.0`. See [Wheels](runtimes.md#wheels)."""
-    wheels: Annotated[list[FileSetting], Many] = []
+    wheels: Annotated[list[FileSetting], values.Many] = []
     """Wheels to install: URLs, or files, folders and globs on the controller."""
-    indexes: Annotated[list[Url], Many] = []
+    indexes: Annotated[list[Url], values.Many] = []
     """Package indexes to try before the default index."""
     no_deps: Annotated[bool | list[str], PlainValidator(_switch_or_names)] = False
     """The packages and wheels to install without their dependencies, or `true` for all."""

@@ -8,29 +8,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BeforeValidator, PrivateAttr, field_validator, model_validator
 
 from inferfleet.errors import SettingError
+from inferfleet.fleet.schema import values
 from inferfleet.fleet.schema.benchmarks import Bench, Tune
 from inferfleet.fleet.schema.endpoints import Endpoint
 from inferfleet.fleet.schema.gateway import Gateway
 from inferfleet.fleet.schema.rollout import Rollout
 from inferfleet.fleet.schema.runtime import Runtime
-from inferfleet.fleet.schema.values import (
-    Address,
-    Choice,
-    Count,
-    EnvValue,
-    Json,
-    LocalPath,
-    Many,
-    ModelSetting,
-    Port,
-    Replicas,
-    Secret,
-    Section,
-    Text,
-    Variable,
-    short_for,
-    spelled_flags,
-)
 from inferfleet.fleet.schema.workloads import Batch, Check, Workload
 from inferfleet.probe.service.endpoint import TASK_APIS, field_problem
 
@@ -41,12 +24,12 @@ def _task(value: Any) -> str:
     return "rerank" if word == "score" else word
 
 
-class Service(Section):
-    group: Text
+class Service(values.Section):
+    group: values.Text
     """The group of hosts. The service runs on each of them."""
-    engine: Choice
+    engine: values.Choice
     """`vllm`, `fastdeploy`, `tgi`, `llamacpp` or `command`. See [Engines](engines.md)."""
-    model: ModelSetting
+    model: values.ModelSetting
     """`owner/name[@revision]` on the hub, `/path/on/the/hosts` or `./path/on/the/controller`. See
     [Models](models.md)."""
     command: list[str] = []
@@ -57,45 +40,45 @@ class Service(Section):
     """Where the engine comes from."""
     task: Annotated[Literal["generate", "embed", "rerank"], BeforeValidator(_task)] = "generate"
     """`generate`, `embed` or `rerank`. `score` is another name for `rerank`."""
-    quantization: Choice | None = None
+    quantization: values.Choice | None = None
     """The quantization method, as the engine names it; `bf16` means none. For llama.cpp: the GGUF
     to download, or the type to convert to."""
-    served_name: Text | None = None
+    served_name: values.Text | None = None
     """The model id that clients send. By default, the model's name; for engine `command`, the first
     id that the server lists."""
-    port: Port = 8000
+    port: values.Port = 8000
     """The first replica's port. Each further replica uses the next port."""
-    bind: Address = "127.0.0.1"
+    bind: values.Address = "127.0.0.1"
     """The IP address to listen on; 0.0.0.0 with a `gateway`. For any address but loopback, a
     warning says what is unprotected."""
-    api_key: Secret | None = None
+    api_key: values.Secret | None = None
     """A [secret](#secrets): the key that clients send. ASCII, without spaces or commas."""
     open_internal_ports: bool = False
     """Leaves the engine's [internal ports](engines.md#internal-ports) open to the network. Behind a
     `gateway`, also leaves the replicas' API ports open."""
-    tensor_parallel: Count | None = None
+    tensor_parallel: values.Count | None = None
     """The number of GPUs that each layer is split over. By default, a replica's share of the host's
     GPUs. Must be 1 on the CPU."""
-    replicas: Replicas = 1
+    replicas: values.Replicas = 1
     """The number of engines on each host, up to 64, each with its own GPUs. On the CPU, replicas
     share the cores, so limit their threads."""
     workload: Workload = Workload()
     """The load that the service is sized for, warmed up with and benchmarked with."""
-    args: Annotated[dict[str, Any], AfterValidator(spelled_flags)] = {}
+    args: Annotated[dict[str, Any], AfterValidator(values.spelled_flags)] = {}
     """The engine's own [flags](#flags-and-variables)."""
-    env: dict[Variable, EnvValue] = {}
+    env: dict[values.Variable, values.EnvValue] = {}
     """The engine's environment variables. Each value is text or a [secret](#secrets)."""
-    files: Annotated[list[LocalPath], Many] = []
+    files: Annotated[list[values.LocalPath], values.Many] = []
     """Files and folders to copy, read-only, into the engine's working folder. Each keeps its base
     name, and replaces anything of that name. Hidden files inside a folder are left out."""
-    request: dict[str, Json] = {}
+    request: dict[str, values.Json] = {}
     """Extra fields for every request that inferfleet sends. `model` sends every request to that
     model or adapter. `stream_options: null` leaves that field out."""
-    checks: Annotated[list[Check], Many] = []
+    checks: Annotated[list[Check], values.Many] = []
     """A list of prompts that a release must answer correctly."""
     rollout: Rollout = Rollout()
     """How a change is [rolled out](rollouts.md) to the hosts."""
-    gateway: Annotated[Gateway, short_for("host")] | None = None
+    gateway: Annotated[Gateway, values.short_for("host")] | None = None
     """A [load balancer](gateway.md) (HAProxy) in front of all replicas."""
     batch: Batch | None = None
     """An [offline job](batch.md)."""

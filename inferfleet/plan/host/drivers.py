@@ -12,14 +12,8 @@ from inferfleet.errors import SettingError
 from inferfleet.fleet import Accelerator
 from inferfleet.fleet.versions import agree, is_release_of, parse_version
 from inferfleet.plan.host.survey import Survey
+from inferfleet.probe import layout
 from inferfleet.probe.devices.cards import table
-from inferfleet.probe.layout import (
-    BLACKLIST_FILE,
-    DOCKER_FILE,
-    DRIVER_HEADER,
-    MODULES_FILE,
-    SYSCTL_FILE,
-)
 
 
 @dataclass(frozen=True)
@@ -133,12 +127,12 @@ class Driver:
     def files(self) -> dict[str, str]:
         recipe, pages = self.recipe, self.huge_pages
         lines = {
-            MODULES_FILE: recipe.load,
-            BLACKLIST_FILE: [f"blacklist {module}" for module in recipe.blacklist],
-            SYSCTL_FILE: [f"vm.nr_hugepages = {pages}"] if pages else [],
+            layout.MODULES_FILE: recipe.load,
+            layout.BLACKLIST_FILE: [f"blacklist {module}" for module in recipe.blacklist],
+            layout.SYSCTL_FILE: [f"vm.nr_hugepages = {pages}"] if pages else [],
         }
         texts = {path: "".join(f"{line}\n" for line in some) for path, some in lines.items()}
-        return {path: DRIVER_HEADER + text for path, text in texts.items() if text}
+        return {path: layout.DRIVER_HEADER + text for path, text in texts.items() if text}
 
     @property
     def is_unsettled(self) -> bool:
@@ -150,7 +144,7 @@ class Driver:
             self.missing_additions
             or not all(package.held for package in self.packages.values())
             or any(system.files.get(path) != text.strip() for path, text in self.files.items())
-            or (runtime and runtime[1] not in system.files.get(DOCKER_FILE, ""))
+            or (runtime and runtime[1] not in system.files.get(layout.DOCKER_FILE, ""))
             or self.lacks_fabric
             # Its own: the kernel's may be built in.
             or any(self.vendor.name in name for name in {*self.recipe.load} - {*system.modules})

@@ -25,12 +25,7 @@ from inferfleet.probe.layout import ServiceFolder, read_json
 from inferfleet.probe.llm.client import Client
 from inferfleet.probe.loadgen.scenarios import Benchmark
 from inferfleet.probe.loadgen.warmup import warm_up
-from inferfleet.probe.service.evidence import (
-    BENCH_PROMPTS,
-    BENCH_RECORD,
-    harness_folder,
-    harness_log,
-)
+from inferfleet.probe.service import evidence
 from inferfleet.probe.service.logs import telling_lines
 from inferfleet.probe.service.supervisors import mask_secrets, tail
 from inferfleet.probe.stats.telemetry import telemetry_figures
@@ -42,8 +37,8 @@ async def bench(
     """`plan` has the arguments of a Benchmark, and `settings` those of its runner."""
     service = target.service
     runner = target.runner(record["dialect"], record["workload"], service.bench, **settings)
-    samples = read_json(service.bench / BENCH_PROMPTS).get("samples", ())
-    (service.bench / BENCH_PROMPTS).unlink(missing_ok=True)
+    samples = read_json(service.bench / evidence.BENCH_PROMPTS).get("samples", ())
+    (service.bench / evidence.BENCH_PROMPTS).unlink(missing_ok=True)
     runner.script = replace(runner.script, samples=samples)
     with _on_record(service, record):
         record["warm_up"] = await warm_up(runner)
@@ -86,7 +81,7 @@ async def harness(
             if status != 0:
                 late = f"outlasted bench.timeout, {timeout:g} s"
                 how = late if status is None else f"exited with {status}"
-                output = mask_secrets(service, tail(harness_log(service, replica)))
+                output = mask_secrets(service, tail(evidence.harness_log(service, replica)))
                 raise Failure("\n  ".join([f"bench.command {how}.", *telling_lines(output)]))
     return record
 
@@ -104,11 +99,11 @@ def _start(
     keys = dict.fromkeys(("API_KEY", "OPENAI_API_KEY"), endpoint.key) if endpoint.key else {}
     runtime = manifest["runtime"]
     stored = runtime.get("id") and str(service.layout.stored("runtimes", runtime["id"]))
-    folder = harness_folder(service, replica)
+    folder = evidence.harness_folder(service, replica)
     has_home = service.layout.supervisor == "systemd"
     env = {**({"HOME": str(service.layout.home)} if has_home else {}), **env, **keys}
     rights = as_engine(service.layout, runtime.get("path") or stored, env)
-    with harness_log(service, replica).open("wb") as log:
+    with evidence.harness_log(service, replica).open("wb") as log:
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
         try:
             return subprocess.Popen(argv, cwd=folder, **streams, **rights)
@@ -120,9 +115,9 @@ def _start(
 def _on_record(service: ServiceFolder, record: dict[str, Any]) -> Iterator[None]:
     def save(outcome: str) -> None:
         record["outcome"] = outcome
-        draft = service.bench / f".{BENCH_RECORD}"
+        draft = service.bench / f".{evidence.BENCH_RECORD}"
         draft.write_text(json.dumps(record))
-        draft.replace(service.bench / BENCH_RECORD)
+        draft.replace(service.bench / evidence.BENCH_RECORD)
 
     save("unfinished")
     try:

@@ -15,14 +15,8 @@ from inferfleet.probe.layout import ServiceFolder
 from inferfleet.probe.llm.ready import wait_until_generating
 from inferfleet.probe.loadgen import warmup
 from inferfleet.probe.loadgen.runner import REQUESTS, allow_many_streams
+from inferfleet.probe.quality import questions
 from inferfleet.probe.quality.flaws import fault_in
-from inferfleet.probe.quality.questions import (
-    answer,
-    garble_complaint,
-    pass_check,
-    put_check,
-    take_samples,
-)
 from inferfleet.probe.quality.routes import lets_anyone_in, route_errors
 from inferfleet.probe.records import Job, Proof
 from inferfleet.probe.service.endpoint import endpoints, replica_tls
@@ -60,17 +54,19 @@ async def ask(
 ) -> list[str]:
     named = {"extra": {**dialect["extra"], "model": model}} if model else {}
     clients = target.clients({**dialect, **named})
-    return await _by_replica(answer(one, prompt, max_tokens, chat) for one in clients)
+    return await _by_replica(questions.answer(one, prompt, max_tokens, chat) for one in clients)
 
 
 async def examine(target: Target, dialect: dict[str, Any], check: dict[str, Any]) -> list[Any]:
     """Each replica's Verdict."""
-    return await _by_replica(put_check(one, check) for one in target.clients(dialect))
+    return await _by_replica(questions.put_check(one, check) for one in target.clients(dialect))
 
 
 async def sample(target: Target, dialect: dict[str, Any], load: dict[str, int]) -> list[Any]:
     """Each replica's replies to the prompts by which garbled output is found."""
-    return await _by_replica(take_samples(client, load) for client in target.clients(dialect))
+    return await _by_replica(
+        questions.take_samples(client, load) for client in target.clients(dialect)
+    )
 
 
 async def try_routes(
@@ -104,10 +100,10 @@ async def verify(target: Target, proof: Proof) -> dict[str, Any]:
             raise ReplicaFailure(fault, replica)
     # After the load, which may leave an engine broken for good.
     for check in proof.get("answers", []):
-        await _by_replica(pass_check(client, check) for client in target.clients(dialect))
+        await _by_replica(questions.pass_check(client, check) for client in target.clients(dialect))
     samples = await sample(target, dialect, proof["workload"]) if "samples" in proof else []
     for replica, replies in enumerate(samples):
-        if fault := garble_complaint(replies, dialect["api"]):
+        if fault := questions.garble_complaint(replies, dialect["api"]):
             raise ReplicaFailure(fault, replica)
     return dialect
 

@@ -8,12 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from inferfleet.probe.layout import Layout, ServiceFolder
-from inferfleet.probe.service.supervisors import (
-    MAX_LOG_BYTES,
-    journal,
-    journal_since_start,
-    mask_secrets,
-)
+from inferfleet.probe.service import supervisors
 
 _CURSOR = "-- cursor: "
 
@@ -31,7 +26,7 @@ def read_logs(
             else:
                 path = service.supervisord(replica) / "engine.log"
                 text, after[key] = _from_file(path, cursors.get(key))
-            new = mask_secrets(service, text).split("\n")[:-1]
+            new = supervisors.mask_secrets(service, text).split("\n")[:-1]
             lines[key] = new if key in cursors else new[max(0, len(new) - backlog) :]
     return {"lines": lines, "cursors": after}
 
@@ -41,8 +36,8 @@ def _from_journal(
 ) -> tuple[str, str | None]:
     """It begins at the last start, as earlier lines may hold secrets that we no longer know."""
     if not cursor:
-        return journal_since_start(service, replica, backlog + 1)
-    output = journal(service.unit(replica), "--show-cursor", f"--after-cursor={cursor}")
+        return supervisors.journal_since_start(service, replica, backlog + 1)
+    output = supervisors.journal(service.unit(replica), "--show-cursor", f"--after-cursor={cursor}")
     text, found, after = output.rpartition(_CURSOR)
     return (text, after.strip()) if found else ("", cursor)
 
@@ -52,7 +47,9 @@ def _from_file(path: Path, cursor: list[int] | None) -> tuple[str, list[int] | N
     with suppress(FileNotFoundError), path.open("rb") as file:
         status = os.fstat(file.fileno())
         is_same = cursor and cursor[0] == status.st_ino and cursor[1] <= status.st_size
-        start = max(cursor[1] if cursor and is_same else 0, status.st_size - MAX_LOG_BYTES)
+        start = max(
+            cursor[1] if cursor and is_same else 0, status.st_size - supervisors.MAX_LOG_BYTES
+        )
         file.seek(start)
         data = file.read()
         whole = data[: data.rfind(b"\n") + 1]

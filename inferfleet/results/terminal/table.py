@@ -12,14 +12,7 @@ from rich.text import Text
 from inferfleet.probe.stats.summary import throughput
 from inferfleet.results.control_codes import printable as printable
 from inferfleet.results.service_result import ServiceResult
-from inferfleet.results.terminal.grouping import (
-    FEW_HOSTS,
-    alike,
-    name_hosts,
-    spread,
-    with_name,
-    without_name,
-)
+from inferfleet.results.terminal import grouping
 
 # A file or a pipe has no edge to fold at.
 UNFOLDED = 1000
@@ -47,7 +40,7 @@ def print_results(
     def look(row: ServiceResult) -> Hashable:
         return (row.service, row.release, row.state, row.results) if grouped else id(row)
 
-    table = _table(alike(service_results, look))
+    table = _table(grouping.alike(service_results, look))
     unbounded = console.options.update_width(10 * console.width)
     if console.measure(table, options=unbounded).maximum <= console.width:
         console.print(table)
@@ -81,12 +74,12 @@ def _table(groups: Sequence[Sequence[ServiceResult]]) -> Table:
         shown = [row.figures for row in group if row.is_measured and row.state in _MEASURABLE]
         waits = [figures["median_ttft_ms"] for figures in shown if "median_ttft_ms" in figures]
         table.add_row(
-            Text(name_hosts([row.host for row in group], crowded=True)),
+            Text(grouping.name_hosts([row.host for row in group], crowded=True)),
             Text(result.service),
             Text(result.release or "-"),
             state_cell(result.state),
-            spread(list(map(tokens_per_second, shown)), "{:,.1f}".format),
-            spread(waits, "{:,.0f}".format) + " ms" if waits else "-",
+            grouping.spread(list(map(tokens_per_second, shown)), "{:,.1f}".format),
+            grouping.spread(waits, "{:,.0f}".format) + " ms" if waits else "-",
             Text(str(result.results or "-")),
         )
     return table
@@ -121,10 +114,10 @@ def failure_lines(failures: Mapping[str, str]) -> Iterator[str]:
     """One message for each cause, with the hosts that share it."""
     hosts_by_cause: dict[str, list[str]] = {}
     for host, cause in failures.items():
-        shared = without_name(cause, host) if len(failures) > FEW_HOSTS else cause
+        shared = grouping.without_name(cause, host) if len(failures) > grouping.FEW_HOSTS else cause
         hosts_by_cause.setdefault(shared, []).append(host)
     for cause, hosts in hosts_by_cause.items():
-        yield printable(f"{name_hosts(hosts)}: {with_name(cause, hosts)}")
+        yield printable(f"{grouping.name_hosts(hosts)}: {grouping.with_name(cause, hosts)}")
 
 
 def plain(text: str) -> str:

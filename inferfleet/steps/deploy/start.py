@@ -20,13 +20,7 @@ from inferfleet.steps.context.server import Server
 from inferfleet.steps.deploy.host_update import ServiceAction
 from inferfleet.steps.driver.upgrade import running_driver
 from inferfleet.steps.install.staging import supervisord_item, write_release
-from inferfleet.steps.quality.baselines import (
-    find_routes,
-    is_comparable,
-    measure_baseline,
-    stored_baseline,
-    stored_under_load,
-)
+from inferfleet.steps.quality import baselines
 from inferfleet.steps.quality.gates import check_after_load
 from inferfleet.steps.service.api_keys import key_warning
 from inferfleet.steps.service.control import ServiceControl, control_of
@@ -112,12 +106,12 @@ class Deploy(ServiceAction):
             return
         steps = set(self.step_names)
         if "check_answers" in steps:
-            find_routes(control, before)
+            baselines.find_routes(control, before)
         needs_speed = (
             "benchmark" in steps
             and service.rollout.max_slowdown is not None
-            and not stored_baseline(service, before.proof)
-            and is_comparable(service, before)
+            and not baselines.stored_baseline(service, before.proof)
+            and baselines.is_comparable(service, before)
         )
         needs_replies = (
             "check_answers" in steps
@@ -125,10 +119,10 @@ class Deploy(ServiceAction):
             and bool(before.proof.get("samples"))
             and service.task == "generate"
             and before.manifest["model"]["id"] == self.server.deployment.spec.model.id
-            and not stored_under_load(service, before.proof)
+            and not baselines.stored_under_load(service, before.proof)
         )
         if needs_speed or needs_replies:
-            measure_baseline(control, before, for_speed=needs_speed)
+            baselines.measure_baseline(control, before, for_speed=needs_speed)
 
     def stop(self) -> None:
         server, control = self.server, self.control

@@ -17,17 +17,10 @@ from pyinfra.api.state import StateStage
 from inferfleet.errors import Failure
 from inferfleet.steps.console import Log, clear_bars, take_over_log
 from inferfleet.steps.context.run import PreflightError, Run
+from inferfleet.steps.hooks import summary
 from inferfleet.steps.hooks.pyinfra_patches import take_shortcuts
 from inferfleet.steps.hooks.recording import record_run
 from inferfleet.steps.hooks.ssh_patch import share_bastions
-from inferfleet.steps.hooks.summary import (
-    show_history,
-    show_problems,
-    show_report,
-    show_results,
-    show_status,
-    show_summary_as_json,
-)
 
 UNCHANGED = "No host was changed."
 _AFTER_INTERRUPTION: dict[str | None, str] = {
@@ -101,21 +94,21 @@ def _conclude(run: Run, log: Log, ending: BaseException | None) -> int:
     except Failure as failure:
         verdict = verdict or str(failure)
     if run.report and run.goal in (None, "check") and not (unexpected or run.interrupted_by):
-        return show_report(run, None if verdict == UNCHANGED else verdict)
+        return summary.show_report(run, None if verdict == UNCHANGED else verdict)
     is_whole = not (unexpected or run.interrupted_by) and verdict in (None, UNCHANGED)
     if is_whole and (run.status or (run.goal is None and run.asks_for("status"))):
-        return show_status(run)
+        return summary.show_status(run)
     exit_status = 1 if verdict or run.failures or run.verdicts or unexpected else 0
     exit_status = 128 + run.interrupted_by if run.interrupted_by else exit_status
     if run.asks_for("summary") == "json":
-        show_summary_as_json(run, verdict, exit_status)
+        summary.show_summary_as_json(run, verdict, exit_status)
     elif run.goal == "report history" and is_whole:
-        show_history(run)
+        summary.show_history(run)
     elif run.goal == "show logs":
         verdict = None if run.interrupted_by else verdict
     elif executed or (run.dry and not verdict and not run.serves):
-        show_results(run)
-    show_problems(run, verdict)
+        summary.show_results(run)
+    summary.show_problems(run, verdict)
     if unexpected and ending:
         raise ending
     return exit_status

@@ -17,6 +17,7 @@ from inferfleet.plan.host.ownership import marked
 from inferfleet.results.control_codes import printable
 from inferfleet.results.service_result import ServiceResult
 from inferfleet.results.storage.folder import REPORT
+from inferfleet.results.terminal import table
 from inferfleet.results.terminal.curl import curl_line
 from inferfleet.results.terminal.grouping import alike, name_hosts
 from inferfleet.results.terminal.problems import print_problems, problems_as_json
@@ -28,13 +29,6 @@ from inferfleet.results.terminal.status import (
     print_history,
     print_status,
 )
-from inferfleet.results.terminal.table import (
-    failure_lines,
-    plain,
-    plain_console,
-    print_results,
-    proof_lines,
-)
 from inferfleet.steps.console import console
 from inferfleet.steps.context.run import Run
 from inferfleet.steps.ssh import address_of
@@ -42,7 +36,7 @@ from inferfleet.steps.ssh import address_of
 
 def _output(run: Run) -> Console:
     # With --json, standard output is pyinfra's.
-    return plain_console(sys.stderr if run.options["json_output"] else sys.stdout)
+    return table.plain_console(sys.stderr if run.options["json_output"] else sys.stdout)
 
 
 def show_report(run: Run, verdict: str | None) -> int:
@@ -137,14 +131,16 @@ def show_results(run: Run) -> None:
     service_results, out = _in_order(run), _output(run)
     if run.goal == "install drivers":
         for hosts in alike(run.hosts, run.drivers.get if run.is_crowded else str):
-            out.print(plain(f"{name_hosts(hosts)}: driver {run.drivers.get(hosts[0]) or 'none'}"))
+            out.print(
+                table.plain(f"{name_hosts(hosts)}: driver {run.drivers.get(hosts[0]) or 'none'}")
+            )
     elif service_results and run.goal != "tune":
         out.print()
         rows = [
-            replace(row, service=plain(marked(row.service, _other_fleet(run, row))))
+            replace(row, service=table.plain(marked(row.service, _other_fleet(run, row))))
             for row in service_results
         ]
-        print_results(out, rows, run.is_crowded)
+        table.print_results(out, rows, run.is_crowded)
     if run.goal in ("tune", "benchmark"):
         # Imported here so that other runs do not pay for them.
         from inferfleet.results.analysis.tuning import print_tuning
@@ -173,7 +169,7 @@ def _advice(run: Run, service_results: list[ServiceResult]) -> Iterator[str]:
             continue
         ssh = fleet.groups[service.group].ssh
         yield ""
-        yield from proof_lines(example, run.id)
+        yield from table.proof_lines(example, run.id)
         address = address_of(service.gateway.host if service.gateway else example.host)
         yield f"\nTry it:\n  {curl_line(example, service, ssh, address)}"
     if any(row.service in fleet.services for row in serving):
@@ -194,8 +190,8 @@ def show_problems(run: Run, verdict: str | None) -> None:
     hosts = [*run.hosts, *(plan.host.name for plan in run.outsiders)]
     in_order = {host: run.failures[host] for host in hosts if host in run.failures}
     left_with = {host: " ".join(run.outcomes.get(host, [])) for host in run.hosts}
-    outcomes = failure_lines({host: text for host, text in left_with.items() if text})
-    lines = [*failure_lines(in_order), *filter(None, [verdict])]
+    outcomes = table.failure_lines({host: text for host, text in left_with.items() if text})
+    lines = [*table.failure_lines(in_order), *filter(None, [verdict])]
     if run.verdicts or run.outcomes:
         lines += ["", *run.verdicts, *outcomes]
     if lines:

@@ -3,14 +3,7 @@
 from typing import Any
 
 from inferfleet.fleet import Check
-from inferfleet.plan.rollout.speed import (
-    Baseline,
-    clean,
-    findings,
-    is_worth_repeating,
-    unlike_lengths,
-    unmeasured_limits,
-)
+from inferfleet.plan.rollout import speed
 from inferfleet.plan.workloads.benches import runner_settings
 from inferfleet.probe.jobs import tasks
 from inferfleet.probe.masking import mask
@@ -20,13 +13,8 @@ from inferfleet.probe.stats.summary import UNSETTLED, throughput
 from inferfleet.results.service_result import UNDER_OTHER_TRAFFIC
 from inferfleet.steps.context.gate_failure import GateFailure, gate
 from inferfleet.steps.context.server import Server
+from inferfleet.steps.quality import output
 from inferfleet.steps.quality.baselines import as_baseline, stored_baseline
-from inferfleet.steps.quality.output import (
-    check_samples,
-    check_under_load,
-    is_judged,
-    warn_of_flaws,
-)
 from inferfleet.steps.quality.routes import check_routes
 
 _IF_MEANT = {
@@ -45,15 +33,15 @@ def check_answers(server: Server) -> None:
 def check_after_load(server: Server) -> None:
     """Ask again what check_answers has asked, as a load can leave an engine broken for good."""
     if server.readings and "answers" in server.proof:
-        check_under_load(server)
-        warn_of_flaws(server)
+        output.check_under_load(server)
+        output.warn_of_flaws(server)
         with server.plan.timed("check answers"):
             _ask_all(server, "after the load, ")
 
 
 def _ask_all(server: Server, when: str = "") -> None:
-    if is_judged(server):
-        check_samples(server, when)
+    if output.is_judged(server):
+        output.check_samples(server, when)
     server.proof["answers"] = []
     with gate("checks"):
         for check in server.service.checks:
@@ -93,28 +81,30 @@ def benchmark(server: Server) -> None:
     while True:
         with gate("requests"):
             attempts.append(_measure(server, attempts, baseline))
-        found = findings(attempts, service.workload.limits, baseline, service.rollout.max_slowdown)
+        found = speed.findings(
+            attempts, service.workload.limits, baseline, service.rollout.max_slowdown
+        )
         if certain := next((finding for finding in found if finding.is_certain), None):
             raise GateFailure(certain.gate, f"{certain.text} {_IF_MEANT[certain.gate]}")
-        if not (found and is_worth_repeating(attempts)):
+        if not (found and speed.is_worth_repeating(attempts)):
             break
         server.log(f"measuring again, as gate {found[0].gate} is in doubt")
     cause = "other traffic" if any(one.get("other_traffic") for one in attempts) else "noise"
     for finding in found:
         _caution(server, f"{finding.text} It passes, because {cause} could explain that.")
-    for warning in unmeasured_limits(attempts, service.workload.limits):
+    for warning in speed.unmeasured_limits(attempts, service.workload.limits):
         _caution(server, warning)
-    if baseline and (difference := unlike_lengths(attempts[-1], baseline)):
+    if baseline and (difference := speed.unlike_lengths(attempts[-1], baseline)):
         _caution(server, difference)
     kept = as_baseline(service, attempts)
-    if not clean(attempts):
+    if not speed.clean(attempts):
         _caution(server, UNDER_OTHER_TRAFFIC)
     if not kept and server.before and server.before.proof and not server.is_changed:
         kept = server.before.proof.get("baseline")
     server.proof["baseline"] = kept
 
 
-def _baseline(server: Server) -> Baseline | None:
+def _baseline(server: Server) -> speed.Baseline | None:
     """Only another release, or another driver, can be slower than the one before."""
     before, service = server.before, server.service
     if not (before and before.proof and server.is_changed) or service.rollout.max_slowdown is None:
@@ -127,7 +117,7 @@ def _baseline(server: Server) -> Baseline | None:
 
 
 def _measure(
-    server: Server, earlier: list[dict[str, Any]], baseline: Baseline | None
+    server: Server, earlier: list[dict[str, Any]], baseline: speed.Baseline | None
 ) -> dict[str, Any]:
     summary = server.jobs.remote(tasks.benchmark, "measuring")(
         server.proof["dialect"],
@@ -141,7 +131,7 @@ def _measure(
         summary["warnings"].append("the host's kernel does not show whether there is other traffic")
     if earlier:
         summary["earlier_throughputs"] = list(map(throughput, earlier))
-    alike = baseline if baseline and not unlike_lengths(summary, baseline) else None
+    alike = baseline if baseline and not speed.unlike_lengths(summary, baseline) else None
     if alike:
         summary["baseline"] = {"release": alike.release, "throughput": alike.throughput}
     server.proof["benchmark"] = summary
@@ -166,4 +156,4 @@ def judge_load(
             raise server.failure_of(replica, f"{counts} {phase} requests failed: {error}")
     so_far = zip(server.readings or [pooled([])] * len(readings), readings, strict=True)
     server.readings = list(map(pooled, so_far))
-    check_under_load(server)
+    output.check_under_load(server)

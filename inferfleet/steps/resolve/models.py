@@ -8,15 +8,9 @@ from inferfleet.engines import ENGINES
 from inferfleet.errors import SettingError
 from inferfleet.fleet import Service
 from inferfleet.fleet.lock import ModelPin
+from inferfleet.plan.software import models
 from inferfleet.plan.software.companions import companions
 from inferfleet.plan.software.model_files import ModelFolder, check_whole, link_folders
-from inferfleet.plan.software.models import (
-    Model,
-    hub_request,
-    model_on_host,
-    pinned_model,
-    served_model,
-)
 from inferfleet.plan.validate.fit import is_fitted
 from inferfleet.probe.layout import BATCH_SUFFIX
 from inferfleet.steps.context.run import HostPlan, Run
@@ -24,7 +18,7 @@ from inferfleet.steps.resolve.lockfile import locked_pins
 from inferfleet.steps.resolve.pins import check_local_conversion, pin_model, with_shape
 
 
-def find_model(plan: HostPlan, name: str) -> Model:
+def find_model(plan: HostPlan, name: str) -> models.Model:
     run, service = plan.run, plan.services[name]
     if service.model.where != "host":
         return _delivered(run, name)
@@ -33,7 +27,7 @@ def find_model(plan: HostPlan, name: str) -> Model:
     return replace(model, shape=folder.shape()) if _needs_shape(run, name) else model
 
 
-def find_companions(plan: HostPlan, name: str) -> dict[str, Model]:
+def find_companions(plan: HostPlan, name: str) -> dict[str, models.Model]:
     found = {}
     for text, companion in companions(plan.services[name]).items():
         service, path = companion.service, companion.source.location
@@ -59,12 +53,12 @@ def model_pin(run: Run, name: str, companion: str | None = None) -> ModelPin | N
     return run.call_once(_pin, run, name, companion)
 
 
-def _on_host(plan: HostPlan, service: Service, folder: str | None = None) -> Model:
+def _on_host(plan: HostPlan, service: Service, folder: str | None = None) -> models.Model:
     path = service.model.location
     seen = plan.seen.models.get(path, ModelFolder())
     if not seen.sizes:
         check_whole(service, seen, ())
-    model = model_on_host(service, ENGINES[service.engine], plan.seen.paths[path])
+    model = models.model_on_host(service, ENGINES[service.engine], plan.seen.paths[path])
     model = replace(model, folder=folder or model.folder)
     check_whole(service, seen, model.selection.files)
     if not service.runtime.image:
@@ -76,9 +70,9 @@ def _on_host(plan: HostPlan, service: Service, folder: str | None = None) -> Mod
     return replace(model, linked=link_folders(service, seen, model.mounted or path))
 
 
-def _delivered(run: Run, name: str, companion: str | None = None) -> Model:
+def _delivered(run: Run, name: str, companion: str | None = None) -> models.Model:
     if pin := model_pin(run, name, companion):
-        return pinned_model(service_of(run, name, companion), pin)
+        return models.pinned_model(service_of(run, name, companion), pin)
     model = _model_that_hosts_have(run, name, companion)
     assert model, "a model is left unpinned only when the hosts have it"
     stored = (plan.seen.stored_models.get(model.id) for plan in run.plans.values())
@@ -97,7 +91,7 @@ def _pin(run: Run, name: str, companion: str | None) -> ModelPin | None:
     if service.model.where == "host" or _model_that_hosts_have(run, name, companion):
         return None
     pin = pin_model(service)
-    item = pinned_model(service, pin).id
+    item = models.pinned_model(service, pin).id
     if not any(item in plan.seen.stores["models"] for plan in run.plans.values()):
         check_local_conversion(service, pin)
     return with_shape(service, pin) if is_fit_checked else pin
@@ -108,11 +102,13 @@ def _needs_shape(run: Run, name: str) -> bool:
     return is_fitted(service, run.file.fleet.groups[service.group].accelerator.kind)
 
 
-def _model_that_hosts_have(run: Run, name: str, companion: str | None) -> Model | None:
+def _model_that_hosts_have(run: Run, name: str, companion: str | None) -> models.Model | None:
     """A rerun needs no hub, and a push to the model's repository restarts nothing."""
     service = service_of(run, name, companion)
     if service.model.where != "hub":
         return None
     holders = product(run.plans.values(), (name, name + BATCH_SUFFIX))
     manifests = (plan.seen.service(holder).manifest for plan, holder in holders)
-    return served_model(manifests, hub_request(service, ENGINES[service.engine]), companion)
+    return models.served_model(
+        manifests, models.hub_request(service, ENGINES[service.engine]), companion
+    )

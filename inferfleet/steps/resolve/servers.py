@@ -17,13 +17,7 @@ from inferfleet.plan.release.deployments import Deployment
 from inferfleet.plan.release.preview import hardware_of
 from inferfleet.plan.release.spec import ReleaseSpec
 from inferfleet.plan.software.runtimes import plan_environment
-from inferfleet.plan.validate.checks import (
-    check_ports,
-    check_runtime,
-    check_sharing,
-    check_spec,
-    takes_over,
-)
+from inferfleet.plan.validate import checks
 from inferfleet.plan.validate.toolchain import check_toolchain, toolchain_for
 from inferfleet.results.terminal.grouping import name_hosts
 from inferfleet.steps.context.run import HostPlan, PreflightError, Run
@@ -119,7 +113,7 @@ def _plan_host(plan: HostPlan) -> Planned:
             with run.file.at("services", name):
                 spec = _spec(plan, name, hardware)
                 with run.file.at("services"):
-                    check_sharing([*(one.deployment.spec for one in found.servers), spec])
+                    checks.check_sharing([*(one.deployment.spec for one in found.servers), spec])
                 server, warnings = _server(plan, name, spec)
         except Failure as failure:
             found.problems.append(Problem.of("service", str(failure)))
@@ -189,7 +183,9 @@ def is_serving(plan: HostPlan) -> bool:
 
 
 def is_taken_over(plan: HostPlan) -> bool:
-    return any(takes_over(one, plan.seen.service(name)) for name, one in plan.services.items())
+    return any(
+        checks.takes_over(one, plan.seen.service(name)) for name, one in plan.services.items()
+    )
 
 
 def _place(plan: HostPlan, hardware: Hardware) -> Placing:
@@ -216,7 +212,7 @@ def _spec(
     plan: HostPlan, name: str, hardware: Hardware, on_empty_host: bool = False
 ) -> ReleaseSpec:
     run, service, seen = plan.run, plan.services[name], plan.seen
-    check_runtime(service, seen)
+    checks.check_runtime(service, seen)
     with run.file.at("services"):
         if on_empty_host:
             placing = place(plan.services, replace(hardware, busy=()), held={})
@@ -246,7 +242,7 @@ def server_of(plan: HostPlan, name: str, spec: ReleaseSpec) -> Server:
 def _server(plan: HostPlan, name: str, spec: ReleaseSpec) -> tuple[Server, list[str]]:
     run, variable = plan.run, spec.engine.key_variable
     secrets = run.call_once(read_secrets, spec.service, variable, key=name)
-    warnings = [*check_spec(spec), *check_ports(spec, plan.seen, plan.dropped)]
+    warnings = [*checks.check_spec(spec), *checks.check_ports(spec, plan.seen, plan.dropped)]
     warnings += check_toolchain(spec, plan.seen)
     deployment = Deployment(spec, secrets, plan.seen, missing_driver(plan))
     return Server(plan, deployment), run.file.warnings(name, warnings)

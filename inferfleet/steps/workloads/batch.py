@@ -15,13 +15,7 @@ from inferfleet.probe.layout import BATCH_SUFFIX
 from inferfleet.results.storage.batch_outputs import Outputs
 from inferfleet.steps.context.operations import announce, call_off_after_failure, together
 from inferfleet.steps.context.run import HostPlan, PreflightError, Run
-from inferfleet.steps.resolve.servers import (
-    for_services,
-    require_driver,
-    server_of,
-    spec_of,
-    stage_instead,
-)
+from inferfleet.steps.resolve import servers
 from inferfleet.steps.workloads.batch_host import BatchShard
 
 
@@ -41,7 +35,7 @@ def check_batch(plan: HostPlan) -> None:
     run.pursue("run a batch")
     shards = [shard for job in _jobs(run) for shard in job.shards]
     by_host = {host: [s.server for s in shards if s.plan.host.name == host] for host in run.plans}
-    stage_instead(run, "check_batch", lambda: by_host)
+    servers.stage_instead(run, "check_batch", lambda: by_host)
 
 
 def run_batch(plan: HostPlan) -> OperationMeta:
@@ -59,11 +53,11 @@ def _jobs(run: Run) -> list[_Job]:
 
 def _plan(run: Run) -> list[_Job]:
     def spec(plan: HostPlan, name: str) -> BatchSpec:
-        require_driver(plan)
-        return BatchSpec.of(spec_of(plan, name, on_empty_host=True))
+        servers.require_driver(plan)
+        return BatchSpec.of(servers.spec_of(plan, name, on_empty_host=True))
 
     names = [name for name, service in run.file.fleet.services.items() if service.batch]
-    by_service = {name: for_services(run, spec, [name]) for name in names}
+    by_service = {name: servers.for_services(run, spec, [name]) for name in names}
     if not any(found for by_host in by_service.values() for found in by_host.values()):
         raise PreflightError(
             "No service on these hosts has a batch. Add batch: {input: FILE} to one."
@@ -96,9 +90,11 @@ def _plan_job(run: Run, name: str, by_host: dict[str, list[BatchSpec]]) -> _Job 
 
     def shard(plan: HostPlan, name: str) -> BatchShard:
         spec, pausing = find_room(specs[plan.host.name], plan.seen)
-        return BatchShard(server_of(plan, name, spec), outputs, pausing)
+        return BatchShard(servers.server_of(plan, name, spec), outputs, pausing)
 
-    return _Job(outputs, list(chain.from_iterable(for_services(run, shard, [name]).values())))
+    return _Job(
+        outputs, list(chain.from_iterable(servers.for_services(run, shard, [name]).values()))
+    )
 
 
 def _drive(run: Run, jobs: list[_Job], state: State) -> None:
