@@ -335,7 +335,7 @@ MOVED: dict[str, str] = {
     "results.verdicts": "results.analysis.verdicts",
     "steps.agent": "steps.context.agent_client",
     "steps.baselines": "steps.quality.baselines",
-    "steps.bastions": "steps.hooks.ssh_patch",
+    "steps.bastions": "steps.ssh.connections",
     "steps.batch_share": "steps.workloads.batch_host",
     "steps.batching": "steps.workloads.batch",
     "steps.benching": "steps.workloads.bench",

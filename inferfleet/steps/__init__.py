@@ -1,38 +1,18 @@
 """The steps that playbooks are made of. They mix freely with stock pyinfra operations.
 
-Each is imported when it is first used, so that a run pays for its own steps alone. __init__.pyi
-lists them again, for editors and mypy.
+__init__.pyi lists them. Each is imported at its first use, so that a run pays for its own alone.
 """
 
 import gc
+import re
 import sys
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-_BY_MODULE = {
-    "errors": "Failure",
-    "steps.workloads.batch": "check_batch run_batch",
-    "steps.workloads.bench": "run_bench",
-    "steps.preflight": "check report_problems",
-    "steps.service.collect": "collect_all",
-    "steps.driver.upgrade": "install_driver stage_driver",
-    "steps.hooks.inventory": "load_inventory",
-    "steps.service.lifecycle": "remove require_serving stop",
-    "steps.deploy.stage": "stage",
-    "steps.quality.gates": "benchmark check_answers warm_up",
-    "steps.install.pruning": "prune",
-    "steps.deploy.restart": "restart roll_back",
-    "steps.service.evidence": "collect",
-    "steps.deploy.serve": "roll_out",
-    "steps.context.run": "HostPlan",
-    "steps.context.server": "Server",
-    "steps.install.staging": "fetch_models install_runtimes write_releases",
-    "steps.service.status": "report_history report_status",
-    "steps.context.survey": "survey",
-    "steps.workloads.tune": "check_tuning tune",
-}
-_MODULES = {name: module for module, names in _BY_MODULE.items() for name in names.split()}
+_IMPORTS = re.findall(r"from (\S+) import (.+)", Path(__file__).with_suffix(".pyi").read_text())
+_MODULES = {name: module for module, names in _IMPORTS for name in names.split(", ")}
 __all__ = sorted(_MODULES)
 
 
@@ -47,7 +27,7 @@ def __getattr__(name: str) -> Any:
     gc.disable()
     sys.dont_write_bytecode = bool(sys.flags.dont_write_bytecode)
     try:
-        globals()[name] = getattr(import_module(f"inferfleet.{_MODULES[name]}"), name)
+        globals()[name] = getattr(import_module(_MODULES[name]), name)
     finally:
         sys.dont_write_bytecode = wrote_none
         if was_collecting:

@@ -20,7 +20,7 @@ from inferfleet.steps.context.run import PreflightError, Run
 from inferfleet.steps.hooks import summary
 from inferfleet.steps.hooks.pyinfra_patches import take_shortcuts
 from inferfleet.steps.hooks.recording import record_run
-from inferfleet.steps.hooks.ssh_patch import share_bastions
+from inferfleet.steps.ssh.connections import share_bastions
 
 UNCHANGED = "No host was changed."
 _AFTER_INTERRUPTION: dict[str | None, str] = {

@@ -32,6 +32,11 @@ _pyinfras_connect = SSHConnector.connect
 _bastions: dict[Route, "gevent.Greenlet[..., paramiko.Transport | Failure | None]"] = {}
 
 
+def share_bastions() -> None:
+    """Hand pyinfra's connecting over to this module."""
+    SSHConnector.connect = connect  # type: ignore[method-assign, assignment]
+
+
 def connect(connector: SSHConnector) -> None:
     """In place of SSHConnector.connect. Its data has pyinfra's command line over the fleet file."""
     while True:
