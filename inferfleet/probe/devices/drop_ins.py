@@ -7,8 +7,8 @@ already. A drop-in takes effect at the next start.
 from __future__ import annotations
 
 import inspect
+import os
 import shlex
-import shutil
 import sys
 from pathlib import Path
 
@@ -44,7 +44,8 @@ def card_files(service: ServiceFolder) -> dict[Path, str]:
     folder, manifest = scripts_of(service), service.manifest()
     has_image = "image" in manifest.get("runtime", {})
     # On `@local` our own Python may lie in an environment that does not last.
-    python = shutil.which("python3", path=SYSTEM_PATH) or sys.executable
+    paths = (f"{folder}/python3" for folder in SYSTEM_PATH.split(":"))
+    python = next((path for path in paths if os.access(path, os.X_OK)), sys.executable)
     confine = [python, "-I", "-S", str(folder / "confining.py")]
     confine.append(str(service.current / "release.json"))
     files, settings = {}, ""

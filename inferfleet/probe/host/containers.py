@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import re
-import shutil
 
 from inferfleet.probe.commands import SYSTEM_PATH, ask
 from inferfleet.probe.layout import IMAGE_NAME, Layout, finished_items
@@ -14,7 +13,7 @@ _PODMAN_FILES = ("/var/lib/containers/storage", "/run/containers/storage", "/run
 
 
 def has_program(name: str) -> bool:
-    return shutil.which(name, path=SYSTEM_PATH) is not None
+    return any(os.access(f"{folder}/{name}", os.X_OK) for folder in SYSTEM_PATH.split(":"))
 
 
 def container_engine(layout: Layout, is_needed: bool = True) -> str | None:

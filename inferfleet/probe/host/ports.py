@@ -20,9 +20,9 @@ def listening_ports() -> list[int]:
 
 def port_owners(ports: Sequence[int]) -> dict[int, str]:
     """The process that listens on each, as far as this login may see."""
-    sockets = {name: port for name, port in _listeners().items() if port in ports}
-    if not sockets:
+    if not ports:
         return {}
+    sockets = {name: port for name, port in _listeners().items() if port in ports}
     owners: dict[int, str] = {}
     for process in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
