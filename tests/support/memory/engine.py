@@ -1,0 +1,149 @@
+"""An OpenAI-style engine with no model and no socket, and the faults that it can have."""
+
+import asyncio
+import json
+import shlex
+from dataclasses import dataclass
+
+from inferfleet.probe.llm.responses import HttpError
+from inferfleet.probe.masking import parse_exports
+
+TOKEN_SECONDS = 0.05
+LONG_PROMPT = 20
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """How a release's engines behave. The defaults are a sound engine."""
+
+    # Elsewhere they are sound.
+    only_on: str | None = None
+    only_at_port: int | None = None
+
+    exits_at_start: int | None = None
+    keeps_loading: bool = False
+    exits_at_real_request: bool = False
+    # It is healthy, and never generates.
+    hangs: bool = False
+    slower: float = 1
+    answer: str = "Paris"
+    # "always", "overlapping" (requests), "long" (prompts) or "after long".
+    garbles: str | None = None
+    # NaN logits make token 0 the greatest, which in many vocabularies is this.
+    garbage: str = "!"
+    # It repeats no word.
+    prose: bool = False
+    embeds: bool = False
+    dead_route: str | None = None
+    fails_from_request: int | None = None
+    ignores_key: bool = False
+
+
+class Engine:
+    """One start of one replica, from the launch script that the host holds."""
+
+    def __init__(self, host, service, replica):
+        script = (service.current / f"launch-{replica}.sh").read_text()
+        self.argv = shlex.split(script.rpartition("\nexec ")[2].replace("\\\n", ""))
+        self.note, self.port = self._flag("--note"), int(self._flag("--port"))
+        secrets = service.secrets_file.read_text() if str(service.secrets_file) in script else ""
+        self.key = parse_exports(secrets).get("API_KEY")
+        self.host, self.service, self.clock = host, service.name, host.clock
+        self.exit_status, self.restarts, self.is_running = None, 0, True
+        # The bodies of the probe's requests, and when the latest client's stream will end.
+        self.requests, self.streams_until = [], 0.0
+        self.log = []
+        self._in_flight, self._has_met_long_prompt = 0, False
+        self._print("engine starting")
+        if self.behaviour.exits_at_start is not None:
+            self._print("error: no card has enough free memory")
+            self.crash(self.behaviour.exits_at_start)
+
+    @property
+    def behaviour(self):
+        wanted = self.host.fleet.behaviours[self.note]
+        is_here = wanted.only_on in (None, self.host.name)
+        return wanted if is_here and wanted.only_at_port in (None, self.port) else Behaviour()
+
+    @property
+    def is_streaming(self):
+        return self.is_running and self.clock.now < self.streams_until
+
+    def crash(self, status=1, comes_back=False):
+        self.exit_status, self.is_running = status, comes_back
+        self.restarts += comes_back
+
+    def accepts(self, key):
+        return self.key in (None, key) or self.behaviour.ignores_key
+
+    async def answer(self, route, body, key, send, patience):
+        """Returns the status. `send` takes a piece of the reply, and when it arrived."""
+        behaviour = self.behaviour
+        if behaviour.keeps_loading:
+            status, reply = 503, {"error": {"message": "loading"}}
+        elif not self.accepts(key):
+            status, reply = 401, {"error": "Unauthorized"}
+        elif route == "/v1/models":
+            status, reply = 200, {"data": [{"id": "scripted"}]}
+        elif route == behaviour.dead_route:
+            status, reply = 500, {"error": {"message": "the template is broken"}}
+        elif route == "/v1/embeddings" and behaviour.embeds:
+            status, reply = 200, {"data": [{"embedding": [1, 2]}]}
+        elif route.endswith("/completions"):
+            return await self._generate(body, send, patience)
+        else:
+            status, reply = 404, {"detail": "Not Found"}
+        send(json.dumps(reply).encode(), self.clock.now)
+        return status
+
+    async def _generate(self, body, send, patience):
+        behaviour, began = self.behaviour, self.clock.now
+        self.requests.append(body)
+        number = len(self.requests)
+        if behaviour.hangs:
+            await asyncio.sleep(patience)
+            raise HttpError(f"nothing arrived for {patience:g} s")
+        prompt = body["messages"][0]["content"] if "messages" in body else body["prompt"]
+        count = body["max_tokens"] if body.get("ignore_eos") else min(body["max_tokens"], 3)
+        pace = TOKEN_SECONDS * behaviour.slower
+        self._in_flight += 1
+        words = self._words(prompt, count)
+        try:
+            await asyncio.sleep(count * pace)
+        finally:
+            self._in_flight -= 1
+        for index, word in enumerate(words, 1):
+            said = {"delta": {"content": word}} if "messages" in body else {"text": word}
+            send(_event(choices=[said]), began + index * pace)
+        if behaviour.fails_from_request and number >= behaviour.fails_from_request:
+            self._print(f"request {number} has failed on port {self.port}")
+            send(_event(error={"message": "the cache is full"}), self.clock.now)
+        reason = "length" if count == body["max_tokens"] else "stop"
+        usage = {"prompt_tokens": len(prompt.split()), "completion_tokens": count}
+        send(_event(choices=[{"finish_reason": reason}], usage=usage), self.clock.now)
+        return 200
+
+    def _words(self, prompt, count):
+        behaviour, is_long = self.behaviour, len(prompt.split()) >= LONG_PROMPT
+        self._has_met_long_prompt |= is_long
+        is_garbled = {
+            None: False,
+            "always": True,
+            "overlapping": self._in_flight > 1,
+            "long": is_long,
+            "after long": self._has_met_long_prompt and not is_long,
+        }
+        if is_garbled[behaviour.garbles]:
+            return [behaviour.garbage] * count
+        rest = (f" word{n**3}" if behaviour.prose else " word" for n in range(count - 1))
+        return [behaviour.answer, *rest]
+
+    def _flag(self, name):
+        return self.argv[self.argv.index(name) + 1]
+
+    def _print(self, line):
+        self.log.append(line)
+
+
+def _event(**data):
+    return f"data: {json.dumps(data)}\n\n".encode()

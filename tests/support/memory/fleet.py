@@ -1,0 +1,206 @@
+"""What a test holds: a fleet file, the playbooks, and hosts to look at."""
+
+import json
+import os
+import shutil
+from copy import deepcopy
+from dataclasses import dataclass, fields
+
+import pytest
+
+from tests.support.controller import PROJECT
+from tests.support.memory.agent import Machine
+from tests.support.memory.clock import Clock
+from tests.support.memory.engine import Behaviour
+from tests.support.memory.host import LAYOUT, Host
+from tests.support.memory.process import Process
+
+PORT = 8000
+WORKLOAD = {"input_tokens": 8, "output_tokens": 8, "concurrency": 2, "requests": 4}
+CHECKS = [{"prompt": "The capital of France is", "contains": "Paris"}]
+
+
+@dataclass
+class _Cue:
+    step: str
+    host: str | None
+    left: int
+    action: object
+
+
+class Fleet:
+    """Hosts named node1, node2 and so on. With `gateway`, they stand behind one named lb."""
+
+    def __init__(self, folder, hosts=1, gateway=False):
+        self.folder, self.clock, self.process = folder, Clock(), None
+        names = [f"node{number}" for number in range(1, hosts + 1)]
+        # From a range that is kept for examples.
+        self.machines = {
+            name: Host(self, name, f"192.0.2.{number}")
+            for number, name in enumerate([*names, *["lb"] * gateway], 1)
+        }
+        self.hosts = [self.machines[name] for name in names]
+        # Without a name it is known by its file's path, which a copy does not share.
+        self.name, self.groups = "test", {"pool": {"hosts": names}}
+        self.env = {"FLEET": "fleet.yaml", "LLM_KEY": "first-key"}
+        # By the note of a release.
+        self.behaviours = {}
+        # What systemd and HAProxy have done in the latest run, and what each host was asked in it.
+        self.events, self.requests = [], []
+        # The keys of the clients that use the gateway without pause, and how they have fared.
+        self.clients, self.served, self.lost_requests = [], set(), []
+        self.bugs, self._cues = [], []
+        (folder / "model").mkdir()
+        (folder / "model/weights.bin").write_bytes(b"weights")
+
+    def __getitem__(self, name):
+        return self.machines[name]
+
+    def copy_to(self, folder):
+        """As it is now, in a fraction of the time that it took to get there."""
+        shutil.copytree(
+            self.folder, folder, symlinks=True, copy_function=shutil.copy, dirs_exist_ok=True
+        )
+        fleet = deepcopy(self)
+        fleet.folder = folder
+        return fleet
+
+    # The fleet file
+
+    def release(self, note, **settings):
+        """Write a fleet file with one service, llm."""
+        self.write(llm=self.service(note, **settings))
+
+    def service(self, note, rollout=(), **settings):
+        """`note` tells a release from others. `settings` are the service's, or a Behaviour's."""
+        faults = {f.name: settings.pop(f.name) for f in fields(Behaviour) if f.name in settings}
+        self.behave(note, **faults)
+        gateway = {"gateway": {"host": "lb", "port": 8080}, "api_key": {"env": "LLM_KEY"}}
+        return {
+            "group": "pool",
+            "engine": "command",
+            "command": ["engine", "--bind", "{bind}", "--port", "{port}", "--note", note],
+            "model": "./model",
+            "port": PORT,
+            "workload": WORKLOAD,
+            "checks": CHECKS,
+            "rollout": {"ready_timeout": 10, "wave": 1, **dict(rollout)},
+            **(gateway if "lb" in self.machines else {}),
+            **settings,
+        }
+
+    def write(self, **services):
+        fleet = {"version": 1, "name": self.name, "groups": self.groups, "services": services}
+        (self.folder / self.env["FLEET"]).write_text(json.dumps(fleet))
+
+    def playbook(self, *lines):
+        """Write one that has these lines after its survey, and return its name."""
+        text = "\n".join(["from inferfleet import steps", "plan = steps.survey()", *lines])
+        (self.folder / "own.py").write_text(text)
+        return "own.py"
+
+    # What happens
+
+    def behave(self, note, **behaviour):
+        """From now on, also for engines that run."""
+        self.behaviours[note] = Behaviour(**behaviour)
+
+    def at(self, step, action, on=None, nth=1):
+        """In the next run, call `action` just before a host handles that request or job."""
+        self._cues.append(_Cue(step, on, nth, action))
+
+    def interrupt(self):
+        """Ctrl-C, as an action."""
+        self.process.interrupt()
+
+    def kill(self):
+        """SIGKILL for the controller, as an action."""
+        self.process.kill()
+        for host in self.machines.values():
+            host.drop_connections()
+
+    def start_clients(self):
+        self.clients.append(self.env["LLM_KEY"])
+
+    def serve(self, *options, status=0):
+        return self.pyinfra("serve", "-y", *options, status=status)
+
+    def rollback(self, *options, status=0):
+        return self.pyinfra("rollback", "-y", *options, status=status)
+
+    def restart(self, *options, status=0):
+        return self.pyinfra("restart", "-y", *options, status=status)
+
+    def pyinfra(self, playbook, *options, status=0, stdin=os.devnull, shows_traceback=False):
+        path = playbook if playbook.endswith(".py") else PROJECT / "deploys" / f"{playbook}.py"
+        argv = [PROJECT / "inventory.py", path, *options]
+        self.clock.sleep(60)
+        self.process, self.events, self.requests = Process(self.folder), [], []
+        stand_ins = self.clock.stand_ins() | Machine(self).stand_ins()
+        env = {"HOME": str(self.folder), **self.env}
+        outcome = self.process.run(argv, env, stdin, self.clock, stand_ins)
+        self.process = None
+        for host in self.machines.values():
+            host.drop_connections()
+        self._send_clients()
+        if self.bugs:
+            pytest.fail(self.bugs[0], pytrace=False)
+        assert ("Traceback" in outcome.output) == shows_traceback, outcome.output
+        assert not (self.folder / "pyinfra-debug.log").exists(), outcome.output
+        assert outcome.status == status, outcome.output
+        assert not self._cues, f"the run never came to {self._cues[0]}"
+        return outcome
+
+    def hear(self, host, step):
+        self.requests.append((host.name, step))
+        self._send_clients()
+        for cue in [cue for cue in self._cues if cue.step == step]:
+            cue.left -= cue.host in (None, host.name)
+            if not cue.left:
+                self._cues.remove(cue)
+                cue.action()
+
+    def _send_clients(self):
+        for key in self.clients:
+            if self.gateway:
+                self.gateway.take_requests(key)
+            else:
+                self.lost_requests.append("the gateway is down")
+
+    # What can be seen, for each host in order
+
+    @property
+    def gateway(self):
+        return self["lb"].units.get(LAYOUT.gateway("llm").unit)
+
+    def running(self, service="llm"):
+        """The note of the release that runs, or None."""
+        engines = (host.engine(service) for host in self.hosts)
+        return [engine.note if engine and engine.is_running else None for engine in engines]
+
+    def starts(self):
+        """The note of each release that has ever been started."""
+        return [[engine.note for engine in host.starts] for host in self.hosts]
+
+    def admitted(self):
+        return [host.name in self.gateway.open for host in self.hosts]
+
+    def assert_whole(self, note):
+        """Every host runs that release, has proved it, and gets requests."""
+        assert self.running() == [note] * len(self.hosts)
+        assert all(host.is_proved() for host in self.hosts)
+        assert "lb" not in self.machines or all(self.admitted())
+
+    # The controller's results
+
+    def runs(self):
+        return sorted((self.folder / "results").glob("*"))
+
+    def record(self):
+        return json.loads((self.runs()[-1] / "run.json").read_text())
+
+    def results(self, host, service="llm"):
+        return self.runs()[-1] / host / service
+
+    def summary(self, host, service="llm"):
+        return json.loads((self.results(host, service) / "summary.json").read_text())

@@ -1,0 +1,88 @@
+"""HAProxy, as far as its configuration file and its orders say where requests go."""
+
+import hashlib
+import re
+from dataclasses import dataclass
+
+# How long a client's reply streams. A host that is drained has one under way.
+STREAM_SECONDS = 3
+
+
+@dataclass
+class Server:
+    host: object
+    port: int
+    # What HAProxy sends it in place of the client's key.
+    key: str | None
+    is_open: bool
+
+
+class Haproxy:
+    """It has one worker, and no health checks: a dead replica that is open loses requests."""
+
+    is_running = True
+
+    def __init__(self, host, folder):
+        self.fleet, self.folder, self.servers = host.fleet, folder, {}
+        self.load()
+
+    def load(self):
+        config, keys, was_open = self.folder.config_file.read_text(), self.folder.keys(), self.open
+        self.description = re.search(r"description (\w+)", config)[1]
+        self.digests = (found := re.search(r"acl has_key .* -m str (.*)", config)) and found[1]
+        hosts, self.servers = {host.address: host for host in self.fleet.machines.values()}, {}
+        for backend in config.split("\nbackend ")[1:]:
+            digest = re.search(r"set-header Authorization .*str\((\w+)\)", backend)
+            for name, address, port, off in re.findall(r" server (\S+) (\S+):(\d+)(.*)", backend):
+                server = Server(hosts[address], int(port), digest and keys[digest[1]], not off)
+                self.servers[f"{backend.split()[0]}/{name}"] = server
+        self._note_changes(was_open)
+
+    @property
+    def open(self):
+        """The names of the hosts that it may send requests to."""
+        return sorted({server.host.name for server in self.servers.values() if server.is_open})
+
+    def accepts(self, key):
+        return not self.digests or hashlib.sha256(str(key).encode()).hexdigest() in self.digests
+
+    def tell(self, command):
+        match command.split():
+            case "show", "proc":
+                return "1 worker\n"
+            case _, "show", "info":
+                return f"description: {self.description}\n"
+            case _, "show", "stat", *_:
+                rows = (self._statistics(*pair) for pair in self.servers.items())
+                return "\n".join(["# pxname,svname,status,scur", *rows])
+            case _, "set", "server", name, "state", state:
+                was_open = self.open
+                self.servers[name].is_open = state == "ready"
+                self._note_changes(was_open)
+                return ""
+        raise NotImplementedError(f"HAProxy in memory does not know {command}")
+
+    def take_requests(self, key):
+        """From a client with that key, one for each open replica."""
+        fleet = self.fleet
+        if not (self.open and self.accepts(key)):
+            fleet.lost_requests.append("HTTP 401" if self.open else "HTTP 503")
+            return
+        for server in (server for server in self.servers.values() if server.is_open):
+            engine = server.host.engine_at(server.port)
+            if engine and engine.behaviour.exits_at_real_request:
+                engine.crash()
+            if engine and engine.is_running and engine.accepts(server.key):
+                engine.streams_until = fleet.clock.now + STREAM_SECONDS
+                fleet.served.add((server.host.name, engine.note))
+            else:
+                fleet.lost_requests.append(f"{server.host.name} did not answer")
+
+    def _statistics(self, name, server):
+        engine = server.host.engine_at(server.port)
+        status = "MAINT" if not server.is_open else "UP" if engine else "DOWN"
+        return f"{name.replace('/', ',')},{status},{int(bool(engine and engine.is_streaming))}"
+
+    def _note_changes(self, was_open):
+        self.fleet.events += [f"{host} is drained" for host in was_open if host not in self.open]
+        self.fleet.events += [f"{host} is admitted" for host in self.open if host not in was_open]
