@@ -38,13 +38,13 @@ REAL = {
     *("open_checkpoint", "close_checkpoint", "check_return", "require_key", "go_back"),
     *("set_gateway", "stop_gateway", "remove_gateway", "admit_gateway", "streams", "require_reach"),
     *("note", "read_clock", "read_history", "send_evidence", "keep_failure"),
-    *("ward_off_needrestart", "remove", "uninstall"),
+    *("ward_off_needrestart", "keep_reserve", "is_nearly_full", "remove", "uninstall"),
 }
 ROUND_TRIP_SECONDS = 0.001
 
 
 class Modelled:
-    """The requests whose real handlers need processes, sockets or much of a disk."""
+    """The requests whose real handlers need processes or sockets."""
 
     def __init__(self, host):
         self.host, self.claim = host, {}
@@ -65,12 +65,6 @@ class Modelled:
     def share(self, layout, credential):
         """With no port, every host gets its files from the controller."""
         return 0
-
-    def is_nearly_full(self, layout):
-        return False
-
-    def keep_reserve(self, layout):
-        pass
 
     def expect_jobs(self, layout):
         pass
@@ -187,6 +181,7 @@ class Machine:
             drop_ins.NEEDRESTART_FILE: drop_ins.NEEDRESTART_FILE.relative_to("/"),
             survey.survey: partial(_survey, survey.survey),
             os.fsync: lambda descriptor: None,
+            os.posix_fallocate: lambda descriptor, offset, size: None,
             system.flush: lambda path: None,
             system.flush_tree: lambda path: None,
             account.engine_owner: lambda layout: None,

@@ -1,7 +1,6 @@
 """What a test holds: a fleet file, the playbooks, and hosts to look at."""
 
 import json
-import os
 import shutil
 from copy import deepcopy
 from dataclasses import dataclass, fields
@@ -131,7 +130,7 @@ class Fleet:
     def restart(self, *options, status=0):
         return self.pyinfra("restart", "-y", *options, status=status)
 
-    def pyinfra(self, playbook, *options, status=0, stdin=os.devnull, shows_traceback=False):
+    def pyinfra(self, playbook, *options, status=0, stdin=None, shows_traceback=False):
         path = playbook if playbook.endswith(".py") else PROJECT / "deploys" / f"{playbook}.py"
         argv = [PROJECT / "inventory.py", path, *options]
         self.clock.sleep(60)

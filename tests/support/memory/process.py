@@ -15,6 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, chdir, contextmanager
 from functools import cache
 from importlib import import_module
+from pathlib import Path
 from unittest.mock import patch
 
 import click
@@ -97,9 +98,9 @@ class Process:
             own = {
                 (sys, "argv"): ["pyinfra", *map(str, argv)],
                 (sys, "path"): list(sys.path),
-                (sys, "stdin"): enter(open(stdin, closefd=isinstance(stdin, str))),
-                (sys, "stdout"): enter(open("stdout", "w")),
-                (sys, "stderr"): enter(open("stderr", "w")),
+                (sys, "stdin"): stdin or enter(Path(os.devnull).open()),
+                (sys, "stdout"): enter(Path("stdout").open("w")),
+                (sys, "stderr"): enter(Path("stderr").open("w")),
                 (pyinfra.logger, "handlers"): [],
                 (signal, "signal"): self._handlers.__setitem__,
                 (signal, "getsignal"): self._handlers.get,

@@ -43,12 +43,12 @@ def test_only_enter_confirms(fleet, typed, status):
     keyboard, terminal = pty.openpty()
     os.write(keyboard, typed)
 
-    outcome = fleet.pyinfra("serve", stdin=terminal, status=status)
+    with open(terminal) as stdin:
+        outcome = fleet.pyinfra("serve", stdin=stdin, status=status)
 
     assert ("Not confirmed" in outcome.output) == bool(status)
     assert fleet["node1"].root.exists() != bool(status)
     os.close(keyboard)
-    os.close(terminal)
 
 
 def test_a_proving_step_without_a_name_is_refused(fleet):
