@@ -15,7 +15,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, chdir, contextmanager
 from functools import cache
 from importlib import import_module
-from pathlib import Path
 from unittest.mock import patch
 
 import click
@@ -82,9 +81,14 @@ class Process:
 
     @contextmanager
     def _on_its_own(self, argv, env, stdin):
-        with ExitStack() as stack:
+        with (
+            chdir(self.folder),
+            open(os.devnull) as nothing,
+            open("stdout", "w") as stdout,
+            open("stderr", "w") as stderr,
+            ExitStack() as stack,
+        ):
             enter = stack.enter_context
-            enter(chdir(self.folder))
             enter(patch.dict(os.environ, env, clear=True))
             enter(warnings.catch_warnings())
             enter(patch.dict(util.PYTHON_CODES))
@@ -98,9 +102,9 @@ class Process:
             own = {
                 (sys, "argv"): ["pyinfra", *map(str, argv)],
                 (sys, "path"): list(sys.path),
-                (sys, "stdin"): stdin or enter(Path(os.devnull).open()),
-                (sys, "stdout"): enter(Path("stdout").open("w")),
-                (sys, "stderr"): enter(Path("stderr").open("w")),
+                (sys, "stdin"): stdin or nothing,
+                (sys, "stdout"): stdout,
+                (sys, "stderr"): stderr,
                 (pyinfra.logger, "handlers"): [],
                 (signal, "signal"): self._handlers.__setitem__,
                 (signal, "getsignal"): self._handlers.get,

@@ -63,12 +63,10 @@ def test_a_wrong_answer_fails_its_check(serving):
 
 
 def test_failed_requests_fail_the_run_and_are_brought_home(fleet):
-    def fail_from_the_sixth():
-        fleet.behave("new", fails_from_request=len(fleet["node1"].engine().requests) + 6)
+    # Readiness, two samples, the check, two routes, and the warm-up.
+    before_benchmark, workload = 1 + 2 + 1 + 2 + 7, WORKLOAD | {"requests": 8}
 
-    fleet.at("benchmark", fail_from_the_sixth)
-
-    output = fails_at("requests", fleet, workload=WORKLOAD | {"requests": 8})
+    output = fails_at("requests", fleet, workload=workload, fails_from_request=before_benchmark + 6)
 
     assert "3 of 8 benchmark requests failed: the cache is full" in output
     summary = fleet.summary("node1")
