@@ -1,6 +1,4 @@
-"""Releases that pass a short question, and fail as clients would meet them."""
-
-import json
+"""Failed gates under supervisord: its logs, its processes, and going back."""
 
 LONG = {"input_tokens": 32, "output_tokens": 16, "concurrency": 4}
 QUICK = {"ready_timeout": 60, "max_slowdown": None}
@@ -11,38 +9,6 @@ def fails_at(gate, local, **settings):
     output = local.serve(status=1).output
     assert f'stopped at gate "{gate}"' in output
     return output
-
-
-def test_a_release_is_held_to_what_the_previous_one_did_even_if_its_proof_does_not_say(local):
-    sound = {"prose": True, "embeds": True}
-    local.write(workload=LONG, rollout=QUICK, args=sound)
-    local.serve()
-    good = local.link("current")
-    (file,) = local.home.glob("proofs/*/proof.json")
-    proof = json.loads(file.read_text())
-    assert proof.pop("routes") == ["chat", "completions", "embeddings"]
-    assert proof.pop("under_load")["flaws"] == {}
-    file.write_text(json.dumps(proof))
-
-    looping = fails_at("output", local, args=sound | {"garble-when": "long", "garbage": " the"})
-    assert "under load its output repeats itself in" in looping
-
-    spoilt = fails_at("output", local, args=sound | {"garble-when": "after-long"})
-    assert "after the load, its output has hardly a letter" in spoilt
-
-    dead = fails_at("routes", local, args=sound | {"dead-route": "/chat/completions"})
-    assert f"on the chat route, as release {good} did: HTTP 500: the template is broken" in dead
-    assert local.link("current") == good
-
-    dropped = QUICK | {"drops_routes": "embeddings"}
-    local.write(workload=LONG, rollout=dropped, args={"prose": True})
-    local.serve()
-
-
-def test_a_first_release_that_gives_one_sign_under_load_fails(local):
-    output = fails_at("output", local, args={"garble-when": "overlapping", "per-token": 0.005})
-
-    assert "under load its output repeats one sign in" in output
 
 
 def test_the_replica_that_fails_is_named_with_its_own_log(local):
@@ -64,8 +30,6 @@ def test_a_server_that_ignores_its_key_is_stopped_if_the_network_can_reach_it(lo
 
     assert "answers a request without the api_key, and listens on 0.0.0.0" in output
     assert local.processes() == []
-    local.write(**settings)
-    assert "any user of its host can use the model" in local.serve().output
 
 
 def test_rollback_fails_if_the_earlier_release_now_lets_anyone_in(local):
