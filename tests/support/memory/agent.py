@@ -236,10 +236,10 @@ class Machine:
         return await engine.answer(route, body, where.key, on_body, patience)
 
     def _requests_of_others(self, ports, quiet_ms):
-        engines = list(filter(None, map(self.host.engine_at, ports)))
-        streams = {(one.port, one.streams_until) for one in engines if one.is_streaming}
-        short = {(one.port, time.monotonic()) for one in engines if self.host.has_other_traffic}
-        return streams | short
+        """A gateway's streams are taken to have paused, so that only HAProxy knows of them."""
+        host, engines = self.host, list(filter(None, map(self.host.engine_at, ports)))
+        streams = {one.port for one in engines if one.is_streaming and not host.fleet.has_gateway}
+        return streams | {(one.port, time.monotonic()) for one in engines if host.has_other_traffic}
 
 
 def _survey(real, *arguments, **questions):

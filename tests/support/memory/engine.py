@@ -69,6 +69,9 @@ class Engine:
     def is_streaming(self):
         return self.is_running and self.clock.now < self.streams_until
 
+    def stream_for(self, seconds):
+        self.streams_until = self.clock.now + seconds
+
     def crash(self, status=1, comes_back=False):
         self.exit_status, self.is_running = status, comes_back
         self.restarts += comes_back

@@ -38,7 +38,7 @@ class Fleet:
             name: Host(self, name, f"192.0.2.{number}")
             for number, name in enumerate([*names, *["lb"] * gateway], 1)
         }
-        self.hosts = [self.machines[name] for name in names]
+        self.hosts, self.has_gateway = [self.machines[name] for name in names], gateway
         # Without a name it is known by its file's path, which a copy does not share.
         self.name, self.groups = "test", {"pool": {"hosts": names}}
         self.env = {"FLEET": "fleet.yaml", "LLM_KEY": "first-key"}
@@ -84,7 +84,7 @@ class Fleet:
             "workload": WORKLOAD,
             "checks": CHECKS,
             "rollout": {"ready_timeout": 10, "wave": 1, **dict(rollout)},
-            **(gateway if "lb" in self.machines else {}),
+            **(gateway if self.has_gateway else {}),
             **settings,
         }
 
@@ -188,7 +188,7 @@ class Fleet:
         """Every host runs that release, has proved it, and gets requests."""
         assert self.running() == [note] * len(self.hosts)
         assert all(host.is_proved() for host in self.hosts)
-        assert "lb" not in self.machines or all(self.admitted())
+        assert not self.has_gateway or all(self.admitted())
 
     # The controller's results
 

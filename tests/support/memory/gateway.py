@@ -73,7 +73,7 @@ class Haproxy:
             if engine and engine.behaviour.exits_at_real_request:
                 engine.crash()
             if engine and engine.is_running and engine.accepts(server.key):
-                engine.streams_until = fleet.clock.now + STREAM_SECONDS
+                engine.stream_for(STREAM_SECONDS)
                 fleet.served.add((server.host.name, engine.note))
             else:
                 fleet.lost_requests.append(f"{server.host.name} did not answer")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.support.memory.fleet import WORKLOAD, Fleet
+from tests.support.memory.fleet import PORT, WORKLOAD, Fleet
 
 
 def test_an_unreachable_host_stops_a_rollout_unless_it_is_allowed_for(serving):
@@ -85,16 +85,32 @@ def test_a_rerun_that_fails_puts_back_the_hosts_of_the_first_run_too(serving):
     assert fleet.lost_requests == []
 
 
-def test_a_rollout_that_took_two_runs_goes_back_in_one(serving):
-    fleet = serving(2)
-    fleet.release("new")
-    fleet.at("open_checkpoint", fleet.kill, on="node2")
+def test_a_rollout_that_took_two_runs_goes_back_in_one(fleet):
+    def write(note):
+        fleet.write(llm=fleet.service(note), two=fleet.service(note, port=PORT + 1))
+
+    write("old")
+    fleet.serve()
+    write("new")
+    fleet.at("open_checkpoint", fleet.kill, nth=2)
     fleet.serve(status=-9)
     fleet.serve()
 
     fleet.rollback()
 
-    assert fleet.starts() == [["old", "new", "old"]] * 2
+    assert fleet.running("llm") == fleet.running("two") == ["old"]
+
+
+def test_a_later_failure_does_not_undo_a_rollout_that_was_only_left_to_close(serving):
+    fleet = serving(2)
+    fleet.release("new")
+    fleet.at("close_checkpoint", fleet.kill, nth=2)
+    fleet.serve(status=-9)
+
+    fleet.release("bad", exits_at_start=1)
+    fleet.serve(status=1)
+
+    fleet.assert_whole("new")
 
 
 def test_a_start_that_was_interrupted_and_then_fails_is_not_left_looping(fleet):

@@ -79,6 +79,16 @@ def test_a_stream_that_outlasts_the_drain_is_cut_with_a_warning(serving):
     assert (fleet.running(), fleet.admitted()) == (["new", "old"], [True, True])
 
 
+def test_without_a_gateway_a_stream_under_way_is_waited_for(serving):
+    fleet = serving()
+    fleet.at("open_checkpoint", lambda: fleet["node1"].engine().stream_for(5))
+
+    fleet.release("new")
+    fleet.serve()
+
+    assert fleet.lost_requests == []
+
+
 def test_a_key_is_rotated_in_waves_and_a_failed_rotation_is_undone(serving):
     def keys():
         return [host.engine().key for host in fleet.hosts]
