@@ -1,5 +1,6 @@
 """The far end of a connection: the real handlers and jobs, on a machine that is a stand-in."""
 
+import errno
 import json
 import os
 import subprocess
@@ -18,7 +19,7 @@ from inferfleet.agent.background import worker
 from inferfleet.agent.host import account, lock, system
 from inferfleet.agent.rpc import wire
 from inferfleet.agent.rpc.handlers import MODULES
-from inferfleet.probe import commands, layout, survey
+from inferfleet.probe import commands, layout
 from inferfleet.probe.devices import drop_ins
 from inferfleet.probe.host import containers, ports, traffic
 from inferfleet.probe.llm import http
@@ -139,6 +140,8 @@ class Connection:
             self._replies.put(b"\n")
 
     def _handler(self, name):
+        if name == "survey":
+            return _survey
         if name in REAL:
             return real_handler(name)
         if not hasattr(Modelled, name):
@@ -148,6 +151,11 @@ class Connection:
 
 def real_handler(name):
     return getattr(import_module(f"inferfleet.{MODULES[name]}"), name)
+
+
+def _survey(layout, **questions):
+    """Less any services that this machine itself has."""
+    return {**real_handler("survey")(layout, **questions), "system_services": []}
 
 
 class _Payload:
@@ -166,7 +174,7 @@ class Machine:
         self.fleet, self.host, self.send = fleet, None, None
 
     def stand_ins(self):
-        """Each by the object that it replaces."""
+        """Each by the object that it replaces. Never a handler: the controller imports those."""
         return {
             # The way to a host.
             connections.connect: lambda connector: self._connect(connector),
@@ -179,7 +187,6 @@ class Machine:
             # Its files and accounts.
             layout.UNIT_FOLDER: layout.UNIT_FOLDER.relative_to("/"),
             drop_ins.NEEDRESTART_FILE: drop_ins.NEEDRESTART_FILE.relative_to("/"),
-            survey.survey: partial(_survey, survey.survey),
             os.fsync: lambda descriptor: None,
             os.posix_fallocate: lambda descriptor, offset, size: None,
             system.flush: lambda path: None,
@@ -197,7 +204,7 @@ class Machine:
             runner.LoadRunner: partial(_load_runner, runner.LoadRunner),
             runner.allow_many_streams: lambda: None,
             # Its network.
-            endpoint.port_problem: self._port_problem,
+            endpoint.bind_error: self._bind_error,
             ports._listeners: dict,
             endpoint.is_healthy: self._is_healthy,
             endpoint.are_healthy: lambda places: list(map(self._is_healthy, places)),
@@ -218,9 +225,9 @@ class Machine:
         haproxy = self.host.units.get(gateway.unit)
         return haproxy.tell(command) if haproxy else ""
 
-    def _port_problem(self, address, port):
+    def _bind_error(self, address, port):
         is_taken = port in self.host.taken_ports or self.host.engine_at(port)
-        return endpoint.in_use(port) if is_taken else None
+        return errno.EADDRINUSE if is_taken else None
 
     def _engine_at(self, where):
         others = (host for host in self.fleet.machines.values() if host.address == where.address)
@@ -240,11 +247,6 @@ class Machine:
         host, engines = self.host, list(filter(None, map(self.host.engine_at, ports)))
         streams = {one.port for one in engines if one.is_streaming and not host.fleet.has_gateway}
         return streams | {(one.port, time.monotonic()) for one in engines if host.has_other_traffic}
-
-
-def _survey(real, *arguments, **questions):
-    """Less the services of this machine's own."""
-    return {**real(*arguments, **questions), "system_services": []}
 
 
 def _load_runner(real, *arguments):

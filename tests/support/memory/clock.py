@@ -64,7 +64,8 @@ class Clock:
         finally:
             gevent.Greenlet.remove_spawn_callback(note)
             gevent.killall(spawned)
-            hub.destroy(destroy_loop=False)
+            # With its loop, which the next hub would otherwise inherit.
+            hub.destroy(destroy_loop=True)
             set_hub(earlier)
 
     def _run_coroutine(self, coroutine):
@@ -109,6 +110,9 @@ class _GeventLoop:
         return _Call(self, 0)
 
     def update_now(self):
+        pass
+
+    def destroy(self):
         pass
 
     def run(self):

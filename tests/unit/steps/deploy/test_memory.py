@@ -9,6 +9,7 @@ import time
 import gevent
 import pytest
 from gevent import monkey
+from gevent._hub_local import get_loop
 
 from tests.support.memory.agent import REAL, Modelled, real_handler
 
@@ -43,4 +44,5 @@ def test_a_run_leaves_this_process_as_it_was(serving):
     fleet.serve(status=-9)
 
     assert process() == before
+    assert get_loop() is None or hasattr(get_loop(), "io"), "the next hub could use no socket"
     assert not monkey.is_anything_patched()
