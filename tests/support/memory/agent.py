@@ -15,13 +15,13 @@ import gevent
 from gevent.queue import Queue
 from pyinfra.api.exceptions import ConnectError
 
-from inferfleet.agent.background import worker
 from inferfleet.agent.host import account, lock, system
 from inferfleet.agent.rpc import wire
 from inferfleet.agent.rpc.handlers import MODULES
 from inferfleet.probe import commands, layout
 from inferfleet.probe.devices import drop_ins
 from inferfleet.probe.host import containers, ports, traffic
+from inferfleet.probe.jobs.tasks import run_job
 from inferfleet.probe.llm import http
 from inferfleet.probe.loadgen import runner, workers
 from inferfleet.probe.service import endpoint, gateways, supervisors
@@ -57,7 +57,7 @@ class Modelled:
 
     def follow(self, layout, name, job):
         """A job that is asked for again is done again."""
-        return worker._prove(layout.service(name), job, lambda *_: None)
+        return run_job(layout.service(name), job, lambda *_: None)
 
     def routes(self, layout, names, family):
         machines = self.host.fleet.machines
