@@ -11,7 +11,6 @@ from pyinfra import logger
 from inferfleet.agent.background.jobs import follow
 from inferfleet.probe.jobs.target import Target
 from inferfleet.probe.records import Job
-from inferfleet.steps.console import progress
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.rpc.typed import P, R, stub
 
@@ -53,5 +52,5 @@ def job_id(plan: HostPlan) -> str:
 def follow_job(plan: HostPlan, name: str, doing: str, job: Job) -> Any:
     if plan.host.state.print_input:
         logger.info(f"{plan.host.print_prefix}>>> inferfleet job: {job['task']}")
-    with progress(f"[{plan.host.name}] {name}: {doing}") as report:
+    with plan.progress(f"{name}: {doing}") as report:
         return plan.agent.remote(follow, report)(name, job)

@@ -44,10 +44,8 @@ def add_operation(
 
     # pyinfra heeds the result only of a function whose parameters are named state and host.
     def act(state: State, host: Host, action: Action) -> bool:
-        try:
+        with plan.or_fail():
             action()
-        except Failure as failure:
-            plan.fail(failure)
         return host.name not in plan.run.failures
 
     # As for pyinfra's python.call, so that an action can run stock operations.

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from typing import ClassVar, Literal
 
@@ -15,6 +15,7 @@ from inferfleet.plan.host.ownership import Ownership
 from inferfleet.plan.host.survey import Survey
 from inferfleet.results.service_result import ServiceResult
 from inferfleet.results.timeline import Span, span
+from inferfleet.steps.console import Report, progress
 from inferfleet.steps.context.agent_client import Agent
 from inferfleet.steps.context.config import RunConfig
 from inferfleet.steps.context.ownership import Owned
@@ -141,6 +142,17 @@ class HostPlan:
 
     def fail(self, failure: Failure | str) -> None:
         self.run.failures.setdefault(self.host.name, str(failure))
+
+    @contextmanager
+    def or_fail(self, prefix: str = "") -> Iterator[None]:
+        """A Failure in the block fails this host, and goes no further."""
+        try:
+            yield
+        except Failure as failure:
+            self.fail(f"{prefix}{failure}")
+
+    def progress(self, title: str) -> AbstractContextManager[Report]:
+        return progress(f"[{self.host.name}] {title}")
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:

@@ -159,10 +159,8 @@ def _find_rollback(run: Run) -> RollbackPlan:
 
 def _refuse_faults(run: Run, check: Callable[[HostPlan], None]) -> None:
     def examine(plan: HostPlan) -> None:
-        try:
+        with plan.or_fail():
             check(plan)
-        except Failure as failure:
-            plan.fail(failure)
 
     require_hosts(run)
     run.each(examine, run.plans.values())

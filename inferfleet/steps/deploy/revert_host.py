@@ -13,7 +13,6 @@ from inferfleet.errors import Failure
 from inferfleet.plan.host.survey import Checkpoint, ObservedService
 from inferfleet.probe.layout import OPEN
 from inferfleet.results.storage.folder import find_results
-from inferfleet.steps.console import progress
 from inferfleet.steps.context.gate_failure import GateFailure
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.deploy.host_update import fail_host
@@ -206,7 +205,7 @@ class HostRevert:
         )
         if complaint := control.remote(takeover.restore)(command=command):
             raise Failure(complaint)
-        with progress(f"[{self.plan.host.name}] {control.name}: restoring"):
+        with self.plan.progress(f"{control.name}: restoring"):
             while not self.plan.agent.remote(takeover.are_listening)(ports=ports):
                 if time.monotonic() > deadline:
                     raise Failure(f"rollout.restores has run, but nothing listens on {ports[0]}.")

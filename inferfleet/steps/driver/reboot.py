@@ -8,7 +8,6 @@ import gevent
 from inferfleet.agent.host import kernel
 from inferfleet.errors import Failure
 from inferfleet.probe.host import system
-from inferfleet.steps.console import progress
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.rpc.connection import ConnectionLost
 from inferfleet.steps.ssh import reconnect
@@ -23,7 +22,7 @@ def reboot(plan: HostPlan) -> None:
     before, deadline = plan.agent.remote(system.boot_id)(), time.monotonic() + PATIENCE
     plan.host.log("rebooting")
     plan.agent.remote(kernel.reboot)()
-    with progress(f"[{plan.host.name}] rebooting"), plan.timed("reboot"):
+    with plan.progress("rebooting"), plan.timed("reboot"):
         while time.monotonic() < deadline:
             plan.agent.close()
             gevent.sleep(PAUSE)

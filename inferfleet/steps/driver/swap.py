@@ -11,7 +11,6 @@ from inferfleet.errors import Failure
 from inferfleet.fleet import LOCAL
 from inferfleet.fleet.versions import agree
 from inferfleet.plan.host.drivers import Driver
-from inferfleet.steps.console import progress
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.context.survey import survey_again
 from inferfleet.steps.driver import packages
@@ -96,7 +95,7 @@ def _load(plan: HostPlan, driver: Driver) -> None:
     """It is believed only when the module is the wanted one, and shows every card."""
     plan.agent.remote(kernel.load)(modules=driver.recipe.load, services=driver.recipe.services)
     deadline = time.monotonic() + driver.vendor.start_seconds
-    with progress(f"[{plan.host.name}] waiting for the cards") as report:
+    with plan.progress("waiting for the cards") as report:
         while True:
             now = look_again(plan, driver)
             count = driver.accelerator.count or len(now.vendor.cards(now.system))

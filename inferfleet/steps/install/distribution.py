@@ -17,7 +17,6 @@ from inferfleet.errors import Failure
 from inferfleet.fleet import LOCAL
 from inferfleet.plan.software.wheels import is_built
 from inferfleet.probe.layout import Layout
-from inferfleet.steps.console import progress
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.install.transfer import Artifact, upload
 from inferfleet.steps.rpc.connection import ConnectionLost
@@ -152,7 +151,7 @@ def _try(
 ) -> int:
     """Returns the bytes received. A source that fails is no fault, as long as there is another."""
     try:
-        with progress(f"[{plan.host.name}] {artifact.item}") as report:
+        with plan.progress(artifact.item) as report:
             return plan.agent.remote(get, report)(
                 artifact.store, artifact.item, *arguments, **keywords
             )

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 
 from inferfleet.agent.storage import store
 from inferfleet.probe.layout import items_of
-from inferfleet.steps.console import progress
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.resolve.servers import servers
 
@@ -32,6 +31,6 @@ def find_damage(plan: HostPlan, items: Iterable[tuple[str, str]]) -> str | None:
     old = sorted({(s, item) for s, item in items if s != "images" and item in plan.seen.stores[s]})
     if not old:
         return None
-    with progress(f"[{plan.host.name}] looking for damaged files"):
+    with plan.progress("looking for damaged files"):
         faults = plan.agent.remote(store.verify)(items=old)
     return f"{'; '.join(faults)}. Run serve, which repairs that." if faults else None

@@ -16,7 +16,6 @@ from inferfleet.plan.software.runtimes import check_trial
 from inferfleet.plan.validate.host_problems import host_packages
 from inferfleet.plan.validate.toolchain import toolchain_packages
 from inferfleet.probe.layout import items_of
-from inferfleet.steps.console import progress
 from inferfleet.steps.context.operations import Change, apply
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.context.server import Server
@@ -112,7 +111,7 @@ def try_runtime(server: Server) -> None:
     plan, spec = server.plan, server.deployment.spec
     release, script = server.deployment.release.id, spec.trial(plan.seen.layout)
     try:
-        with progress(f"[{plan.host.name}] {server.name}: importing"):
+        with plan.progress(f"{server.name}: importing"):
             output = plan.agent.remote(host_runtimes.try_runtime)(
                 name=server.name, release=release, script=script
             )
@@ -192,7 +191,7 @@ def _build(server: Server, item: str) -> None:
     wheels = run.call_once(artifacts.wheels_artifact, run.file, service, item, pin, key=item)
     deliver(plan, server.name, wheels)
     rounds = [[wheel.name for wheel in pin.dependencies], *([wheel.name] for wheel in pin.wheels)]
-    with progress(f"[{plan.host.name}] {item}") as report:
+    with plan.progress(item) as report:
         plan.agent.remote(build_runtime, report)(
             item=item,
             service=server.name,
@@ -213,7 +212,7 @@ def _get_image(server: Server, item: str) -> None:
     source = f"{image.registry}/{image.name}@{pin.image.digest}"
     site = None if in_bundle(plan.run.file, pin.image.config) else image.site
     size = sum(layer.size for layer in pin.image.layers)
-    with progress(f"[{plan.host.name}] {item}"):
+    with plan.progress(item):
         refusal = plan.agent.remote(images.pull_image)(
             item=item, source=source, site=site, size=size
         )
@@ -225,5 +224,5 @@ def _get_image(server: Server, item: str) -> None:
     )
     deliver(plan, server.name, artifact)
     layers = [layer.name for layer in pin.image.layers]
-    with progress(f"[{plan.host.name}] {item}: loading"):
+    with plan.progress(f"{item}: loading"):
         plan.agent.remote(images.load_image)(item=item, config=pin.image.config.name, layers=layers)

@@ -15,7 +15,7 @@ from inferfleet.errors import Failure
 from inferfleet.plan.ids import sha256
 from inferfleet.plan.release.spec import File, Release
 from inferfleet.probe.errors import HashMismatch
-from inferfleet.steps.console import Report, progress
+from inferfleet.steps.console import Report
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.rpc.connection import Connection, ConnectionLost, Payload, sending
 
@@ -75,7 +75,7 @@ def upload(plan: HostPlan, artifact: Artifact) -> None:
                     advice = "The part that the host had was damaged, and is deleted. Run again."
                 raise Failure(f"{failure} {advice}") from None
 
-    with progress(f"[{plan.host.name}] {artifact.item}") as report:
+    with plan.progress(artifact.item) as report:
         try:
             plan.agent.converse(send_the_rest)
         except ConnectionLost as lost:
@@ -99,7 +99,7 @@ def sending_files(
         for path, f in files.items()
     ]
     pieces = [(file.content, 0, _size(file.content)) for file in files.values()]
-    with progress(f"[{plan.host.name}] {title}") as report:
+    with plan.progress(title) as report:
         tally = _Tally(plan, report, sum(size for _, _, size in pieces))
         yield entries, sending(_payload(pieces, tally))
 

@@ -147,11 +147,8 @@ def for_services(
     results: dict[str, list[T]] = {host: [] for host in run.plans}
     for host, plan in run.plans.items():
         for name in (name for name in plan.services if name in names):
-            try:
-                with run.file.at("services", name):
-                    results[host].append(step(plan, name))
-            except Failure as failure:
-                plan.fail(failure)
+            with plan.or_fail(), run.file.at("services", name):
+                results[host].append(step(plan, name))
     if run.failures:
         raise PreflightError("")
     return results

@@ -5,7 +5,6 @@ from functools import partial
 
 from pyinfra.api.operation import OperationMeta
 
-from inferfleet.errors import Failure
 from inferfleet.probe.service import evidence
 from inferfleet.results.storage.folder import RESULTS, earlier_folder, service_folder, write_summary
 from inferfleet.results.storage.receiver import Receiver
@@ -44,10 +43,8 @@ def _drive(run: Run) -> None:
 def _from_host(plan: HostPlan) -> list[Receiver]:
     receivers = []
     for name in _installed(plan):
-        try:
+        with plan.or_fail(f"cannot collect {name}: "):
             receivers.append(_of_service(plan, name))
-        except Failure as failure:
-            plan.fail(f"cannot collect {name}: {failure}")
     return receivers
 
 

@@ -20,7 +20,7 @@ from inferfleet.probe.layout import OPEN
 from inferfleet.probe.records import Manifest
 from inferfleet.results.service_result import ServiceResult
 from inferfleet.results.storage.folder import find_results
-from inferfleet.steps.console import Report, progress
+from inferfleet.steps.console import Report
 from inferfleet.steps.context.gate_failure import gate
 from inferfleet.steps.context.jobs import Jobs
 from inferfleet.steps.context.run import HostPlan
@@ -112,7 +112,7 @@ class ServiceControl:
         with self.plan.timed("drain"), gate("gateway"):
             left = self.gateway.drain(self.plan.host.name, timeout) if self.gateway else 0
             if not left:
-                with progress(f"[{self.plan.host.name}] {self.name}: draining") as report:
+                with self.plan.progress(f"{self.name}: draining") as report:
                     left = self.remote(draining.await_requests, report)(
                         ports=ports, timeout=timeout
                     )
@@ -124,7 +124,7 @@ class ServiceControl:
         """Unless it is `for_good`, a reboot starts it again."""
         self.restarts = None
         self._go_out()
-        with progress(f"[{self.plan.host.name}] {self.name}: stopping, by force after 120 s"):
+        with self.plan.progress(f"{self.name}: stopping, by force after 120 s"):
             self.remote(lifecycle.stop if for_good else lifecycle.halt)()
         self.result.state = "stopped" if for_good else "switching"
 
@@ -132,7 +132,7 @@ class ServiceControl:
         """See that the cards and the ports of the release that is to start are free."""
         cards = {card for replica in manifest.get("cards", []) for card in replica}
         deadline = time.monotonic() + min(FREE_SECONDS, self.settings.ready_timeout)
-        with gate("cards"), progress(f"[{self.plan.host.name}] {self.name}: freeing") as report:
+        with gate("cards"), self.plan.progress(f"{self.name}: freeing") as report:
             while cards and (busy := sorted(cards & self._busy_cards())):
                 if time.monotonic() > deadline:
                     advice = self.complaint or "See what holds it, with the vendor's tool."

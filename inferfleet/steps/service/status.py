@@ -41,11 +41,8 @@ def report_history() -> None:
 
 
 def _fetch_history(plan: HostPlan) -> None:
-    try:
+    with plan.or_fail():
         entries = plan.agent.remote(history.read_history)()
-    except Failure as failure:
-        plan.fail(failure)
-    else:
         plan.run.history += [{"host": plan.host.name, **entry} for entry in entries]
 
 
@@ -56,7 +53,7 @@ def _gather(run: Run) -> None:
 
 
 def _examine(plan: HostPlan) -> tuple[list[ReplicaStatus], list[GatewayStatus]]:
-    try:
+    with plan.or_fail():
         entries = plan.agent.remote(history.read_history)() if plan.seen.services else []
         names = dict.fromkeys([*plan.services, *plan.seen.services])
         # All at once, or each service that hangs would use up the others' time.
@@ -66,9 +63,7 @@ def _examine(plan: HostPlan) -> tuple[list[ReplicaStatus], list[GatewayStatus]]:
         ]
         gateways, *services = plan.run.each(lambda rows: list(rows()), work)
         return [row for rows in services for row in rows], gateways
-    except Failure as failure:
-        plan.fail(failure)
-        return [], []
+    return [], []
 
 
 def _replicas(plan: HostPlan, name: str, entries: list[dict[str, Any]]) -> Iterator[ReplicaStatus]:

@@ -108,11 +108,9 @@ def _drive(run: Run, jobs: list[_Job], state: State) -> None:
 
 
 def _clear_leftover(name: str, plan: HostPlan) -> None:
-    try:
+    with plan.or_fail(f"cannot remove {name}: "):
         plan.agent.lock()
-        plan.agent.remote(lifecycle.remove)(name=name)
-    except Failure as failure:
-        plan.fail(f"cannot remove {name}: {failure}")
+        plan.agent.remote(lifecycle.remove)(name)
 
 
 def _run_job(run: Run, job: _Job) -> None:

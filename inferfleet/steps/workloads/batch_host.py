@@ -13,7 +13,6 @@ from inferfleet.errors import Failure, SettingError
 from inferfleet.plan.host.ownership import describe
 from inferfleet.probe.records import Job
 from inferfleet.results.storage.batch_outputs import Outputs
-from inferfleet.steps.console import progress
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.context.server import Server
 from inferfleet.steps.context.survey import survey_services
@@ -125,7 +124,7 @@ class BatchShard:
 
     def _follow(self, job: Job | None) -> Any:
         name = self.server.name
-        with progress(f"[{self.plan.host.name}] {name}") as report:
+        with self.plan.progress(name) as report:
             if job is None:
                 return self.plan.agent.remote(jobs.wait_out, report)(name=name)
             return self.plan.agent.remote(jobs.follow, report)(name=name, job=job)
