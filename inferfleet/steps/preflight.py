@@ -70,10 +70,9 @@ def _all_problems(plan: HostPlan) -> Iterator[Problem]:
         yield from found
         return
     if driver := servers.driver_of(plan):
-        found += install_problems(
-            driver, [*plan.services, *plan.dropped], servers.is_taken_over(plan)
-        )
-        found += driver_problems(driver, servers.is_taken_over(plan))
+        is_taken_over = servers.is_taken_over(plan)
+        found += install_problems(driver, [*plan.services, *plan.dropped], is_taken_over)
+        found += driver_problems(driver, is_taken_over)
         found += [*_key_problems(plan), *_driver_against_lock(plan)]
     yield from found
     for name, service in plan.services.items():
@@ -113,17 +112,17 @@ def _disk_problems(plan: HostPlan, here: list[Server]) -> Iterator[Problem]:
     """By the sizes that are known by now. Each transfer and installation looks again."""
     items = {}
     for server in here:
-        runtime = server.deployment.spec.environment.pin
+        spec = server.deployment.spec
+        runtime = spec.environment.pin
         for store, item in server.deployment.lacking:
             if store == "models":
-                companion = server.deployment.spec.companion_called(item)
-                pin = model_pin(plan.run, server.service_name, companion)
+                pin = model_pin(plan.run, server.service_name, spec.companion_called(item))
                 items[store, item] = pin.files if pin and not pin.convert else []
             elif runtime and store == "runtimes":
-                is_conda = item == server.deployment.spec.environment.base or not runtime.python
-                items[store if is_conda else "packages", item] = (
-                    runtime.conda if is_conda else runtime.all_wheels
-                )
+                if item == spec.environment.base or not runtime.python:
+                    items[store, item] = runtime.conda
+                else:
+                    items["packages", item] = runtime.all_wheels
     wanted = [
         {"store": store, "item": item, "entries": [blob.model_dump() for blob in blobs]}
         for (store, item), blobs in items.items()

@@ -86,24 +86,16 @@ class Owned:
 
     def claim(self, agent: Agent) -> None:
         """With the lock newly taken, and before any other change."""
-        fleet, suffixes = self.config.file.fleet, ("", BATCH_SUFFIX, TUNE_SUFFIX)
-        names = [
-            *self.services,
-            *(name + end for name in fleet.services_on(self.host) for end in suffixes),
-        ]
-        agent.remote(ownership.require_owners)(
-            fleet=self.config.origin,
-            services={name: self.seen.service(name).fleet for name in names},
-            gateways={
-                name: self._gateway_owner(name)
-                for name in (*self.gateways, *fleet.gateways_on(self.host))
-            },
-        )
+        fleet, origin = self.config.file.fleet, self.config.origin
+        suffixes = ("", BATCH_SUFFIX, TUNE_SUFFIX)
+        wanted = [name + end for name in fleet.services_on(self.host) for end in suffixes]
+        owners = {name: self.seen.service(name).fleet for name in (*self.services, *wanted)}
+        gateway_names = (*self.gateways, *fleet.gateways_on(self.host))
+        gateway_owners = {name: self._gateway_owner(name) for name in gateway_names}
+        agent.remote(ownership.require_owners)(origin, owners, gateway_owners)
         services, gateways = self.adoptions
         if services or gateways:
-            agent.remote(ownership.adopt)(
-                fleet=self.config.origin, services=services, gateways=gateways
-            )
+            agent.remote(ownership.adopt)(origin, services, gateways)
 
     def _gateway_owner(self, name: str) -> str | None:
         record = self.seen.gateways.get(name, ObservedGateway()).record

@@ -58,9 +58,7 @@ def tell_surveys(path: Path, kinds: Sequence[str]) -> None:
 
 def survey_again(plan: HostPlan) -> Survey:
     """For a step that has changed the host in ways that it cannot foretell."""
-    return Survey.model_validate(
-        plan.agent.remote(host_survey.survey)(**_questions(plan.run, plan.host.name))
-    )
+    return _look(plan.run, plan.agent)
 
 
 def survey_services(plan: HostPlan) -> Survey:
@@ -75,25 +73,25 @@ def survey_outsider(run: Run, name: str) -> HostPlan | None:
     def visit() -> HostPlan | None:
         target = state.inventory.get_host(name)
         target.connect(reason="for its gateway")
-        agent = _agent(run, target)
         try:
-            seen = Survey.model_validate(agent.remote(host_survey.survey)(**_questions(run, name)))
+            run.outsiders.append(_first_look(run, target))
         except Failure:
             return None
-        run.outsiders.append(HostPlan(run, target, agent, seen))
         return run.outsiders[-1]
 
     return run.call_once(visit, key=name)
 
 
-def _agent(run: Run, target: Host) -> Agent:
-    return Agent(target, run.id, run.access.get(target.name))
+def _first_look(run: Run, target: Host) -> HostPlan:
+    agent = Agent(target, run.id, run.access.get(target.name))
+    return HostPlan(run, target, agent, _look(run, agent))
 
 
-def _questions(run: Run, name: str) -> dict[str, Any]:
-    fleet = run.file.fleet
+def _look(run: Run, agent: Agent) -> Survey:
+    fleet, name = run.file.fleet, agent.host.name
     kind = fleet.hosts[name].accelerator.kind
-    return questions(fleet.services_on(name), kind, fleet.gateways_on(name).values())
+    asked = questions(fleet.services_on(name), kind, fleet.gateways_on(name).values())
+    return Survey.model_validate(agent.remote(host_survey.survey)(**asked))
 
 
 class _Timekeeper(BaseStateCallback):
@@ -118,13 +116,11 @@ def _survey_all(run: Run) -> None:
 
 
 def _survey(run: Run, target: Host) -> HostPlan | None:
-    services = run.file.fleet.services_on(target.name)
-    agent, began = _agent(run, target), run.clock.now
+    began = run.clock.now
     try:
-        seen = Survey.model_validate(
-            agent.remote(host_survey.survey)(**_questions(run, target.name))
-        )
-        if hidden := [name for name in seen.system_services if name in services]:
+        plan = _first_look(run, target)
+        seen = plan.seen
+        if hidden := [name for name in seen.system_services if name in plan.services]:
             raise Failure(
                 f"{hidden[0]} runs under systemd from {SYSTEM_ROOT}, which takes root to manage. "
                 "Log in as root, or as a user with passwordless sudo, or set ssh.sudo_password."
@@ -132,9 +128,8 @@ def _survey(run: Run, target: Host) -> HostPlan | None:
     except Failure as failure:
         run.failures[target.name] = f"cannot survey it: {failure}"
         return None
-    plan = HostPlan(run, target, agent, seen)
     plan.note_time("survey", began)
-    for name in [*services, *seen.services]:
+    for name in [*plan.services, *seen.services]:
         _note_result(plan, name)
     if seen.supervisor != "systemd" and target.name != LOCAL and not seen.installed:
         logger.warning(

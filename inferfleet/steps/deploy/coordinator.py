@@ -19,13 +19,8 @@ from inferfleet.results.terminal.grouping import name_hosts
 from inferfleet.steps.context.operations import add_operation, announce
 from inferfleet.steps.context.run import HostPlan, PreflightError, Run
 from inferfleet.steps.context.survey import survey_services
-from inferfleet.steps.deploy.host_update import (
-    HostUpdate,
-    in_waves,
-    on_each,
-    on_gateway,
-    require_steady,
-)
+from inferfleet.steps.deploy import host_update
+from inferfleet.steps.deploy.host_update import HostUpdate, on_each, on_gateway
 from inferfleet.steps.deploy.revert_fleet import FleetRevert
 from inferfleet.steps.driver.upgrade import running_driver
 from inferfleet.steps.gateway.discovery import dropped_gateways, gateways
@@ -69,9 +64,8 @@ class Coordinator:
     operation: str | None = None
 
     def __post_init__(self) -> None:
-        self.faults = {
-            gateway: gateway.faults for gateway in gateways(self.run).values() if self.run.serves
-        }
+        controllers = gateways(self.run).values()
+        self.faults = {gateway: gateway.faults for gateway in controllers if self.run.serves}
         self.over = ended(one for plan in self.updates for one in plan.seen.services.values())
         self._find_involved()
 
@@ -110,9 +104,8 @@ class Coordinator:
 
     def announce(self) -> None:
         for gateway, faults in self.faults.items():
-            announce(
-                gateway.plan, [f"set up the gateway of {gateway.name} ({f})" for f in faults[:1]]
-            )
+            if faults:
+                announce(gateway.plan, [f"set up the gateway of {gateway.name} ({faults[0]})"])
         for plan, names in self.dropped.items():
             announce(plan, [f"remove the gateway of {name}" for name in names])
         for plan in (plan for plan in self.involved if plan not in self.due and unfinished(plan)):
@@ -141,9 +134,8 @@ class Coordinator:
         for number, wave in enumerate(planned, 1):
             run.clock.begin(f"wave {number}")
             if len(planned) > 1:
-                run.say(
-                    f"Wave {number} of {len(planned)}: {name_hosts([p.host.name for p in wave])}"
-                )
+                hosts = name_hosts([plan.host.name for plan in wave])
+                run.say(f"Wave {number} of {len(planned)}: {hosts}")
             run.each(partial(self._update_host, revert), wave)
             # A release may pass its gates, and then fall at its first real request.
             on_each(_require_steady, [p for p in self.involved if p.host.name not in run.failures])
@@ -156,11 +148,10 @@ class Coordinator:
 
     def _waves(self) -> list[list[HostPlan]]:
         """Hosts with nothing to protect go first, all at once: that only adds capacity."""
-        updates = [self.updates[plan] for plan in self.due]
-        serving = {
-            t.plan: [action.control for action in t.actions] for t in updates if t.interrupts
-        }
-        return waves([plan for plan in self.due if plan not in serving]) + in_waves(serving)
+        updates = [self.updates[plan] for plan in self.due if self.updates[plan].interrupts]
+        serving = {one.plan: [action.control for action in one.actions] for one in updates}
+        idle = [plan for plan in self.due if plan not in serving]
+        return waves(idle) + host_update.in_waves(serving)
 
     def _prepare(self) -> None:
         """Have every lock, and every gateway working, before the first host is touched."""
@@ -198,10 +189,8 @@ class Coordinator:
         for gateway in self.gateways:
             on_gateway(gateway, partial(gateway.settle, has_succeeded=True))
             if len(gateway.routing.keys) > 1:
-                text = (
-                    f"The gateway of {gateway.name} accepts the old key while a host still has it."
-                )
-                self.run.warn([text])
+                text = "accepts the old key while a host still has it."
+                self.run.warn([f"The gateway of {gateway.name} {text}"])
         on_each(self._close, self.involved)
         on_each(self._remove_gateways, self.involved)
 
@@ -214,10 +203,8 @@ class Coordinator:
         for control in unfinished(plan):
             before = control.checkpoint
             assert before, "it is unfinished"
-            if (
-                awaits_closing(control.seen, self.over)
-                and not before.kind == self.kind == "rollback"
-            ):
+            are_rollbacks = before.kind == self.kind == "rollback"
+            if awaits_closing(control.seen, self.over) and not are_rollbacks:
                 _close(control, (before.kind, before.rollout))
 
     def _remove_gateways(self, plan: HostPlan) -> None:
@@ -251,4 +238,4 @@ def _close(control: ServiceControl, rollout: tuple[str, str]) -> None:
 
 def _require_steady(plan: HostPlan) -> None:
     for control in unfinished(plan):
-        require_steady(control, "after it had passed its gates")
+        host_update.require_steady(control, "after it had passed its gates")

@@ -134,9 +134,7 @@ def _driver_change(plan: HostPlan, version: str | None) -> Callable[[], None] | 
 
 def _find_rollback(run: Run) -> RollbackPlan:
     wanted = [(host, name) for host, plan in run.plans.items() for name in plan.services]
-    ours = [
-        (host, control.name) for host, plan in run.plans.items() for control in unfinished(plan)
-    ]
+    ours = [(host, one.name) for host, plan in run.plans.items() for one in unfinished(plan)]
     seen = {place: run.plans[place[0]].seen.service(place[1]) for place in (*wanted, *ours)}
     rollback = plan_rollback(seen, wanted)
     _refuse_faults(run, partial(_check_rollback, rollback))
@@ -193,17 +191,15 @@ def _check_rollback(rollback: RollbackPlan, plan: HostPlan) -> None:
         seen = plan.seen.service(name)
         _require_no_batch(name, seen)
         if not goal:
-            raise Failure(
-                f"{name} has no earlier release here. Leave this host out with --exclude."
-            )
+            advice = "Leave this host out with --exclude."
+            raise Failure(f"{name} has no earlier release here. {advice}")
         _require(control_of(plan, name), check_return, OPEN if goal is seen.before else LAST)
         if seen.manifest.get("gateway") and not goal.manifest.get("gateway"):
             plan.run.warn([f"{name} goes back to before its gateway, which will have no replicas."])
         for other, holder in plan.seen.services.items():
             if other not in goals and (clash := _clash(goal, holder)):
-                raise Failure(
-                    f'release {goal.release} of {name} needs {clash}, which "{other}" has.'
-                )
+                release = f"release {goal.release} of {name}"
+                raise Failure(f'{release} needs {clash}, which "{other}" has.')
     if old := driver_to_return_to(plan, _old_driver(rollback, plan)):
         for problem in install_problems(old, plan.services):
             raise Failure(str(problem))

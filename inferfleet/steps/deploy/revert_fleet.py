@@ -57,10 +57,9 @@ class FleetRevert:
 
     def _is_alone(self, control: ServiceControl) -> bool:
         """Whether the service's other hosts are left on a release from before this rollout."""
-        others = (
-            p for p in self.run.plans.values() if control.name in p.services and p != control.plan
-        )
-        releases = {_old_release(plan.seen.service(control.name)) for plan in others}
+        name, plans = control.name, self.run.plans.values()
+        others = [plan for plan in plans if name in plan.services and plan != control.plan]
+        releases = {_old_release(plan.seen.service(name)) for plan in others}
         return bool(self.on_demand or releases - {None, control.result.release})
 
     def _account_for(self, plan: HostPlan, because: str) -> None:

@@ -22,6 +22,9 @@ from inferfleet.steps.rpc.connection import ConnectionLost
 from inferfleet.steps.service.control import ServiceControl
 from inferfleet.steps.service.evidence import fetch_evidence
 
+# One of the ways in which a service is reverted.
+_Action = Callable[[ServiceControl], None]
+
 
 class HostRevert:
     """`is_alone` says whether a service's other hosts are left on another release.
@@ -65,11 +68,8 @@ class HostRevert:
         if swap:
             self._try(swap, "its driver could not be put back")
         for control, action in actions.items():
-            self._try(
-                partial(self._finish, control, action),
-                f"{control.name} could not be put back",
-                control,
-            )
+            finish = partial(self._finish, control, action)
+            self._try(finish, f"{control.name} could not be put back", control)
 
     def _old_driver_change(self) -> Callable[[], None] | None:
         if any(map(self._is_all_there_is, self.before)):
@@ -90,9 +90,7 @@ class HostRevert:
         swap()
         self._say(f"it has driver {version} as before.")
 
-    def _choose(
-        self, control: ServiceControl, swaps_driver: bool
-    ) -> Callable[[ServiceControl], None]:
+    def _choose(self, control: ServiceControl, swaps_driver: bool) -> _Action:
         before, now = self.before[control], control.look()
         before = self.before[control] = now.before or before
         is_same = now.current == before.release and before.has_same_secrets and not swaps_driver
@@ -112,9 +110,8 @@ class HostRevert:
     def _is_all_there_is(self, control: ServiceControl) -> bool:
         """It has passed, and the server that it replaced cannot be started again."""
         has_replaced = (control.look().before or self.before[control]).replaced_in
-        return bool(
-            has_replaced and not control.settings.restores and control.result.state == "serving"
-        )
+        has_passed = control.result.state == "serving"
+        return bool(has_replaced and not control.settings.restores and has_passed)
 
     def _withdraw(self, control: ServiceControl) -> None:
         result = control.result
@@ -137,7 +134,7 @@ class HostRevert:
             self.plan.fail(failure)
             self._say(f"Run again to bring the gateway up to date: {failure}")
 
-    def _finish(self, control: ServiceControl, action: Callable[[ServiceControl], None]) -> None:
+    def _finish(self, control: ServiceControl, action: _Action) -> None:
         try:
             action(control)
         except ConnectionLost:
@@ -199,10 +196,8 @@ class HostRevert:
         if not (command := control.settings.restores):
             control.close(ended=self.ended)
             raise Failure("start the server that it replaced by hand, or set rollout.restores.")
-        ports, deadline = (
-            self.before[control].replaced_ports,
-            time.monotonic() + control.settings.ready_timeout,
-        )
+        ports = self.before[control].replaced_ports
+        deadline = time.monotonic() + control.settings.ready_timeout
         if complaint := control.remote(takeover.restore)(command=command):
             raise Failure(complaint)
         with self.plan.progress(f"{control.name}: restoring"):

@@ -22,7 +22,7 @@ from inferfleet.steps.driver.upgrade import running_driver
 from inferfleet.steps.install.staging import supervisord_item, write_release
 from inferfleet.steps.quality import baselines
 from inferfleet.steps.quality.gates import check_after_load
-from inferfleet.steps.service.api_keys import key_warning
+from inferfleet.steps.service.api_keys import check_api_key
 from inferfleet.steps.service.control import ServiceControl, control_of
 
 PROOF_FORMAT = 1
@@ -99,10 +99,9 @@ class Deploy(ServiceAction):
     def _complete_proof_of(self, before: Checkpoint) -> None:
         """While the old release runs, find out what the gates need and its proof does not say."""
         control, service, seen = self.control, self.server.service, self.server.deployment.seen
-        still_runs = (
-            control.restarts is not None and seen.answers and seen.current == before.release
-        )
-        if not (before.proof and still_runs and seen.started == before.state.get("started")):
+        still_runs = control.restarts is not None and seen.answers
+        is_same = seen.current == before.release and seen.started == before.state.get("started")
+        if not (before.proof and still_runs and is_same):
             return
         steps = set(self.step_names)
         if "check_answers" in steps:
@@ -153,16 +152,15 @@ class Deploy(ServiceAction):
         control.note_outage("until_ready")
         if self.needs_proof:
             # While it counts as starting, so that one that is open to all is stopped.
-            _check_key(server)
+            if server.service.api_key:
+                check_api_key(server.jobs, server.proof["dialect"], deployment.spec.manifest())
             result.state = "unproven"
             for name, step in zip(self.step_names, self.prove, strict=True):
                 with server.plan.timed(name.replace("_", " ")), gate(name):
                     _pass_through(step, server)
             check_after_load(server)
             with server.plan.timed("store the proof"):
-                control.remote(lifecycle.set_proof)(
-                    release=deployment.release.id, proof=server.proof
-                )
+                control.remote(lifecycle.set_proof)(deployment.release.id, server.proof)
                 control.note("passed")
         result.state = "serving"
         control.enable()
@@ -179,9 +177,8 @@ class Deploy(ServiceAction):
             write_release(server)
         control.await_room(manifest)
         with gate("start"):
-            server.result.previous = server.plan.agent.remote(lifecycle.switch)(
-                **start_request(server)
-            )
+            request = start_request(server)
+            server.result.previous = server.plan.agent.remote(lifecycle.switch)(**request)
         control.started(deployment.release.id, manifest)
         control.note("started", self.start_reason)
 
@@ -225,14 +222,6 @@ class Decommission(ServiceAction):
         self.control.note("stopped", "it has left the fleet file")
 
 
-def _check_key(server: Server) -> None:
-    if server.service.api_key:
-        with gate("api_key"):
-            are_open = server.jobs.remote(tasks.try_without_key, "asking")(server.proof["dialect"])
-        if warning := key_warning(server.deployment.spec.manifest(), are_open):
-            server.warn(warning)
-
-
 def _pass_through(step: Gate, server: Server) -> None:
     try:
         step(server)
@@ -249,9 +238,8 @@ def await_ready(server: Server) -> None:
     with server.plan.timed("wait until ready"), gate("start"):
         ready = server.jobs.remote(tasks.ready, "starting")
         server.proof["dialect"] = ready({**fixed_length}, server.service.request, {**quirks})
-        if deployment.spec.cards and (
-            complaint := server.plan.agent.remote(usage.stray_complaint)(name=server.name)
-        ):
+        look_for_strays = server.plan.agent.remote(usage.stray_complaint)
+        if deployment.spec.cards and (complaint := look_for_strays(server.name)):
             raise Failure(complaint)
     server.log("ready")
 

@@ -31,9 +31,8 @@ def download(plan: HostPlan, driver: Driver) -> PackageChanges:
     installed = driver.packages
     is_in_place = driver.installed and not driver.missing_additions
     is_right = all(is_release_of(p.upstream, driver.wanted or "") for p in installed.values())
-    has_module = (module := driver.system.kernels.get(driver.system.kernel)) and agree(
-        module.version or "", driver.wanted or ""
-    )
+    module = driver.system.kernels.get(driver.system.kernel)
+    has_module = module and agree(module.version or "", driver.wanted or "")
     if is_in_place and is_right and has_module and all(p.whole for p in installed.values()):
         # It has only to be loaded, and that must work when the repository is out of reach.
         return PackageChanges({}, [])
@@ -87,9 +86,7 @@ def hold(plan: HostPlan, driver: Driver) -> None:
     if system.manager == "dnf":
         os_packages.install(plan, {"python3-dnf-plugin-versionlock": None})
     tools = [name for name in driver.recipe.tools if name in system.packages]
-    plan.agent.remote(packages.hold)(
-        manager=system.manager, names=[*driver.packages, *tools], release=[]
-    )
+    plan.agent.remote(packages.hold)(system.manager, names=[*driver.packages, *tools], release=[])
 
 
 def _add_repository(plan: HostPlan, driver: Driver) -> None:
@@ -99,9 +96,7 @@ def _add_repository(plan: HostPlan, driver: Driver) -> None:
     else:
         keys = _fetch_keys(plan, [mirror.key.written] if mirror and mirror.key else [*source.keys])
     name, manager = driver.vendor.name, driver.system.manager
-    plan.agent.remote(packages.add_repository)(
-        manager=manager, name=name, url=source.url, suite=source.suite, keys=keys
-    )
+    plan.agent.remote(packages.add_repository)(manager, name, source.url, source.suite, keys)
     os_packages.refresh(plan)
 
 
@@ -160,13 +155,10 @@ def _order(
     wanted |= dict.fromkeys(driver.missing_tools)
     if not on_apt:
         return PackageChanges(wanted, unwanted)
-    pins = {
-        "patterns": driver.vendor.questions["packages"],
-        "versions": [first, f"{_bare(first)}-*"],
-    }
-    return PackageChanges(
-        wanted, unwanted, plan.agent.remote(packages.prefer)(name=driver.vendor.name, **pins)
-    )
+    patterns, versions = driver.vendor.questions["packages"], [first, f"{_bare(first)}-*"]
+    prefer = plan.agent.remote(packages.prefer)
+    preferences = prefer(name=driver.vendor.name, patterns=patterns, versions=versions)
+    return PackageChanges(wanted, unwanted, preferences)
 
 
 def _is_replaced(name: str, driver: Driver) -> bool:
@@ -201,9 +193,8 @@ def _install_build_needs(plan: HostPlan, driver: Driver) -> None:
     if system.manager == "apt":
         # So that the next kernel comes with its headers, and gets the module too.
         optional.append(prefix + _flavour(system.kernel))
-        optional = [
-            name for name, versions in os_packages.offered(plan, optional).items() if versions
-        ]
+        offers = os_packages.offered(plan, optional)
+        optional = [name for name, versions in offers.items() if versions]
     else:
         there = os_packages.offered(plan, ["kernel-devel"])["kernel-devel"]
         optional = [name for name in optional if any(name.startswith(prefix + v) for v in there)]

@@ -53,12 +53,9 @@ def settle(plan: HostPlan, driver: Driver) -> None:
     added, driver = driver.missing_tools, look_again(plan, driver)
     _configure(plan, driver, added)
     hold = partial(packages.hold, plan, driver)
-    load = partial(plan.agent.remote(kernel.load), modules=driver.recipe.load, services=[])
-    starts = (
-        partial(plan.agent.remote(kernel.load), modules=[], services=[name])
-        for name in driver.recipe.services
-    )
-    for step in (hold, load, *starts):
+    load = plan.agent.remote(kernel.load)
+    starts = (partial(load, modules=[], services=[name]) for name in driver.recipe.services)
+    for step in (hold, partial(load, modules=driver.recipe.load, services=[]), *starts):
         try:
             step()
         except Failure as failure:
@@ -100,9 +97,8 @@ def _load(plan: HostPlan, driver: Driver) -> None:
             now = look_again(plan, driver)
             count = driver.accelerator.count or len(now.vendor.cards(now.system))
             if not agree(driver.wanted or "", now.loaded or ""):
-                raise Failure(
-                    f"the loaded module is {now.loaded or 'not the vendor one'}. See dkms status."
-                )
+                loaded = now.loaded or "not the vendor one"
+                raise Failure(f"the loaded module is {loaded}. See dkms status.")
             if len(now.listed) >= count:
                 break
             if time.monotonic() > deadline:

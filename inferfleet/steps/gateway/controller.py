@@ -109,9 +109,8 @@ class GatewayController:
             self._change(lambda routing: routing.draining(host))
         deadline, server = time.monotonic() + timeout, server_prefix(host)
         with progress(f"[{host}] {self.name}: draining") as report:
-            while (
-                left := self._remote(gateways.streams)(server=server)
-            ) and time.monotonic() < deadline:
+            streams = self._remote(gateways.streams)
+            while (left := streams(server)) and time.monotonic() < deadline:
                 report(f"{left} requests left")
                 gevent.sleep(POLL_SECONDS)
         return int(left)
@@ -153,9 +152,8 @@ class GatewayController:
             host, seen = plan.host.name, plan.seen.service(self.name)
             if seen.proof and seen.answers:
                 backend = self._backend(host, seen)
-                routing = routing.with_member(
-                    host, backend if backend and self._knows(backend) else None
-                )
+                known = backend if backend and self._knows(backend) else None
+                routing = routing.with_member(host, known)
             elif seen.before:
                 routing = routing.draining(host)
         return routing
@@ -194,9 +192,8 @@ class GatewayController:
         return has_files and has_keys and routing.front.tls in (None, *seen.certificates)
 
     def _admits_it_alone(self, plan: HostPlan) -> bool:
-        return plan.seen.service(self.name).gateway_addresses == [
-            self.routes[plan.host.name].source
-        ]
+        admitted = plan.seen.service(self.name).gateway_addresses
+        return admitted == [self.routes[plan.host.name].source]
 
     def _let_through(self, plan: HostPlan, others: list[str]) -> None:
         """Have the host admit this gateway and `others`, and nobody else."""
@@ -208,9 +205,8 @@ class GatewayController:
             self._admitted[host] = addresses
 
     def _require_reach(self, backend: Backend) -> None:
-        self._remote(gateways.require_reach)(
-            member=backend.model_dump(), key=self.wanted.key if self.wanted else None
-        )
+        key = self.wanted.key if self.wanted else None
+        self._remote(gateways.require_reach)(backend.model_dump(), key)
 
     def _change(self, edit: Callable[[Routing], Routing]) -> None:
         with self._changing:

@@ -104,9 +104,8 @@ def _check_host(plan: HostPlan, name: str, gateway: Gateway) -> None:
         message = f"HAProxy requires root and systemd on {host}. Log in with sudo, or name another."
         raise SettingError(message, "gateway")
     haproxy.require_release(host, seen.system)
-    if "haproxy" not in seen.system.programs and not (
-        seen.system.manager and host in plan.run.plans
-    ):
+    can_install = seen.system.manager and host in plan.run.plans
+    if "haproxy" not in seen.system.programs and not can_install:
         advice = "Include that host in the run." if seen.system.manager else "Install it."
         raise SettingError(f"{host} has no HAProxy yet. {advice}", "gateway")
     problem, own = seen.port_problems[port], seen.gateways.get(name)
@@ -139,9 +138,7 @@ def _name_of(host: HostPlan, gateway: Gateway, family: int) -> str:
     if not gateway.network:
         return "localhost" if host.host.name == LOCAL else address_of(host.host.name)
     network = ipaddress.ip_network(gateway.network)
-    (route,) = host.agent.remote(host_gateways.routes)(
-        names=[str(network[1])], family=family
-    ).values()
+    (route,) = host.agent.remote(host_gateways.routes)([str(network[1])], family).values()
     if not route or ipaddress.ip_address(route[1]) not in network:
         message = f"{host.host.name} has no IPv{family} address in it. Name another."
         raise SettingError(message, "gateway", "network")

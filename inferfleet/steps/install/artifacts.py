@@ -21,15 +21,10 @@ from inferfleet.plan.software.runtimes import conda_platform
 from inferfleet.probe.layout import SUPERVISOR_PREFIX
 from inferfleet.steps.context.run import HostPlan, Run
 from inferfleet.steps.install.transfer import Artifact, Content, Entry, describe
+from inferfleet.steps.resolve import sources
 from inferfleet.steps.resolve.models import model_pin, service_of
 from inferfleet.steps.resolve.pins import hub_files
-from inferfleet.steps.resolve.sources import (
-    Paths,
-    image_files,
-    in_bundle,
-    model_files,
-    package_files,
-)
+from inferfleet.steps.resolve.sources import Paths
 from inferfleet.steps.rpc.worker import work
 
 UV = f"uv-{version('uv')}"
@@ -48,26 +43,24 @@ def conda_artifact(
     }
 
     def build() -> Artifact:
-        paths = package_files(plan.run.file, service, pin.conda) if pin else {}
+        paths = sources.package_files(plan.run.file, service, pin.conda) if pin else {}
         verify(pin.conda if pin else [], paths)
         folder = work(item, "build_environment", **request, archives=list(map(str, paths.values())))
         entries = work(item, "list_environment", folder=folder)
-        return Artifact(
-            "runtimes", item, entries, lambda names: {n: Path(folder, n) for n in names}
-        )
+        return Artifact("runtimes", item, entries, lambda some: {n: Path(folder, n) for n in some})
 
     return plan.run.call_once(build, key=tuple(request.values()))
 
 
 def wheels_artifact(file: FleetFile, service: Service, item: str, pin: RuntimePin) -> Artifact:
     entries = [_entry(file, blob, blob.url) for blob in pin.all_wheels]
-    locate = _by_name(pin.all_wheels, lambda blobs: package_files(file, service, blobs))
+    locate = _by_name(pin.all_wheels, lambda blobs: sources.package_files(file, service, blobs))
     return Artifact("packages", item, entries, locate)
 
 
 def image_artifact(file: FleetFile, item: str, pin: ImagePin) -> Artifact:
     blobs = list({blob.name: blob for blob in [pin.config, *pin.layers]}.values())
-    locate = _by_name(blobs, lambda some: image_files(file, some))
+    locate = _by_name(blobs, lambda some: sources.image_files(file, some))
     return Artifact("packages", item, [_entry(file, blob, None) for blob in blobs], locate)
 
 
@@ -79,7 +72,7 @@ def model_artifact(run: Run, name: str, model: Model, companion: str | None = No
         return pin.files if pin else hub_files(service.model.location, commit, names)
 
     def locate(some: Sequence[Blob]) -> Paths:
-        return model_files(run.file, service, model.commit, some)
+        return sources.model_files(run.file, service, model.commit, some)
 
     if model.selection.convert:
         folder = _convert(model, blobs(), locate)
@@ -104,8 +97,8 @@ def _convert(model: Model, blobs: Sequence[Blob], locate: Callable[[Sequence[Blo
     paths = locate(blobs)
     verify(blobs, paths)
     request = {"quantization": model.selection.convert, "name": model.id}
-    sources = {name: str(path) for name, path in paths.items()}
-    return str(work(model.id, "convert_files", files=sources, **request))
+    inputs = {name: str(path) for name, path in paths.items()}
+    return str(work(model.id, "convert_files", files=inputs, **request))
 
 
 def verify(blobs: Sequence[Blob], paths: Mapping[str, Path]) -> None:
@@ -147,7 +140,7 @@ def _artifact_of(
 
 def _entry(file: FleetFile, blob: Blob, url: str | None) -> Entry:
     """Where there is a bundle, hosts do not even try the internet."""
-    return blob.model_dump() | {"url": None if in_bundle(file, blob) else url}
+    return blob.model_dump() | {"url": None if sources.in_bundle(file, blob) else url}
 
 
 def _by_name(

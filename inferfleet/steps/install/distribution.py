@@ -58,9 +58,8 @@ class _Distribution:
     @classmethod
     def among(cls, plan: HostPlan, artifact: Artifact) -> "_Distribution":
         others = (one for one in plan.run.plans.values() if one.host.name != LOCAL)
-        return cls(
-            artifact, [one for one in others if artifact.item in one.seen.stores[artifact.store]]
-        )
+        holders = [one for one in others if artifact.item in one.seen.stores[artifact.store]]
+        return cls(artifact, holders)
 
     def complete(self, plan: HostPlan) -> None:
         refused: set[HostPlan] = set()
@@ -103,9 +102,8 @@ class _Distribution:
         try:
             credential = run.call_once(_new_credential)
             if port := run.call_once(_share, holder, credential):
-                size = _try(
-                    plan, self.artifact, name, peers.pull, address_of(name), port, credential
-                )
+                address = address_of(name)
+                size = _try(plan, self.artifact, name, peers.pull, address, port, credential)
                 plan.received["hosts"] += size
         finally:
             self.sending[holder] -= 1
@@ -152,9 +150,8 @@ def _try(
     """Returns the bytes received. A source that fails is no fault, as long as there is another."""
     try:
         with plan.progress(artifact.item) as report:
-            return plan.agent.remote(get, report)(
-                artifact.store, artifact.item, *arguments, **keywords
-            )
+            fetch = plan.agent.remote(get, report)
+            return fetch(artifact.store, artifact.item, *arguments, **keywords)
     except ConnectionLost:
         raise
     except Failure as failure:

@@ -38,11 +38,7 @@ def offered(
     plan: HostPlan, names: Iterable[str], repository: str | None = None
 ) -> dict[str, list[str]]:
     manager = plan.seen.system.manager
-    return dict(
-        plan.agent.remote(host_packages.offered)(
-            manager=manager, names=[*names], repository=repository
-        )
-    )
+    return plan.agent.remote(host_packages.offered)(manager, [*names], repository)
 
 
 def install(

@@ -1,5 +1,6 @@
 """Puts runtimes, models and releases on the hosts, while the old release goes on serving."""
 
+from collections.abc import Callable
 from functools import partial
 
 from pyinfra.api.operation import OperationMeta
@@ -46,26 +47,15 @@ def write_releases(plan: HostPlan) -> OperationMeta:
 def runtime_changes(plan: HostPlan) -> list[Change]:
     closes_ports = any(s.deployment.spec.closed_ports == "required" for s in servers(plan))
     names = host_packages(plan.services, plan.seen, closes_ports) if servers(plan) else []
-    if (
-        plan.gateways
-        and "haproxy" not in plan.seen.system.programs
-        and plan.run.goal not in ("run a batch", "tune")
-    ):
+    needs_haproxy = plan.gateways and plan.run.goal not in ("run a batch", "tune")
+    if needs_haproxy and "haproxy" not in plan.seen.system.programs:
         names.append("haproxy")
     for server in servers(plan):
         wanted = toolchain_packages(server.deployment.spec, plan.seen)
         names += [name for name in wanted if name not in names]
     changes = [Change(f"install {name}", partial(_add_package, plan, name)) for name in names]
-    changes += [
-        Change(
-            f"{_verb(plan, store, item, 'install')} {noun} {item}", partial(install, server, item)
-        )
-        for store, noun, install in (
-            ("images", "image", _get_image),
-            ("runtimes", "runtime", _build),
-        )
-        for item, server in _lacking(plan, store).items()
-    ]
+    changes += _filling(plan, "images", "install", "image", _get_image)
+    changes += _filling(plan, "runtimes", "install", "runtime", _build)
     tool = supervisord_item(plan)
     if tool and tool not in plan.seen.stores["tools"] and servers(plan):
         what = f"{_verb(plan, 'tools', tool, 'install')} {tool}"
@@ -75,13 +65,7 @@ def runtime_changes(plan: HostPlan) -> list[Change]:
 
 
 def model_changes(plan: HostPlan) -> list[Change]:
-    return [
-        Change(
-            f"{_verb(plan, 'models', item, 'fetch')} model {item}",
-            partial(_fetch_model, server, item),
-        )
-        for item, server in _lacking(plan, "models").items()
-    ]
+    return _filling(plan, "models", "fetch", "model", _fetch_model)
 
 
 def release_changes(plan: HostPlan) -> list[Change]:
@@ -93,9 +77,8 @@ def release_changes(plan: HostPlan) -> list[Change]:
         # One that is built for another driver is tried once that is in.
         awaits_driver = server.deployment.new_driver and is_serving(plan)
         if server.deployment.has_new_runtime and not awaits_driver:
-            changes.append(
-                Change(f"use the runtime of {server.name}", partial(try_runtime, server))
-            )
+            what = f"use the runtime of {server.name}"
+            changes.append(Change(what, partial(try_runtime, server)))
     return changes
 
 
@@ -112,9 +95,7 @@ def try_runtime(server: Server) -> None:
     release, script = server.deployment.release.id, spec.trial(plan.seen.layout)
     try:
         with plan.progress(f"{server.name}: importing"):
-            output = plan.agent.remote(host_runtimes.try_runtime)(
-                name=server.name, release=release, script=script
-            )
+            output = plan.agent.remote(host_runtimes.try_runtime)(server.name, release, script)
     except ConnectionLost:
         raise
     except Failure:
@@ -144,15 +125,21 @@ def _beside_units(plan: HostPlan) -> list[Change]:
         stays = not (server.deployment.start_reason or strays(plan.seen, server.name))
         if stays and server.name in system.outdated_drop_ins:
             what = f"prepare the cards of {server.name} at each start, without a restart now"
-            changes.append(
-                Change(what, partial(plan.agent.remote(systemd.put_card_files), name=server.name))
-            )
+            put_files = partial(plan.agent.remote(systemd.put_card_files), server.name)
+            changes.append(Change(what, put_files))
     return changes
 
 
-def _lacking(plan: HostPlan, wanted: str) -> dict[str, Server]:
-    items = ((server, *item) for server in servers(plan) for item in server.deployment.lacking)
-    return {item: server for server, store, item in items if store == wanted}
+def _filling(
+    plan: HostPlan, store: str, verb: str, noun: str, get: Callable[[Server, str], None]
+) -> list[Change]:
+    """A change for each item that the store lacks, however many servers need it."""
+    lacking = ((server, *item) for server in servers(plan) for item in server.deployment.lacking)
+    items = {item: server for server, where, item in lacking if where == store}
+    return [
+        Change(f"{_verb(plan, store, item, verb)} {noun} {item}", partial(get, server, item))
+        for item, server in items.items()
+    ]
 
 
 def _verb(plan: HostPlan, store: str, item: str, if_absent: str) -> str:
@@ -172,9 +159,8 @@ def _fetch_model(server: Server, item: str) -> None:
     run, spec = server.plan.run, server.deployment.spec
     companion = spec.companion_called(item)
     model = spec.companions[companion] if companion else spec.model
-    artifact = run.call_once(
-        artifacts.model_artifact, run, server.service_name, model, companion, key=item
-    )
+    name = server.service_name
+    artifact = run.call_once(artifacts.model_artifact, run, name, model, companion, key=item)
     deliver(server.plan, server.name, artifact)
 
 
@@ -193,35 +179,25 @@ def _build(server: Server, item: str) -> None:
     rounds = [[wheel.name for wheel in pin.dependencies], *([wheel.name] for wheel in pin.wheels)]
     with plan.progress(item) as report:
         plan.agent.remote(build_runtime, report)(
-            item=item,
-            service=server.name,
-            uv=artifacts.UV,
-            python=pin.python,
-            rounds=rounds,
-            base=environment.base,
-            image=environment.image,
+            item, server.name, artifacts.UV, pin.python, rounds, environment.base, environment.image
         )
 
 
 def _get_image(server: Server, item: str) -> None:
-    plan, image = server.plan, server.service.runtime.image
+    plan, run, image = server.plan, server.plan.run, server.service.runtime.image
     pin = server.deployment.spec.environment.pin
     if not (image and pin and pin.image):
         plan.agent.remote(images.pull_image)(item=item, source=str(image), site=None)
         return
     source = f"{image.registry}/{image.name}@{pin.image.digest}"
-    site = None if in_bundle(plan.run.file, pin.image.config) else image.site
+    site = None if in_bundle(run.file, pin.image.config) else image.site
     size = sum(layer.size for layer in pin.image.layers)
     with plan.progress(item):
-        refusal = plan.agent.remote(images.pull_image)(
-            item=item, source=source, site=site, size=size
-        )
+        refusal = plan.agent.remote(images.pull_image)(item, source, site, size)
     if refusal is None:
         return
     plan.host.log(f"did not pull {image}: {refusal}")
-    artifact = plan.run.call_once(
-        artifacts.image_artifact, plan.run.file, item, pin.image, key=item
-    )
+    artifact = run.call_once(artifacts.image_artifact, run.file, item, pin.image, key=item)
     deliver(plan, server.name, artifact)
     layers = [layer.name for layer in pin.image.layers]
     with plan.progress(f"{item}: loading"):

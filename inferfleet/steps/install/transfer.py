@@ -79,9 +79,8 @@ def upload(plan: HostPlan, artifact: Artifact) -> None:
         try:
             plan.agent.converse(send_the_rest)
         except ConnectionLost as lost:
-            raise ConnectionLost(
-                f"{lost} The host keeps what it has: run again to resume."
-            ) from None
+            advice = "The host keeps what it has: run again to resume."
+            raise ConnectionLost(f"{lost} {advice}") from None
 
 
 def send_release(plan: HostPlan, name: str, release: Release) -> None:

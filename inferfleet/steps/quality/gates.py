@@ -64,10 +64,8 @@ def _check(server: Server, check: Check, when: str) -> None:
 def warm_up(server: Server) -> None:
     """Send the workload's shapes until latency settles, so that no real request is the first."""
     with gate("requests"):
-        summary = server.jobs.remote(tasks.warm_up, "warming up")(
-            server.proof["dialect"], server.load
-        )
-        server.proof["warm_up"] = summary
+        send_load = server.jobs.remote(tasks.warm_up, "warming up")
+        server.proof["warm_up"] = summary = send_load(server.proof["dialect"], server.load)
         judge_load(server, "warm-up", summary, summary.pop("by_replica"))
     server.log(f"warmed up with {summary['completed']} requests")
     if not summary["settled"]:
@@ -77,13 +75,12 @@ def warm_up(server: Server) -> None:
 def benchmark(server: Server) -> None:
     """Measure the workload on the host, and hold it to the limits and the earlier release."""
     service, baseline = server.service, _baseline(server)
+    limits = service.workload.limits
     attempts: list[dict[str, Any]] = []
     while True:
         with gate("requests"):
             attempts.append(_measure(server, attempts, baseline))
-        found = speed.findings(
-            attempts, service.workload.limits, baseline, service.rollout.max_slowdown
-        )
+        found = speed.findings(attempts, limits, baseline, service.rollout.max_slowdown)
         if certain := next((finding for finding in found if finding.is_certain), None):
             raise GateFailure(certain.gate, f"{certain.text} {_IF_MEANT[certain.gate]}")
         if not (found and speed.is_worth_repeating(attempts)):
@@ -92,7 +89,7 @@ def benchmark(server: Server) -> None:
     cause = "other traffic" if any(one.get("other_traffic") for one in attempts) else "noise"
     for finding in found:
         _caution(server, f"{finding.text} It passes, because {cause} could explain that.")
-    for warning in speed.unmeasured_limits(attempts, service.workload.limits):
+    for warning in speed.unmeasured_limits(attempts, limits):
         _caution(server, warning)
     if baseline and (difference := speed.unlike_lengths(attempts[-1], baseline)):
         _caution(server, difference)

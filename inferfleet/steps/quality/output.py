@@ -80,9 +80,8 @@ def _decline(server: Server, replies: list[str]) -> str | None:
     if not (before and earlier) or server.service.task != "generate":
         return None
     if loops(replies) and not loops(earlier):
-        return (
-            f"its output repeats itself, unlike that of {before.release}: {show_samples(replies)}."
-        )
+        fault = f"its output repeats itself, unlike that of {before.release}"
+        return f"{fault}: {show_samples(replies)}."
     is_alike = _proof_of_same_model(server) and not server.proof["dialect"]["chat"]
     if is_alike and (knew := known_words(earlier)) and not known_words(replies):
         said = f"release {before.release} of this model came to {quoted(knew[0])}"

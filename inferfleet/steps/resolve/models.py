@@ -109,6 +109,5 @@ def _model_that_hosts_have(run: Run, name: str, companion: str | None) -> models
         return None
     holders = product(run.plans.values(), (name, name + BATCH_SUFFIX))
     manifests = (plan.seen.service(holder).manifest for plan, holder in holders)
-    return models.served_model(
-        manifests, models.hub_request(service, ENGINES[service.engine]), companion
-    )
+    request = models.hub_request(service, ENGINES[service.engine])
+    return models.served_model(manifests, request, companion)

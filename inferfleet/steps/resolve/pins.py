@@ -8,33 +8,18 @@ from pathlib import Path
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from inferfleet.artifacts.local import (
-    Report,
-    blob_of,
-    local_model,
-    local_shape,
-    local_wheels,
-    model_blobs,
-    model_folder,
-)
+from inferfleet.artifacts import local
 from inferfleet.artifacts.staleness import changed_wheels
 from inferfleet.engines import ENGINES
 from inferfleet.errors import Failure, SettingError, suggest
 from inferfleet.fleet import Service
 from inferfleet.fleet.lock import Blob, ImagePin, ModelPin, RuntimePin, Target
+from inferfleet.plan.software import wheels
 from inferfleet.plan.software.locks import model_request, runtime_request, suits
 from inferfleet.plan.software.model_files import ModelFolder, check_whole
 from inferfleet.plan.software.models import DESCRIPTION_FILES, Model, select_files
 from inferfleet.plan.software.runtimes import conda_platform, wanted_packages
 from inferfleet.plan.software.shapes import CONFIG
-from inferfleet.plan.software.wheels import (
-    IMAGE_GLIBC,
-    check_distinct,
-    check_wheels,
-    file_name,
-    python_for,
-    read_name,
-)
 from inferfleet.probe.host.models import INDEX_SUFFIX, shards_of, small_text
 from inferfleet.steps.console import progress
 from inferfleet.steps.rpc.worker import work
@@ -71,9 +56,8 @@ def _resolve(service: Service, target: Target, known: Sequence[RuntimePin]) -> R
     if old.image and old.asked.endswith(f"image {runtime.image}"):
         pin = pin.model_copy(update={"image": old.image})
     elif runtime.image and not runtime.image.is_on_hosts:
-        found = work(
-            runtime.image.name, "resolve_image", image=asdict(runtime.image), arch=target.arch
-        )
+        image = runtime.image
+        found = work(image.name, "resolve_image", image=asdict(image), arch=target.arch)
         pin = pin.model_copy(update={"image": ImagePin(**found)})
     return pin
 
@@ -84,23 +68,23 @@ def _solve(packages: Sequence[str], target: Target) -> list[Blob]:
 
 
 def _with_wheels(pin: RuntimePin, service: Service, old: RuntimePin) -> RuntimePin:
-    runtime, target, local = service.runtime, pin.target, local_wheels(service)
+    runtime, target, own = service.runtime, pin.target, local.local_wheels(service)
     if runtime.image:
-        target = target.model_copy(update={"glibc": IMAGE_GLIBC})
+        target = target.model_copy(update={"glibc": wheels.IMAGE_GLIBC})
     files = _listed_wheels(service)
-    python = python_for(runtime, target, files)
-    check_distinct(list(files))
-    check_wheels(list(files), python, target)
+    python = wheels.python_for(runtime, target, files)
+    wheels.check_distinct(list(files))
+    wheels.check_wheels(list(files), python, target)
     wanted = _requirements(service, files)
     no_deps = list(wanted) if runtime.no_deps is True else runtime.no_deps or []
     for name in (name for name in no_deps if name not in wanted):
         message = f"{name} is not among the packages or wheels. {suggest(name, wanted)}"
         raise SettingError(message, "runtime", "no_deps")
     request = {"no_deps": no_deps, "indexes": runtime.indexes, "target": target.model_dump()}
-    request["preferred"] = dict(read_name(wheel.name)[:2] for wheel in old.all_wheels)
+    request["preferred"] = dict(wheels.read_name(wheel.name)[:2] for wheel in old.all_wheels)
     found = work("wheels", "resolve_wheels", requirements=wanted, python=python, **request)
     blobs = {name: Blob(**blob) for name, blob in found.items()}
-    blobs |= {read_name(file)[0]: blob_of(path) for file, path in local.items()}
+    blobs |= {wheels.read_name(file)[0]: local.blob_of(path) for file, path in own.items()}
     conda: list[Blob] = []
     if not runtime.image and python != target.python:
         is_same = (old.python, old.target) == (python, target)
@@ -119,9 +103,10 @@ def _listed_wheels(service: Service) -> dict[str, str]:
     files: dict[str, str] = {}
     for index, source in enumerate(service.runtime.wheels):
         if source.folder:
-            files |= {name: path.as_uri() for name, path in local_wheels(service, index).items()}
+            paths = local.local_wheels(service, index)
+            files |= {name: path.as_uri() for name, path in paths.items()}
         else:
-            files[file_name(source.written)] = source.written
+            files[wheels.file_name(source.written)] = source.written
     return files
 
 
@@ -130,15 +115,15 @@ def _requirements(service: Service, files: Mapping[str, str]) -> dict[str, str]:
     for text in service.runtime.packages:
         lines.setdefault(canonicalize_name(Requirement(text).name), []).append(text)
     for file, url in files.items():
-        name = read_name(file)[0]
+        name = wheels.read_name(file)[0]
         lines.setdefault(name, []).append(f"{name} @ {url}")
     return {name: "\n".join(texts) for name, texts in lines.items()}
 
 
 def _in_order(service: Service, names: Iterable[str]) -> list[str]:
     """As listed, except that an engine comes last, and what it is built on first."""
-    wheels = ENGINES[service.engine].wheels
-    engines = wheels.names if wheels else {}
+    known = ENGINES[service.engine].wheels
+    engines = known.names if known else {}
     first = [name for needs in engines.values() for name in needs]
     return sorted(names, key=lambda n: (n in engines, first.index(n) if n in first else len(first)))
 
@@ -155,17 +140,17 @@ def pin_model(service: Service, served: Model | None = None) -> ModelPin:
 
 def _pin_local_model(service: Service) -> ModelPin:
     with hashing(service.model.name) as report:
-        model = local_model(service, report)
+        model = local.local_model(service, report)
     return ModelPin(
         asked=model_request(service) or "",
         entry=model.selection.entry,
         convert=model.selection.convert,
-        files=model_blobs(service, model),
+        files=local.model_blobs(service, model),
     )
 
 
 @contextmanager
-def hashing(title: str) -> Iterator[Report]:
+def hashing(title: str) -> Iterator[local.Report]:
     with progress(f"{title} (MB)") as report:
         yield lambda file, done, size: report(file, done // 10**6, size // 10**6)
 
@@ -174,7 +159,7 @@ def check_local_conversion(service: Service, pin: ModelPin) -> None:
     """A hub model's is checked as it is pinned."""
     if pin.convert and not pin.commit:
         try:
-            work(service.model.name, "check_convertible", folder=str(model_folder(service)))
+            work(service.model.name, "check_convertible", folder=str(local.model_folder(service)))
         except Failure as failure:
             raise SettingError(str(failure), "model") from None
 
@@ -211,7 +196,7 @@ def with_shape(service: Service, pin: ModelPin) -> ModelPin:
     """Read its config.json, for the checks of fit."""
     shape = None
     if not pin.commit:
-        shape = local_shape(service)
+        shape = local.local_shape(service)
     elif any(file.name == CONFIG for file in pin.files):
         try:
             shape = _hub_folder(service.model.location, pin, with_config=True).shape()

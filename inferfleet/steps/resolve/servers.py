@@ -180,9 +180,8 @@ def is_serving(plan: HostPlan) -> bool:
 
 
 def is_taken_over(plan: HostPlan) -> bool:
-    return any(
-        checks.takes_over(one, plan.seen.service(name)) for name, one in plan.services.items()
-    )
+    services = plan.services.items()
+    return any(checks.takes_over(service, plan.seen.service(name)) for name, service in services)
 
 
 def _place(plan: HostPlan, hardware: Hardware) -> Placing:

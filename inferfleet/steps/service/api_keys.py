@@ -2,9 +2,19 @@
 
 import ipaddress
 from collections.abc import Sequence
+from typing import Any
 
+from inferfleet.probe.jobs import tasks
 from inferfleet.probe.records import Manifest
-from inferfleet.steps.context.gate_failure import GateFailure
+from inferfleet.steps.context.gate_failure import GateFailure, gate
+from inferfleet.steps.context.jobs import Jobs
+
+
+def check_api_key(jobs: Jobs, dialect: dict[str, Any], manifest: Manifest) -> None:
+    with gate("api_key"):
+        are_open = jobs.remote(tasks.try_without_key, "asking")(dialect)
+    if warning := key_warning(manifest, are_open):
+        jobs.plan.warn(f"{jobs.name}: {warning}")
 
 
 def key_warning(manifest: Manifest, are_open: Sequence[bool]) -> str | None:

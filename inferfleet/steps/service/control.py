@@ -28,7 +28,7 @@ from inferfleet.steps.context.survey import survey_services
 from inferfleet.steps.gateway.controller import GatewayController
 from inferfleet.steps.gateway.discovery import gateways
 from inferfleet.steps.rpc.typed import P, R, ServiceHandler
-from inferfleet.steps.service.api_keys import key_warning
+from inferfleet.steps.service.api_keys import check_api_key
 
 # An engine's workers take a while to give back its cards, and a server of the user's its port.
 FREE_SECONDS = 120
@@ -40,9 +40,8 @@ def control_of(plan: HostPlan, name: str) -> "ServiceControl":
 
 def unfinished(plan: HostPlan) -> list["ServiceControl"]:
     """This fleet's services on the host that a rollout has begun on, and not finished."""
-    controls = (
-        control_of(plan, name) for name in dict.fromkeys([*plan.owned.services, *plan.services])
-    )
+    names = dict.fromkeys([*plan.owned.services, *plan.services])
+    controls = (control_of(plan, name) for name in names)
     return [control for control in controls if control.checkpoint]
 
 
@@ -94,9 +93,8 @@ class ServiceControl:
         self.remote(history.note)(event=event, release=self.result.release, detail=detail)
 
     def open(self, kind: str, rollout: str, driver: str | None) -> None:
-        opened = self.remote(checkpoints.open_checkpoint)(
-            kind, rollout, driver, not self.seen.stopped
-        )
+        is_running = not self.seen.stopped
+        opened = self.remote(checkpoints.open_checkpoint)(kind, rollout, driver, is_running)
         self.checkpoint = Checkpoint.model_validate(opened)
 
     def close(self, keep: bool = False, ended: tuple[str, str] | None = None) -> None:
@@ -113,9 +111,7 @@ class ServiceControl:
             left = self.gateway.drain(self.plan.host.name, timeout) if self.gateway else 0
             if not left:
                 with self.plan.progress(f"{self.name}: draining") as report:
-                    left = self.remote(draining.await_requests, report)(
-                        ports=ports, timeout=timeout
-                    )
+                    left = self.remote(draining.await_requests, report)(ports, timeout)
         if left:
             text = f"{left} requests outlasted rollout.drain_timeout, {timeout:g} s, and are cut."
             self.plan.warn(f"{self.name}: {text}")
@@ -141,9 +137,7 @@ class ServiceControl:
                 gevent.sleep(1)
         patience = max(0, deadline - time.monotonic())
         with gate("ports"):
-            if problem := self.plan.agent.remote(lifecycle.await_ports)(
-                manifest=manifest, seconds=patience
-            ):
+            if problem := self.plan.agent.remote(lifecycle.await_ports)(manifest, patience):
                 raise Failure(f"{problem} after the stop. {self.complaint or 'Free it.'}")
 
     def started(self, release: str | None, manifest: Manifest) -> None:
@@ -176,11 +170,7 @@ class ServiceControl:
     def check_key(self, runs: Checkpoint) -> None:
         """See that a release which has been started again still requires its API key."""
         if runs.proof:
-            with gate("api_key"):
-                try_without_key = self.jobs(runs).remote(tasks.try_without_key, "asking")
-                are_open = try_without_key(runs.proof["dialect"])
-            if warning := key_warning(runs.manifest, are_open):
-                self.plan.warn(f"{self.name}: {warning}")
+            check_api_key(self.jobs(runs), runs.proof["dialect"], runs.manifest)
 
     def jobs(self, runs: Checkpoint) -> Jobs:
         """On a checkpoint's release, which may be slower to start than the fleet file's."""
@@ -219,10 +209,8 @@ class ServiceControl:
         )
 
     def _replicas(self) -> list[ObservedReplica]:
-        return [
-            ObservedReplica(answers=False, **state)
-            for state in self.remote(live_status.replica_states)()
-        ]
+        states = self.remote(live_status.replica_states)()
+        return [ObservedReplica(answers=False, **state) for state in states]
 
     def _busy_cards(self) -> set[int]:
         kind = self.plan.accelerator.kind

@@ -47,9 +47,7 @@ def fetch_evidence(plan: HostPlan, name: str, bench: bool = False) -> None:
 def keep_failure(plan: HostPlan, name: str) -> None:
     result = plan.result(name)
     summary = {**summary_of(result), "measured_in": plan.run.id}
-    plan.agent.remote(evidence.keep_failure)(
-        name=name, proof=_measured_proof(result), summary=summary
-    )
+    plan.agent.remote(evidence.keep_failure)(name, _measured_proof(result), summary)
 
 
 def fetch(plan: HostPlan, name: str, receiver: Receiver, **wanted: Any) -> None:
@@ -57,9 +55,8 @@ def fetch(plan: HostPlan, name: str, receiver: Receiver, **wanted: Any) -> None:
 
     def talk(connection: Connection) -> Any:
         with receiver:
-            return connection.remote(evidence.send_evidence, receiver.take)(
-                name, receiver.known, **wanted
-            )
+            send = connection.remote(evidence.send_evidence, receiver.take)
+            return send(name, receiver.known, **wanted)
 
     plan.run.worth_recording = True
     with plan.timed("collect"):

@@ -66,9 +66,8 @@ def _stopping(plan: HostPlan, name: str) -> Change:
     seen = plan.seen.service(name)
     # A batch's job may be at work, or have a service paused, while its engine is not up.
     if seen.stopped and not seen.is_batch:
-        return Change(
-            f"see that {name} is stopped", partial(plan.agent.remote(lifecycle.stop), name=name)
-        )
+        stop_again = partial(plan.agent.remote(lifecycle.stop), name)
+        return Change(f"see that {name} is stopped", stop_again)
     return Change(f"stop {name}", partial(_end, plan, lifecycle.stop, name, "stopped"))
 
 

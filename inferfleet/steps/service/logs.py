@@ -23,21 +23,19 @@ def follow_logs(services: Collection[str], backlog: int, follow: bool) -> None:
     """Print each replica's last `backlog` lines and, with `follow`, new ones until interrupted."""
     run = survey_fleet()
     run.pursue("show logs")
-    known = [*run.file.fleet.services, *(n for p in run.plans.values() for n in p.seen.services)]
+    plans = run.plans.values()
+    known = [*run.file.fleet.services, *(name for plan in plans for name in plan.seen.services)]
     for name in (name for name in services if name not in known):
         raise PreflightError(f'There is no service "{name}". {suggest(name, dict.fromkeys(known))}')
-    if not any(
-        name in p.seen.services for p in run.plans.values() for name in services or p.services
-    ):
+    if not any(name in plan.seen.services for plan in plans for name in services or plan.services):
         raise PreflightError("Nothing is installed on these hosts, so there is no log. Run serve.")
     colours = dict(zip(run.plans, cycle(_COLOURS), strict=False))
 
     def show(plan: HostPlan) -> None:
-        names = list(services or plan.services)
-        if names:
+        if names := list(services or plan.services):
             _show(plan, names, backlog, follow, colours[plan.host.name])
 
-    run.call_once(lambda: run.each(show, run.plans.values()))
+    run.call_once(lambda: run.each(show, plans))
 
 
 def _show(plan: HostPlan, names: list[str], backlog: int, follow: bool, colour: str) -> None:
@@ -46,9 +44,7 @@ def _show(plan: HostPlan, names: list[str], backlog: int, follow: bool, colour: 
         plan.agent.persevere()
     while True:
         try:
-            page = plan.agent.remote(tailing.read_logs)(
-                names=names, cursors=cursors, backlog=backlog
-            )
+            page = plan.agent.remote(tailing.read_logs)(names, cursors, backlog)
         except Failure as failure:
             logger.warning(f"{plan.host.print_prefix}{failure}")
             plan.fail(failure)

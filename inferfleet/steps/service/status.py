@@ -57,10 +57,8 @@ def _examine(plan: HostPlan) -> tuple[list[ReplicaStatus], list[GatewayStatus]]:
         entries = plan.agent.remote(history.read_history)() if plan.seen.services else []
         names = dict.fromkeys([*plan.services, *plan.seen.services])
         # All at once, or each service that hangs would use up the others' time.
-        work: list[Callable[[], Iterator[Any]]] = [
-            partial(_gateways, plan),
-            *(partial(_replicas, plan, n, entries) for n in names),
-        ]
+        work: list[Callable[[], Iterator[Any]]] = [partial(_gateways, plan)]
+        work += [partial(_replicas, plan, name, entries) for name in names]
         gateways, *services = plan.run.each(lambda rows: list(rows()), work)
         return [row for rows in services for row in rows], gateways
     return [], []

@@ -33,7 +33,7 @@ def check_batch(plan: HostPlan) -> None:
     """Plan each service that has a `batch`, so that the staging steps prepare for that."""
     run = plan.run
     run.pursue("run a batch")
-    shards = [shard for job in _jobs(run) for shard in job.shards]
+    shards = [shard for job in run.call_once(_plan, run) for shard in job.shards]
     by_host = {host: [s.server for s in shards if s.plan.host.name == host] for host in run.plans}
     servers.stage_instead(run, "check_batch", lambda: by_host)
 
@@ -41,14 +41,10 @@ def check_batch(plan: HostPlan) -> None:
 def run_batch(plan: HostPlan) -> OperationMeta:
     """Run the prompts that have no output yet, and write all outputs in the input's order."""
     check_batch(plan)
-    run, jobs = plan.run, _jobs(plan.run)
+    run, jobs = plan.run, plan.run.call_once(_plan, plan.run)
     announce(plan, [s.description for job in jobs for s in job.shards if s.plan is plan])
     announce(plan, ["remove what an earlier batch left" for job in jobs if plan in job.leftovers])
     return together(plan, "Run the batch", partial(_drive, run, jobs, plan.host.state), bool(jobs))
-
-
-def _jobs(run: Run) -> list[_Job]:
-    return run.call_once(_plan, run)
 
 
 def _plan(run: Run) -> list[_Job]:
@@ -92,9 +88,8 @@ def _plan_job(run: Run, name: str, by_host: dict[str, list[BatchSpec]]) -> _Job 
         spec, pausing = find_room(specs[plan.host.name], plan.seen)
         return BatchShard(servers.server_of(plan, name, spec), outputs, pausing)
 
-    return _Job(
-        outputs, list(chain.from_iterable(servers.for_services(run, shard, [name]).values()))
-    )
+    shards = servers.for_services(run, shard, [name]).values()
+    return _Job(outputs, list(chain.from_iterable(shards)))
 
 
 def _drive(run: Run, jobs: list[_Job], state: State) -> None:

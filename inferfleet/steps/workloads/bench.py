@@ -27,6 +27,8 @@ from inferfleet.steps.install.transfer import sending_files
 from inferfleet.steps.rpc.connection import ConnectionLost, Payload, sending
 from inferfleet.steps.service.evidence import fetch_evidence
 
+_Task = Callable[..., Awaitable[dict[str, Any]]]
+
 
 def run_bench(plan: HostPlan) -> OperationMeta:
     """Measure each service as its `workload` and `bench` say, and fetch the results."""
@@ -85,12 +87,7 @@ class Measuring:
         payload = Payload(len(prompts), [prompts.encode()])
         self.plan.agent.remote(benches.begin_bench)(self.name, sending(payload))
 
-    def _run(
-        self,
-        task: Callable[..., Awaitable[dict[str, Any]]],
-        about: dict[str, Any],
-        **arguments: Any,
-    ) -> dict[str, Any]:
+    def _run(self, task: _Task, about: dict[str, Any], **arguments: Any) -> dict[str, Any]:
         plan, service = self.plan, self.service
         engine = plan.result(self.name).manifest.get("engine")
         record: dict[str, Any] = {
@@ -110,9 +107,8 @@ class Measuring:
 def require_no_failures(record: Mapping[str, Any]) -> None:
     if (figures := record.get("benchmark", {})).get("failed"):
         commonest = next(iter(figures["error_counts"]))
-        raise Failure(
-            f"{figures['failed']} of {figures['num_prompts']} requests failed: {commonest}"
-        )
+        counts = f"{figures['failed']} of {figures['num_prompts']}"
+        raise Failure(f"{counts} requests failed: {commonest}")
 
 
 def _read_inputs(run: Run) -> None:

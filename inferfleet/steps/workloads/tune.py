@@ -42,7 +42,7 @@ def check_tuning(plan: HostPlan) -> None:
     run.pursue("tune")
 
     def trial_servers() -> dict[str, list[Server]]:
-        leases = [lease for job in _jobs(run) for lease in job.leases]
+        leases = [lease for job in run.call_once(_plan, run) for lease in job.leases]
         return {
             host: [lease.server(Candidate()) for lease in leases if lease.plan is other]
             for host, other in run.plans.items()
@@ -54,7 +54,7 @@ def check_tuning(plan: HostPlan) -> None:
 def tune(plan: HostPlan) -> OperationMeta:
     """Try the candidates, say which is best, and leave the hosts running what they ran."""
     check_tuning(plan)
-    run, jobs = plan.run, _jobs(plan.run)
+    run, jobs = plan.run, plan.run.call_once(_plan, plan.run)
     for job in jobs:
         for lease in (lease for lease in job.leases if lease.plan is plan):
             pausing = f", stopping {lease.name} meanwhile" if lease.pauses else ""
@@ -62,16 +62,10 @@ def tune(plan: HostPlan) -> OperationMeta:
     return together(plan, "Tune", partial(_drive, run, jobs, plan.host.state))
 
 
-def _jobs(run: Run) -> list[_Job]:
-    return run.call_once(_plan, run)
-
-
 def _plan(run: Run) -> list[_Job]:
     names = [name for name, service in run.file.fleet.services.items() if service.tune]
-    by_name = {name: for_services(run, _lease, [name]) for name in names}
-    leases = (
-        [lease for some in by_host.values() for lease in some] for by_host in by_name.values()
-    )
+    by_service = [for_services(run, _lease, [name]) for name in names]
+    leases = ([lease for some in by_host.values() for lease in some] for by_host in by_service)
     if not (jobs := [_plan_job(run, some) for some in leases if some]):
         raise PreflightError(
             "No service on these hosts has a tune. Add tune: {args: {FLAG: [A, B]}}."

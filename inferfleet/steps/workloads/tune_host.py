@@ -96,8 +96,9 @@ class TuneLease:
             return
         self.is_open, seen = False, self.plan.seen.service(self.name)
         self.control.halt()
+        states = self.plan.agent.remote(live_status.replica_states)
         with suppress(GateFailure):
-            if self.pauses and not all(one["running"] for one in self._replicas()):
+            if self.pauses and not all(one["running"] for one in states(self.name)):
                 self.control.await_room(seen.manifest)
         self.control.remote(tune_lease.give_back)()
         job = self.pauses and self.plan.agent.remote(verification)(self.name, job_id(self.plan))
@@ -106,22 +107,19 @@ class TuneLease:
             follow_job(self.plan, self.name, "resuming", job)
             self.plan.host.log(f"{self.name} is back")
 
-    def _replicas(self) -> list[dict[str, Any]]:
-        return list(self.plan.agent.remote(live_status.replica_states)(name=self.name))
-
     def _make_room(self, server: Server) -> None:
         write_release(server)
         self.control.halt()
         self.control.await_room(server.deployment.spec.manifest())
 
     def _measure(self, server: Server, candidate: Candidate, repeats: int) -> dict[str, Any]:
-        service, manifest = server.service, server.deployment.spec.manifest()
+        plan, service, manifest = self.plan, server.service, server.deployment.spec.manifest()
         server.restarts, server.before = [0] * service.replicas, self._reference
         server.proof["release"] = release = server.deployment.release.id
         # The survey does not know which candidate ran last.
         request = start_request(server) | {"is_staged": True}
         with gate("start"):
-            self.plan.agent.remote(lifecycle.switch)(**request)
+            plan.agent.remote(lifecycle.switch)(**request)
         await_ready(server)
         check_answers(server)
         if not candidate.settings:
@@ -129,11 +127,9 @@ class TuneLease:
             self._reference = Checkpoint(
                 current=release, release=release, has_same_secrets=True, **facts
             )
-        samples = user_samples(self.plan.run, self.name)
-        measuring = Measuring(
-            self.plan, server.name, service, samples, server.restarts, server.proof
-        )
-        with gate("requests"), self.plan.run.file.at("services", self.name):
+        samples = user_samples(plan.run, self.name)
+        measuring = Measuring(plan, server.name, service, samples, server.restarts, server.proof)
+        with gate("requests"), plan.run.file.at("services", self.name):
             record = measuring.benchmark(sweep=[], repeats=repeats)
             figures: dict[str, Any] = record["benchmark"]
             judge_load(server, "benchmark", figures, record["by_replica"])
