@@ -183,13 +183,13 @@ def test_undoing_the_rollout_that_added_the_key_says_so(host):
 
 def test_a_release_has_its_key_before_a_reboot_could_start_it(host, monkeypatch):
     host.serve("open", {})
-    seen = []
+    seen, real_point = [], system.point
 
     def point(link, target):
-        system.point(link, target)
+        real_point(link, target)
         seen.append(host.has)
 
-    monkeypatch.setattr(lifecycle, "point", point)
+    monkeypatch.setattr(system, "point", point)
     host.serve("keyed", KEY)
 
     assert seen[-1] == ("keyed", KEY)
