@@ -17,11 +17,15 @@ MAX_OUTPUT = 64 * 1024
 SYSTEM_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
 
+def full_path() -> str:
+    return f"{os.environ.get('PATH')}:{SYSTEM_PATH}"
+
+
 def ask(
     argv: Sequence[str], patience: float = PATIENCE, text: str = "", **options: Any
 ) -> dict[str, Any]:
     """The exit status, which is None if there was none, and the output. `text` is its input."""
-    options.setdefault("env", {**os.environ, "PATH": f"{os.environ.get('PATH')}:{SYSTEM_PATH}"})
+    options.setdefault("env", {**os.environ, "PATH": full_path()})
     streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     try:
         process = subprocess.Popen(argv, **streams, **options)  # type: ignore[call-overload]
@@ -54,7 +58,7 @@ def as_engine(layout: Layout, runtime: str | None, env: dict[str, str]) -> dict[
 
 
 def processes() -> list[int]:
-    return [int(name) for name in os.listdir("/proc") if name.isdigit()]
+    return sorted(int(name) for name in os.listdir("/proc") if name.isdigit())
 
 
 def session_members(leader: int) -> list[int]:

@@ -15,7 +15,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from inferfleet.probe.commands import SYSTEM_PATH
+from inferfleet.probe.commands import full_path
 from inferfleet.probe.errors import Failure
 
 FEW_FILES = 64
@@ -120,7 +120,7 @@ def flush_tree(folder: Path) -> None:
 
 def flush_disk(path: Path) -> None:
     """The whole file system that holds `path`, and no other: a share that is down would hang."""
-    run("sync", "-f", str(path), env={"PATH": f"{os.environ.get('PATH')}:{SYSTEM_PATH}"})
+    run("sync", "-f", str(path), env={"PATH": full_path()})
 
 
 @contextmanager

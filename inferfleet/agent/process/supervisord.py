@@ -12,6 +12,7 @@ from pathlib import Path
 from inferfleet.agent.host.system import delete, kill, run, wait_for, write_file
 from inferfleet.agent.process import log_filter
 from inferfleet.agent.storage.store import verify
+from inferfleet.probe.commands import processes
 from inferfleet.probe.devices.drop_ins import may_stray
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import ServiceFolder, read_text
@@ -95,7 +96,7 @@ def _wait_for_engine(service: ServiceFolder, replica: int) -> None:
 
 def stop(service: ServiceFolder) -> None:
     """It goes by the processes, so that no damaged file leaves an engine running."""
-    found = set(map(supervisors.replica_folder, supervisors.processes()))
+    found = set(map(supervisors.replica_folder, processes()))
     folders = [one for one in found if one and one.parent == service.supervisord(0).parent]
     live = {folder: pid for folder in folders if (pid := supervisors.supervisord_pid(folder))}
     kill(live.values(), signal.SIGTERM)
@@ -111,13 +112,12 @@ def _kill_strays(folder: Path, session: int | None) -> None:
 
     def is_stray(pid: int) -> bool:
         with suppress(OSError):
-            return (
-                os.getsid(pid) == session and supervisors.is_alive(pid)
-            ) or supervisors.is_replica_process(pid, folder)
+            is_in_session = os.getsid(pid) == session and supervisors.is_alive(pid)
+            return is_in_session or supervisors.is_replica_process(pid, folder)
         return False
 
     def none_left() -> bool:
-        strays = list(filter(is_stray, supervisors.processes()))
+        strays = list(filter(is_stray, processes()))
         kill(strays)
         return not strays
 

@@ -13,7 +13,7 @@ from inferfleet.agent.host.system import delete, run, write_file, write_json
 from inferfleet.agent.rpc.wire import report
 from inferfleet.agent.storage.images import engine_of
 from inferfleet.agent.storage.store import list_entries, put_in_place, require_room
-from inferfleet.probe.commands import SYSTEM_PATH, ask, ask_as_engine
+from inferfleet.probe.commands import ask, ask_as_engine, full_path
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.host.toolchain import base_python
 from inferfleet.probe.layout import CONTAINER_SCRIPT, MARKER, Layout, draft_of, image_tag
@@ -93,7 +93,7 @@ def try_runtime(layout: Layout, name: str, release: str, script: str) -> str:
     container = (folder or service.release(release)) / CONTAINER_SCRIPT
     options: dict[str, Any] = {"patience": TRIAL_SECONDS, "text": script}
     if container.exists():
-        env = {**WITHOUT_PROXY, "PATH": f"{os.environ.get('PATH')}:{SYSTEM_PATH}"}
+        env = {**WITHOUT_PROXY, "PATH": full_path()}
         reply = ask([str(container), "run", "/bin/sh", "-s"], env=env, **options)
     else:
         reply = ask_as_engine(layout, ["sh", "-s"], None, {}, **options)

@@ -12,6 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from inferfleet.probe.commands import processes
 from inferfleet.probe.layout import (
     OPEN,
     UNIT_FOLDER,
@@ -167,10 +168,6 @@ def supervisord_pid(folder: Path) -> int:
         if is_replica_process(pid, folder):
             return pid
     return next(filter(is_daemon, replica_processes(folder)), 0)
-
-
-def processes() -> list[int]:
-    return sorted(int(name) for name in os.listdir("/proc") if name.isdigit())
 
 
 def parent_of(pid: int) -> int | None:
