@@ -232,6 +232,9 @@ class ServiceFolder:
     def secrets(self) -> dict[str, str]:
         return read_exports(self.secrets_file)
 
+    def saved_secrets(self, which: str) -> dict[str, str]:
+        return read_exports(self.checkpoint(which) / self.secrets_file.name)
+
 
 def digest_of(secret: str) -> str:
     return hashlib.sha256(secret.encode()).hexdigest()
@@ -273,6 +276,11 @@ def items_of(manifest: Manifest) -> list[tuple[str, str]]:
         *(("models", companion["id"]) for companion in manifest.get("companions", {}).values()),
     ]
     return [(store, item) for store, item in items if item]
+
+
+def is_within(path: Path | str, folder: Path) -> bool:
+    """Once all links are followed."""
+    return Path(os.path.realpath(folder)) in Path(os.path.realpath(path)).parents
 
 
 def draft_of(folder: Path) -> Path:

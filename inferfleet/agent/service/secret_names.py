@@ -8,13 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.layout import (
-    Layout,
-    ServiceFolder,
-    read_exports,
-    read_manifest,
-    read_text,
-)
+from inferfleet.probe.layout import Layout, ServiceFolder, read_manifest, read_text
 from inferfleet.probe.service.checkpoints import read_checkpoint, release_folder
 
 # In a service's state, and so in its checkpoints: the secrets that the release was deployed with.
@@ -29,7 +23,7 @@ def names_at(service: ServiceFolder, which: str) -> list[str] | None:
     """None where that cannot be told any more."""
     record = read_checkpoint(service, which)
     # The copy is of the current release's secrets, and the checkpoint may lead to the previous.
-    copy = _saved_secrets(service, which) if record["release"] == record["current"] else {}
+    copy = service.saved_secrets(which) if record["release"] == record["current"] else {}
     return _recorded(release_folder(service, which), record["state"], copy)
 
 
@@ -41,17 +35,13 @@ def names_in(release: Path, secrets: Iterable[str] = ()) -> list[str] | None:
     return (sorted(secrets) or None) if "secrets.env" in script else []
 
 
-def _saved_secrets(service: ServiceFolder, which: str) -> dict[str, str]:
-    return read_exports(service.checkpoint(which) / service.secrets_file.name)
-
-
 def secrets_for(service: ServiceFolder, which: str, old_secrets: bool) -> dict[str, str]:
     """What the checkpoint's release starts with: the saved values, or the present ones."""
     present = service.secrets()
     if key := present.get(_key_variable(service.current)):
         # Each engine has its own name for it.
         present[_key_variable(release_folder(service, which))] = key
-    secrets = _saved_secrets(service, which) if old_secrets else present
+    secrets = service.saved_secrets(which) if old_secrets else present
     for name in names_at(service, which) or ():
         if name not in secrets and name not in present:
             release = read_checkpoint(service, which)["release"]

@@ -47,7 +47,6 @@ def show_checkpoint(service: layout.ServiceFolder, which: str) -> dict[str, Any]
     if not record:
         return None
     key, release = record["proof"], record["release"]
-    secrets = layout.read_exports(service.checkpoint(which) / service.secrets_file.name)
     manifest = layout.read_manifest(release_folder(service, which)) if release else {}
     if release and not manifest:
         manifest = record["state"].get("manifest", {})
@@ -56,7 +55,7 @@ def show_checkpoint(service: layout.ServiceFolder, which: str) -> dict[str, Any]
         key = None
     return {
         **record,
-        "has_same_secrets": secrets == service.secrets(),
+        "has_same_secrets": service.saved_secrets(which) == service.secrets(),
         "proof": service.read_proof(key) or None,
         "manifest": manifest,
     }

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Mapping
-from pathlib import Path
 
-from inferfleet.probe.layout import ServiceFolder
+from inferfleet.probe.layout import ServiceFolder, is_within
 from inferfleet.probe.service.logs import has_error, likely_cause, telling_lines
 from inferfleet.probe.service.supervisors import MAX_LOG_BYTES, engine_log, mask_secrets, tail
 
@@ -15,12 +13,11 @@ MAX_FILES = 40
 
 def own_logs(service: ServiceFolder, replica: int) -> dict[str, str]:
     """The end of each, by its name, with secrets masked."""
-    manifest = service.manifest()
-    work = Path(os.path.realpath(service.work(replica)))
+    manifest, work = service.manifest(), service.work(replica)
     folder = work / (manifest.get("log_folder") or "")
     paths = [path for pattern in manifest.get("logs", []) for path in sorted(folder.glob(pattern))]
     # The engine makes these links, and we may be root.
-    inside = [p for p in paths if p.is_file() and work in Path(os.path.realpath(p)).parents]
+    inside = [path for path in paths if path.is_file() and is_within(path, work)]
     logs = {path.name: mask_secrets(service, tail(path)) for path in inside[:MAX_FILES]}
     return {name: text[-MAX_LOG_BYTES:] for name, text in logs.items() if text}
 

@@ -10,7 +10,14 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from inferfleet.probe.layout import Layout, ServiceFolder, link_name, read_json, read_text
+from inferfleet.probe.layout import (
+    Layout,
+    ServiceFolder,
+    is_within,
+    link_name,
+    read_json,
+    read_text,
+)
 from inferfleet.probe.masking import masked_blocks
 from inferfleet.probe.service.checkpoints import latest_proof
 from inferfleet.probe.service.engine_logs import own_logs
@@ -85,16 +92,12 @@ def _of_harness(service: ServiceFolder, replica: int) -> Iterator[tuple[str, Any
     for pattern in read_json(service.bench / BENCH_RECORD).get("command", {}).get("collect", ()):
         for match in sorted(work.glob(pattern)):
             for path in [match, *sorted(match.rglob("*"))]:
-                if path.is_file() and _is_within(path, work):
+                if path.is_file() and is_within(path, work):
                     yield f"command/{path.relative_to(work)}", partial(masked, path, work)
 
 
 def _has_content(path: Path) -> bool:
     return path.is_file() and path.stat().st_size > 0
-
-
-def _is_within(path: Path | str, folder: Path) -> bool:
-    return Path(os.path.realpath(folder)) in Path(os.path.realpath(path)).parents
 
 
 def _encoded(text: str) -> Iterator[bytes]:
@@ -109,5 +112,5 @@ def _blocks(path: Path, within: Path) -> Iterator[bytes]:
         open(os.open(path, os.O_RDONLY | os.O_NONBLOCK), "rb") as file,
     ):
         is_plain = stat.S_ISREG(os.fstat(file.fileno()).st_mode)
-        if is_plain and _is_within(f"/proc/self/fd/{file.fileno()}", within):
+        if is_plain and is_within(f"/proc/self/fd/{file.fileno()}", within):
             yield from iter(partial(file.read, BLOCK), b"")

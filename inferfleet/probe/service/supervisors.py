@@ -13,14 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inferfleet.probe.commands import processes
-from inferfleet.probe.layout import (
-    OPEN,
-    UNIT_FOLDER,
-    Layout,
-    ServiceFolder,
-    read_exports,
-    read_text,
-)
+from inferfleet.probe.layout import OPEN, UNIT_FOLDER, Layout, ServiceFolder, read_text
 from inferfleet.probe.masking import mask
 
 MAX_LOG_BYTES = 4 * 1024 * 1024
@@ -69,8 +62,7 @@ def engine_log(service: ServiceFolder, replica: int) -> str:
 
 
 def mask_secrets(service: ServiceFolder, text: str) -> str:
-    before = read_exports(service.checkpoint(OPEN) / service.secrets_file.name)
-    return mask(text, [*service.secrets().values(), *before.values()])
+    return mask(text, [*service.secrets().values(), *service.saved_secrets(OPEN).values()])
 
 
 def _output(*argv: str) -> str:
