@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import shutil
 from typing import Any
 
 from inferfleet.agent.background import jobs
-from inferfleet.agent.host.account import give_to_engine, make_private_folder
-from inferfleet.agent.host.files import fill
+from inferfleet.agent.host.account import copy_for_engine
 from inferfleet.agent.host.system import delete, write_file
 from inferfleet.agent.rpc.wire import Payload
-from inferfleet.agent.storage.store import check_name
+from inferfleet.agent.storage.store import receive_files
 from inferfleet.probe.layout import Layout
 from inferfleet.probe.service.evidence import BENCH_PROMPTS, harness_folder, harness_log
 
@@ -31,16 +29,9 @@ def put_harness(layout: Layout, name: str, entries: list[dict[str, Any]], payloa
     received = service.bench / "files"
     delete(received)
     received.mkdir(mode=0o700)
-    for entry in entries:
-        check_name(entry["name"])
-        fill(received / entry["name"], entry, 0, payload.blocks(entry["size"]))
+    receive_files(received, entries, payload)
     for replica in service.replicas():
-        folder = harness_folder(service, replica)
-        delete(folder)
-        shutil.copytree(received, folder)
-        for path in folder.rglob("*"):
-            path.chmod(path.stat().st_mode | 0o200)
-            give_to_engine(layout, path)
-        make_private_folder(layout, folder)
+        delete(harness_folder(service, replica))
+        copy_for_engine(layout, received, harness_folder(service, replica))
         harness_log(service, replica).touch(mode=0o600)
     delete(received)

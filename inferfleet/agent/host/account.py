@@ -44,6 +44,14 @@ def give_to_engine(layout: Layout, path: Path) -> None:
         shutil.chown(path, owner, pwd.getpwnam(owner).pw_gid)
 
 
+def copy_for_engine(layout: Layout, folder: Path, copy: Path) -> None:
+    """A copy that the engine owns, and can write to."""
+    shutil.copytree(folder, copy)
+    for path in sorted([copy, *copy.rglob("*")], reverse=True):
+        path.chmod(path.stat().st_mode | 0o200)
+        give_to_engine(layout, path)
+
+
 def hide_from_others(layout: Layout, folder: Path) -> None:
     """Let the engine read `folder`, but not change it, and keep other users out."""
     folder.chmod(0o750)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import shutil
 from pathlib import Path
 
-from inferfleet.agent.host.account import give_to_engine, make_private_folder
+from inferfleet.agent.host.account import copy_for_engine, make_private_folder
 from inferfleet.agent.host.system import delete
-from inferfleet.probe.layout import CACHES, Layout, ServiceFolder
+from inferfleet.probe.layout import CACHES, ServiceFolder
 
 _COPIES = ".copied-files"
 
@@ -21,8 +20,12 @@ def prepare_folders(service: ServiceFolder) -> None:
         files = service.current / "files"
         _unlink_files(work, files)
         if manifest.get("copies_files") and files.is_dir():
-            files = _copy(layout, files, work / _COPIES)
-        _link_files(files, work)
+            # Made anew each time, so that nothing the engine derived from older files is left.
+            copy_for_engine(layout, files, work / _COPIES)
+            files = work / _COPIES
+        for file in files.glob("*"):
+            delete(work / file.name)
+            (work / file.name).symlink_to(file)
         if logs := manifest.get("log_folder"):
             _set_aside(work / logs)
 
@@ -32,21 +35,6 @@ def _unlink_files(work: Path, files: Path) -> None:
         if path.is_symlink() and path.readlink().parent in (files, work / _COPIES):
             path.unlink()
     delete(work / _COPIES)
-
-
-def _copy(layout: Layout, files: Path, copy: Path) -> Path:
-    """Made anew each time, so that nothing the engine derived from older files is left."""
-    shutil.copytree(files, copy)
-    for path in sorted([copy, *copy.rglob("*")], reverse=True):
-        path.chmod(path.stat().st_mode | 0o200)
-        give_to_engine(layout, path)
-    return copy
-
-
-def _link_files(files: Path, work: Path) -> None:
-    for file in files.glob("*"):
-        delete(work / file.name)
-        (work / file.name).symlink_to(file)
 
 
 def _set_aside(logs: Path) -> None:

@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from inferfleet.agent.host.account import hide_from_others
-from inferfleet.agent.host.files import fill
 from inferfleet.agent.host.system import commit, delete, make_folder, write_json
 from inferfleet.agent.rpc.wire import Payload
-from inferfleet.agent.storage.store import check_name
+from inferfleet.agent.storage.store import receive_files
 from inferfleet.probe.layout import MARKER, Layout, draft_of, link_name
 
 
@@ -24,9 +23,7 @@ def put_release(
     make_folder(draft)
     try:
         write_json(draft / MARKER, {entry["name"]: entry["sha256"] for entry in entries})
-        for entry in entries:
-            check_name(entry["name"])
-            fill(draft / entry["name"], entry, 0, payload.blocks(entry["size"]))
+        receive_files(draft, entries, payload)
     except BaseException:
         delete(draft)
         raise

@@ -92,6 +92,12 @@ def put(layout: Layout, store: str, item: str, files: Missing, payload: Payload)
     PartialDownload(layout, store, item).receive(files, payload.blocks)
 
 
+def receive_files(folder: Path, entries: Iterable[Entry], payload: Payload) -> None:
+    for entry in entries:
+        check_name(entry["name"])
+        fill(folder / entry["name"], entry, 0, payload.blocks(entry["size"]))
+
+
 def download(
     layout: Layout, store: str, item: str, headers: Mapping[str, Mapping[str, str]]
 ) -> int:
