@@ -212,6 +212,7 @@ def _service(service: ServiceFolder, supervised_replicas: int) -> dict[str, Any]
     passed = latest_proof(service, link_name(service.current))
     files = (path for path in service.current.rglob("*") if path.is_file())
     digests = {str(file.relative_to(service.current)): damage.file_digest(file) for file in files}
+    unit_digest = damage.file_digest(service.unit_file)
     return {
         "fleet": state.get("fleet"),
         "current": link_name(service.current),
@@ -222,11 +223,10 @@ def _service(service: ServiceFolder, supervised_replicas: int) -> dict[str, Any]
         "held_ports": held_ports(service, pids) if pids and not service.manifest() else [],
         "digests": digests,
         "release_damage": damage.release_damage(service, service.current, digests),
-        "unit_digest": damage.file_digest(service.unit_file),
+        "unit_digest": unit_digest,
         "secrets_digest": damage.file_digest(service.secrets_file),
         "written": read_json(service.current / MARKER),
-        "unit_is_own": damage.file_digest(service.unit_file)
-        == damage.file_digest(service.current / "unit.service"),
+        "unit_is_own": unit_digest == damage.file_digest(service.current / "unit.service"),
         "launch": mask_secrets(service, read_text(service.current / "launch-0.sh")),
         "secrets": {name: digest_of(value) for name, value in service.secrets().items()},
         "started": state.get("started"),

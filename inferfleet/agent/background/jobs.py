@@ -15,7 +15,6 @@ from inferfleet.agent.background import launcher
 from inferfleet.agent.host.reserve import naming_a_full_disk
 from inferfleet.agent.host.system import delete, kill, naming, wait_for, write_json
 from inferfleet.agent.rpc import code, wire
-from inferfleet.agent.rpc.wire import REPORT_SECONDS
 from inferfleet.probe.commands import session_members
 from inferfleet.probe.errors import Failure, failure_of
 from inferfleet.probe.layout import Layout, ServiceFolder, read_json, read_text
@@ -43,12 +42,12 @@ def attend(layout: Layout, name: str, job: Job, seconds: float) -> bool:
         cancel(service)
         _start(service, job)
     shown = None
-    while not _has_ended(folder):
+    while not (folder / "outcome.json").exists() and _live_pid(folder):
         waited = time.monotonic() - began
         if wire.hung_up.is_set() or waited > seconds:
             return False
         # The end of a short job is noticed at once, and a long one costs next to nothing.
-        time.sleep(min(REPORT_SECONDS, 0.01 + waited / 20))
+        time.sleep(min(wire.REPORT_SECONDS, 0.01 + waited / 20))
         progress = read_json(folder / "progress.json")
         if progress and progress != shown:
             wire.report(**progress)
@@ -64,11 +63,10 @@ def wait_out(layout: Layout, name: str) -> Any:
 
 
 def cancel(service: ServiceFolder) -> None:
-    folder = service.job
-    if pid := _live_pid(folder):
+    if pid := _live_pid(service.job):
         kill(session_members(pid))
-        wait_for(lambda: not _live_pid(folder), 5)
-    delete(folder)
+        wait_for(lambda: not _live_pid(service.job), 5)
+    delete(service.job)
 
 
 def detach(arguments: list[str], **streams: Any) -> int:
@@ -98,7 +96,3 @@ def _live_pid(folder: Path) -> int | None:
         return pid if os.path.samefile(f"/proc/{pid}/fd/1", folder / "output.log") else None
     except (OSError, ValueError):
         return None
-
-
-def _has_ended(folder: Path) -> bool:
-    return (folder / "outcome.json").exists() or not _live_pid(folder)

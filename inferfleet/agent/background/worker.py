@@ -11,7 +11,6 @@ from typing import Any, cast
 from inferfleet.agent.background import batches
 from inferfleet.agent.host.system import write_json
 from inferfleet.agent.rpc import wire
-from inferfleet.agent.rpc.wire import REPORT_SECONDS
 from inferfleet.probe.jobs.tasks import run_job
 from inferfleet.probe.layout import Layout, read_json
 from inferfleet.probe.records import Job
@@ -19,8 +18,7 @@ from inferfleet.probe.records import Job
 
 def work(layout: Layout, name: str) -> None:
     service = layout.service(name)
-    folder = service.job
-    job = cast(Job, read_json(folder / "job.json"))
+    job = cast(Job, read_json(service.job / "job.json"))
     latest: dict[str, Any] = {}
 
     def report(text: str, done: int | None = None, total: int | None = None) -> None:
@@ -29,11 +27,11 @@ def work(layout: Layout, name: str) -> None:
     def keep_writing() -> None:
         written = ""
         while True:
-            time.sleep(REPORT_SECONDS)
+            time.sleep(wire.REPORT_SECONDS)
             if (text := json.dumps(dict(latest))) != written:
                 with suppress(OSError):
-                    (folder / "progress.json").write_text(written := text)
+                    (service.job / "progress.json").write_text(written := text)
 
     threading.Thread(target=keep_writing, daemon=True).start()
     doing = batches.run if job["task"] == "batch" else run_job
-    write_json(folder / "outcome.json", wire.outcome_of(lambda: doing(service, job, report)))
+    write_json(service.job / "outcome.json", wire.outcome_of(lambda: doing(service, job, report)))

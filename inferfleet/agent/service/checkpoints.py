@@ -114,10 +114,8 @@ def check_return(layout: Layout, name: str, which: str) -> None:
 def require_key(layout: Layout, name: str, which: str) -> None:
     """Fail if the service has an API key, and the checkpoint's release is not known to."""
     service = layout.service(name)
-    release, names = (
-        read_checkpoint(service, which)["release"],
-        secret_names.names_at(service, which),
-    )
+    release = read_checkpoint(service, which)["release"]
+    names = secret_names.names_at(service, which)
     if not secret_names.drops_key(service, release_folder(service, which), names):
         return
     if names is None:
@@ -136,16 +134,16 @@ def go_back(layout: Layout, name: str, which: str, old_secrets: bool) -> bool:
     names = secret_names.names_at(service, which)
     drops_key = secret_names.drops_key(service, folder, list(secrets) if names is None else names)
     reserve.release_room(layout, reserve.RESTART_BYTES, keep=0)
-    staged = service.staged(record["release"])
-    for path in (staged.parent, draft_of(staged)):
-        delete(path)
-    _copy(folder, draft_of(staged))
-    if (draft_of(staged) / "files").is_dir():
-        hide_from_others(layout, draft_of(staged) / "files")
-    commit(draft_of(staged), staged)
+    release = record["release"]
+    staged = service.staged(release)
+    draft = draft_of(staged)
+    delete(staged.parent)
+    _copy(folder, draft)
+    if (draft / "files").is_dir():
+        hide_from_others(layout, draft / "files")
+    commit(draft, staged)
     origin = {key: record["state"].get(key) for key in _ORIGIN} | {secret_names.NAMES: names}
     needs = _needs(read_manifest(folder))
-    release = record["release"]
     lifecycle.install(layout, name, release, exports(secrets), needs, origin, is_staged=True)
     return drops_key
 

@@ -29,7 +29,9 @@ def pull_image(
 ) -> str | None:
     """Take the image from the host's own, or from the registry at `site`. Returns why not."""
     engine = _claim(layout)
-    if not image_id(layout, source):
+    if image_id(layout, source):
+        run(engine, "tag", source, image_tag(item))
+    else:
         if refusal := _pull(engine, item, source, site, size):
             # Before the layers are sent, which may take an hour.
             require_room_to_load(layout, engine, item, size)
@@ -40,8 +42,6 @@ def pull_image(
             run(engine, "untag", image_tag(item), source, check=False)
         else:
             run(engine, "rmi", source, check=False)
-    else:
-        run(engine, "tag", source, image_tag(item))
     _flush_images()
     return None
 

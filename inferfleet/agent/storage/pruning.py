@@ -22,7 +22,7 @@ def prune(layout: Layout, names: list[str]) -> list[str]:
             rename(path, draft_of(path))
             path = draft_of(path)
         # The marker goes last. Files are not flushed one by one, as there may be many thousands.
-        for child in (child for child in list(path.iterdir()) if child.name != MARKER):
+        for child in [child for child in path.iterdir() if child.name != MARKER]:
             if child.is_dir():
                 delete(child)
             else:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import zipfile
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from inferfleet.agent.host.account import engine_owner
@@ -55,16 +56,13 @@ def build_runtime(
     found, program, *sites = call("python3" if image else own, "-c", _DESCRIBE).splitlines()
     if found != python:
         raise Failure(f'its Python is {found}, not {python}. Set runtime.python: "{found}".')
-    offline = [str(tool), "--quiet", "--offline", "--no-config", "--no-cache"]
+    call_uv = partial(call, str(tool), "--quiet", "--offline", "--no-config", "--no-cache")
     try:
-        call(
-            *offline, "venv", "--relocatable", "--allow-existing", f"--python={program}", str(draft)
-        )
-        install = [*offline, "pip", "install", f"--python={draft}", "--no-index", "--no-deps"]
+        call_uv("venv", "--relocatable", "--allow-existing", f"--python={program}", str(draft))
+        install = ["pip", "install", f"--python={draft}", "--no-index", "--no-deps"]
         for done, names in enumerate(filter(None, rounds)):
             report("installing", done, len(rounds))
-            paths = (str(wheels / name) for name in names)
-            call(*install, "--link-mode=copy", *paths)
+            call_uv(*install, "--link-mode=copy", *(str(wheels / name) for name in names))
         # The engine's account could not write bytecode, and would compile at every start.
         report("compiling")
         site = draft / f"lib/python{python}/site-packages"
@@ -89,8 +87,8 @@ def try_runtime(layout: Layout, name: str, release: str, script: str) -> str:
     """Run `script` as the engine would be run, and return what it prints."""
     engine_owner(layout)
     service = layout.service(name)
-    folder = service.staged(release) if service.staged(release).exists() else None
-    container = (folder or service.release(release)) / CONTAINER_SCRIPT
+    staged = service.staged(release)
+    container = (staged if staged.exists() else service.release(release)) / CONTAINER_SCRIPT
     options: dict[str, Any] = {"patience": TRIAL_SECONDS, "text": script}
     if container.exists():
         env = {**WITHOUT_PROXY, "PATH": full_path()}

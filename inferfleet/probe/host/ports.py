@@ -75,6 +75,5 @@ def is_exposed(service: ServiceFolder, running: Sequence[int]) -> bool:
     tables = ask(["nft", "list", "tables"]) if service.layout.supervisor == "systemd" else {}
     if tables.get("status") != 0:
         return bool(service.manifest()["closed_ports"] == "required")
-    return not {service.firewall_table(replica) for replica in running} <= set(
-        tables["output"].split()
-    )
+    present = tables["output"].split()
+    return any(service.firewall_table(replica) not in present for replica in running)

@@ -90,11 +90,7 @@ def _start(
     service: ServiceFolder, replica: int, client: Client, argv: Sequence[str], env: dict[str, str]
 ) -> subprocess.Popen[bytes]:
     endpoint, manifest = client.endpoint, service.manifest()
-    values = {
-        "url": endpoint.origin,
-        "port": str(endpoint.port),
-        "model_id": client.dialect.model,
-    }
+    values = {"url": endpoint.origin, "port": str(endpoint.port), "model_id": client.dialect.model}
     argv = [re.sub(r"\{(url|port|model_id)\}", lambda name: values[name[1]], word) for word in argv]
     keys = dict.fromkeys(("API_KEY", "OPENAI_API_KEY"), endpoint.key) if endpoint.key else {}
     runtime = manifest["runtime"]

@@ -34,11 +34,10 @@ async def ready(
     extra: dict[str, Any],
     quirks: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
-    timeout, report = target.timeout, target.report
     if target.service.manifest().get("tls") and not replica_tls():
         raise Failure("it speaks TLS, and this host's Python was built without the ssl module.")
     waits = [
-        wait_until_generating(endpoint, fixed_length, extra, timeout, report, quirks)
+        wait_until_generating(endpoint, fixed_length, extra, target.timeout, target.report, quirks)
         for endpoint in endpoints(target.service)
     ]
     return asdict((await _by_replica(waits))[0])
@@ -64,16 +63,13 @@ async def examine(target: Target, dialect: dict[str, Any], check: dict[str, Any]
 
 async def sample(target: Target, dialect: dict[str, Any], load: dict[str, int]) -> list[Any]:
     """Each replica's replies to the prompts by which garbled output is found."""
-    return await _by_replica(
-        questions.take_samples(client, load) for client in target.clients(dialect)
-    )
+    return await _by_replica(questions.take_samples(one, load) for one in target.clients(dialect))
 
 
 async def try_routes(
     target: Target, dialect: dict[str, Any], routes: list[str], required: list[str]
 ) -> list[dict[str, str | None]]:
-    clients = target.clients(dialect)
-    return await _by_replica(route_errors(client, routes, required) for client in clients)
+    return await _by_replica(route_errors(one, routes, required) for one in target.clients(dialect))
 
 
 async def try_without_key(target: Target, dialect: dict[str, Any]) -> list[bool]:

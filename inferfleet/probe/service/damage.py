@@ -53,9 +53,8 @@ def item_damage(folder: Path) -> str | None:
         return f"{_title(folder)}/{MARKER} {_unreadable(folder / MARKER)}"
     hashed = read_json(folder / DAMAGED).get("files", ())
     faults = dict.fromkeys(hashed, "fails its hash")
-    above = f"{folder}/"
     for entry in checked_entries(marker):
-        if fault := _entry_fault(above + entry["name"], entry):
+        if fault := _entry_fault(f"{folder}/{entry['name']}", entry):
             faults[entry["name"]] = fault
     return some([f"{_title(folder)}/{name} {fault}" for name, fault in faults.items()]) or None
 
@@ -90,9 +89,9 @@ def service_damage(service: ServiceFolder, was_started: bool) -> list[str]:
 
 
 def proof_damage(service: ServiceFolder) -> str | None:
-    key = service.state().get("proof")
-    is_lost = key and not service.current_proof()
-    return _fault(service, service.proof(key) / "proof.json") if key and is_lost else None
+    if (key := service.state().get("proof")) and not service.current_proof():
+        return _fault(service, service.proof(key) / "proof.json")
+    return None
 
 
 def release_damage(
@@ -166,6 +165,5 @@ def _fault(service: ServiceFolder, path: Path) -> str:
 
 def _has_lost_secrets(service: ServiceFolder) -> bool:
     is_cut_short = read_text(service.secrets_file)[-1:] not in ("", "\n")
-    return is_cut_short or not {*(service.state().get("secret_names") or ())} <= {
-        *service.secrets()
-    }
+    names = service.state().get("secret_names") or ()
+    return is_cut_short or not {*names} <= {*service.secrets()}

@@ -46,10 +46,9 @@ def _from_file(path: Path, cursor: list[int] | None) -> tuple[str, list[int] | N
     """The cursor is an inode and an offset, so that a rotated log is read from its start."""
     with suppress(FileNotFoundError), path.open("rb") as file:
         status = os.fstat(file.fileno())
-        is_same = cursor and cursor[0] == status.st_ino and cursor[1] <= status.st_size
-        start = max(
-            cursor[1] if cursor and is_same else 0, status.st_size - supervisors.MAX_LOG_BYTES
-        )
+        inode, offset = cursor or (None, 0)
+        is_same = inode == status.st_ino and offset <= status.st_size
+        start = max(offset if is_same else 0, status.st_size - supervisors.MAX_LOG_BYTES)
         file.seek(start)
         data = file.read()
         whole = data[: data.rfind(b"\n") + 1]

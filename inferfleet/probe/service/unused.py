@@ -47,9 +47,8 @@ def leftovers(
         return []
     ours = {item for item in _stored(layout, names, dropped) if _name(item) not in needed}
     held_images = our_images(layout) if held_images is None else held_images
-    images = (f"images/{item}" for item in held_images)
     staged = dropped | set(map(_name, ours))
-    ours |= {image for image in images if _name(image) in staged - needed}
+    ours |= {f"images/{item}" for item in held_images} & (staged - needed)
     return [*sorted(ours), *(str(path.relative_to(layout.root)) for path in old)]
 
 
