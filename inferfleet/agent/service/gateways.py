@@ -6,16 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from inferfleet.agent.host.system import (
-    delete,
-    flush,
-    make_folder,
-    rename,
-    run,
-    wait_for,
-    write_file,
-    write_json,
-)
+from inferfleet.agent.host import system
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import GatewayFolder, Layout, digest_of, read_text
 from inferfleet.probe.service.gateways import running_layout, servers, tell, workers
@@ -40,20 +31,20 @@ def set_gateway(
     The files come first, so that a restart of HAProxy never lets in a host that is drained.
     """
     gateway = layout.gateway(name)
-    make_folder(gateway.path, 0o700)
+    system.make_folder(gateway.path, 0o700)
     _write_keys(gateway, {**gateway.keys(), **({digest_of(key): key} if key else {})})
     if pem:
-        write_file(gateway.certificate(record["front"]["tls"]), pem.encode(), mode=0o600)
+        system.write_file(gateway.certificate(record["front"]["tls"]), pem.encode(), mode=0o600)
     before = read_text(gateway.config_file)
     _write_config(gateway, config, check=running_layout(gateway) != layout_id)
     if not gateway.record_file.exists():
-        write_json(gateway.record_file, record)
+        system.write_json(gateway.record_file, record)
     try:
         _load(gateway, unit, layout_id)
     except Failure:
         _fall_back(gateway, before)
         raise
-    write_json(gateway.record_file, record)
+    system.write_json(gateway.record_file, record)
     _open_only(gateway, open_servers)
     _forget_secrets(gateway, record)
 
@@ -62,42 +53,42 @@ def stop_gateway(layout: Layout, name: str) -> None:
     gateway = layout.gateway(name)
     if gateway.unit_file.exists():
         _set_at_boot(gateway, "disable", "--now")
-        run("systemctl", "reset-failed", gateway.unit, check=False)
+        system.run("systemctl", "reset-failed", gateway.unit, check=False)
 
 
 def remove_gateway(layout: Layout, name: str) -> None:
     gateway = layout.gateway(name)
     stop_gateway(layout, name)
-    delete(gateway.unit_file)
-    run("systemctl", "daemon-reload")
-    delete(gateway.path)
+    system.delete(gateway.unit_file)
+    system.run("systemctl", "daemon-reload")
+    system.delete(gateway.path)
 
 
 def _set_at_boot(gateway: GatewayFolder, *order: str) -> None:
-    run("systemctl", *order, gateway.unit)
-    flush(gateway.unit_file.with_name("multi-user.target.wants"))
+    system.run("systemctl", *order, gateway.unit)
+    system.flush(gateway.unit_file.with_name("multi-user.target.wants"))
 
 
 def _write_keys(gateway: GatewayFolder, keys: dict[str, str]) -> None:
     if keys != gateway.keys() or not gateway.keys_file.exists():
         lines = "".join(f"{digest} {key}\n" for digest, key in keys.items())
-        write_file(gateway.keys_file, lines.encode(), mode=0o600)
+        system.write_file(gateway.keys_file, lines.encode(), mode=0o600)
 
 
 def _write_config(gateway: GatewayFolder, config: str, check: bool) -> None:
     draft = Path(f"{gateway.config_file}.draft")
-    write_file(draft, config.encode(), mode=0o600)
+    system.write_file(draft, config.encode(), mode=0o600)
     try:
         if check:
             _check(draft)
-        rename(draft, gateway.config_file)
+        system.rename(draft, gateway.config_file)
     finally:
-        delete(draft)
+        system.delete(draft)
 
 
 def _check(config: Path) -> None:
     try:
-        run("haproxy", "-c", "-f", str(config))
+        system.run("haproxy", "-c", "-f", str(config))
     except Failure as failure:
         # The newest keyword that it has, among the dozen that an old release complains of.
         if "idle-close-on-response" in str(failure):
@@ -107,15 +98,15 @@ def _check(config: Path) -> None:
 
 def _load(gateway: GatewayFolder, unit: str, layout_id: str) -> None:
     if read_text(gateway.unit_file) != unit:
-        write_file(gateway.unit_file, unit.encode())
-        run("systemctl", "daemon-reload")
+        system.write_file(gateway.unit_file, unit.encode())
+        system.run("systemctl", "daemon-reload")
     state = unit_state(gateway.unit)
     if not state.enabled:
         _set_at_boot(gateway, "enable")
     if running_layout(gateway) == layout_id:
         return
-    run("systemctl", "reload" if state.running else "restart", gateway.unit, check=False)
-    if not wait_for(lambda: running_layout(gateway) == layout_id, LOAD_SECONDS):
+    system.run("systemctl", "reload" if state.running else "restart", gateway.unit, check=False)
+    if not system.wait_for(lambda: running_layout(gateway) == layout_id, LOAD_SECONDS):
         lines = journal(gateway.unit, "--lines=200").splitlines()
         said = [line for line in lines if "ALERT" in line][-3:] or lines[-3:]
         raise Failure("\n  | ".join(["HAProxy does not load its configuration.", *said]))
@@ -150,4 +141,4 @@ def _forget_secrets(gateway: GatewayFolder, record: dict[str, Any]) -> None:
     _write_keys(gateway, {digest: key for digest, key in gateway.keys().items() if digest in used})
     for path in gateway.path.glob("tls-*.pem"):
         if path != gateway.certificate(record["front"]["tls"]):
-            delete(path)
+            system.delete(path)
