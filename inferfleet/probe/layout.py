@@ -278,9 +278,9 @@ def items_of(manifest: Manifest) -> list[tuple[str, str]]:
     return [(store, item) for store, item in items if item]
 
 
-def is_within(path: Path | str, folder: Path) -> bool:
-    """Once all links are followed."""
-    return Path(os.path.realpath(folder)) in Path(os.path.realpath(path)).parents
+def item_paths(manifest: Manifest) -> list[str]:
+    """Each as STORE/ITEM."""
+    return [f"{store}/{item}" for store, item in items_of(manifest)]
 
 
 def draft_of(folder: Path) -> Path:

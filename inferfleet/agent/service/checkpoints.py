@@ -21,12 +21,11 @@ from inferfleet.probe.layout import (
     ServiceFolder,
     draft_of,
     exports,
-    items_of,
+    item_paths,
     link_name,
     read_manifest,
     read_text,
 )
-from inferfleet.probe.records import Manifest
 from inferfleet.probe.service.checkpoints import (
     CHECKPOINT_FORMAT,
     RECORD,
@@ -100,7 +99,7 @@ def check_return(layout: Layout, name: str, which: str) -> None:
     release, folder = read_checkpoint(service, which)["release"], release_folder(service, which)
     manifest = read_manifest(folder)
     missing = [] if manifest else [f"releases/{release}"]
-    missing += lifecycle.lacking(layout, _needs(manifest))
+    missing += lifecycle.lacking(layout, item_paths(manifest))
     paths = (manifest.get("model", {}).get("folder"), manifest.get("runtime", {}).get("path"))
     missing += [path for path in paths if path and not os.path.exists(path)]
     if missing:
@@ -143,13 +142,9 @@ def go_back(layout: Layout, name: str, which: str, old_secrets: bool) -> bool:
         hide_from_others(layout, draft / "files")
     commit(draft, staged)
     origin = {key: record["state"].get(key) for key in _ORIGIN} | {secret_names.NAMES: names}
-    needs = _needs(read_manifest(folder))
+    needs = item_paths(read_manifest(folder))
     lifecycle.install(layout, name, release, exports(secrets), needs, origin, is_staged=True)
     return drops_key
-
-
-def _needs(manifest: Manifest) -> list[str]:
-    return [f"{store}/{item}" for store, item in items_of(manifest)]
 
 
 def _copy(release: Path, copy: Path) -> None:

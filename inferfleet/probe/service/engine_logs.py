@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Mapping
+from pathlib import Path
 
-from inferfleet.probe.layout import ServiceFolder, is_within
+from inferfleet.probe.layout import ServiceFolder
 from inferfleet.probe.service.logs import has_error, likely_cause, telling_lines
 from inferfleet.probe.service.supervisors import MAX_LOG_BYTES, engine_log, mask_secrets, tail
 
@@ -20,6 +22,11 @@ def own_logs(service: ServiceFolder, replica: int) -> dict[str, str]:
     inside = [path for path in paths if path.is_file() and is_within(path, work)]
     logs = {path.name: mask_secrets(service, tail(path)) for path in inside[:MAX_FILES]}
     return {name: text[-MAX_LOG_BYTES:] for name, text in logs.items() if text}
+
+
+def is_within(path: Path | str, folder: Path) -> bool:
+    """Once all links are followed."""
+    return Path(os.path.realpath(folder)) in Path(os.path.realpath(path)).parents
 
 
 def explain(service: ServiceFolder, replica: int, what: str, meanings: Mapping[str, str]) -> str:

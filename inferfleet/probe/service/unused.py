@@ -14,7 +14,7 @@ from inferfleet.probe.layout import (
     Layout,
     ServiceFolder,
     finished_items,
-    items_of,
+    item_paths,
     link_name,
     read_json,
     read_manifest,
@@ -55,7 +55,7 @@ def leftovers(
 def _uses(service: ServiceFolder, release: str) -> Iterator[str]:
     is_current = release == link_name(service.current)
     manifest = service.manifest() if is_current else read_manifest(service.release(release))
-    yield from (f"{store}/{item}" for store, item in items_of(manifest))
+    yield from item_paths(manifest)
     yield f"{CACHES}/{manifest.get('cache')}"
     # A fleet file may name another service's item by its path.
     for path in (manifest.get("model", {}).get("folder"), manifest.get("runtime", {}).get("path")):
