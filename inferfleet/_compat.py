@@ -398,7 +398,10 @@ MOVED: dict[str, str] = {
 # `Class.method(*)` lists the arguments in their old order.
 RENAMED: dict[str, dict[str, Any]] = {
     "probe.service.logs": {"mask": "probe.masking:mask", "spellings": "probe.masking:spellings"},
-    "probe.survey": {"MAX_TEXT_BYTES": "probe.host.models:MAX_TEXT_BYTES"},
+    "probe.survey": {
+        "MAX_TEXT_BYTES": "probe.host.models:MAX_TEXT_BYTES",
+        "file_digest": "probe.service.damage:file_digest",
+    },
     "agent.host.system": {"processes": "probe.commands:processes"},
     "steps.context.jobs": {"run_job": _run_job},
     "agent.background.jobs": {"work": "agent.background.worker:work"},
