@@ -7,7 +7,6 @@ import os
 import re
 from pathlib import Path
 
-from inferfleet.agent.host.downloads import explained, is_reachable, open_url
 from inferfleet.agent.host.system import delete, run, write_file
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.host.packages import VERSION_LOCKS, installed_packages
@@ -19,6 +18,8 @@ _APT = Path("/etc/apt")
 
 
 def fetch_key(layout: Layout, url: str) -> str:
+    from inferfleet.agent.host.downloads import explained, is_reachable, open_url
+
     if url.startswith("http") and not is_reachable(url):
         raise Failure(f"cannot reach {url}.")
     with explained(url), open_url(url, {}) as reply:

@@ -10,7 +10,6 @@ import tarfile
 import tempfile
 from contextlib import suppress
 
-from inferfleet.agent.host.downloads import is_reachable
 from inferfleet.agent.host.system import delete, run, write_file
 from inferfleet.agent.storage.image_space import require_room_to_load, require_room_to_pull
 from inferfleet.probe.errors import Failure
@@ -47,6 +46,8 @@ def pull_image(
 
 
 def _pull(engine: str, item: str, source: str, site: str | None, size: int) -> str | None:
+    from inferfleet.agent.host.downloads import is_reachable
+
     if not site or not is_reachable(site):
         return "no way to its registry." if site else "it is in the bundle."
     require_room_to_pull(engine, item, size)

@@ -9,13 +9,11 @@ from __future__ import annotations
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from inferfleet.agent.host.downloads import download_file, is_reachable
 from inferfleet.agent.host.files import Entry, bytes_held, fill
 from inferfleet.agent.host.system import commit, delete, flush_tree, rename, write_json
 from inferfleet.agent.rpc.wire import Meter, Payload
@@ -102,6 +100,9 @@ def download(
     layout: Layout, store: str, item: str, headers: Mapping[str, Mapping[str, str]]
 ) -> int:
     """Get the files whose sites this host reaches, and count the bytes. `headers` go by site."""
+    # Imported here so that a survey does not pay for urllib.
+    from inferfleet.agent.host.downloads import download_file, is_reachable
+
     draft = PartialDownload(layout, store, item)
     missing = draft.missing()
     sites = {name: site_of(draft.files[name].get("url")) for name in missing}
@@ -165,6 +166,9 @@ def put_in_place(draft: Path, folder: Path) -> None:
 
 def verify(layout: Layout, items: list[tuple[str, str]]) -> list[str]:
     """Hash these items' files, and return their faults. Later surveys report them too."""
+    # Imported here so that a transfer does not pay for it.
+    from concurrent.futures import ThreadPoolExecutor
+
     folders = [folder for item in items if (folder := layout.stored(*item)).exists()]
     for folder in folders:
         files = [entry for entry in checked_entries(read_json(folder / MARKER)) if "size" in entry]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -11,10 +10,7 @@ from typing import Any
 from inferfleet.probe.commands import ask
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import Layout
-from inferfleet.probe.llm.client import Client, Dialect
-from inferfleet.probe.llm.deadlines import within
 from inferfleet.probe.masking import mask
-from inferfleet.probe.quality.questions import garble_complaint, pass_check, take_samples
 from inferfleet.probe.records import Proof
 from inferfleet.probe.service.endpoint import endpoints
 from inferfleet.probe.service.supervisors import process_state
@@ -35,6 +31,13 @@ def list_cards(layout: Layout, query: Sequence[str]) -> dict[str, Any]:
 
 def real_answers(layout: Layout, name: str, proof: Proof) -> list[dict[str, Any]]:
     """Each replica's answer to the first check that `proof` has passed, or to the samples."""
+    # Imported here so that a survey does not pay for asyncio.
+    import asyncio
+
+    from inferfleet.probe.llm.client import Client, Dialect
+    from inferfleet.probe.llm.deadlines import within
+    from inferfleet.probe.quality.questions import garble_complaint, pass_check, take_samples
+
     service, dialect = layout.service(name), Dialect(**proof["dialect"])
     secrets = service.secrets().values()
 
