@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/inferfleet serve inventories/local.yaml -y
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations=10
 
 test-fast: .venv/installed-dev
 	$(BIN)/pytest -m "not lab and not engine" --numprocesses logical --dist worksteal

@@ -2,7 +2,8 @@
 
 Run as a program, this builds the lab, prints "up", and takes it down when its standard input
 closes. So the lab goes when the tests do, even if they are killed. A number on its input renews
-that host. Each of pytest's workers has a lab of its own.
+that host. Each of pytest's workers has a lab of its own. With the argument "image", this only
+builds the hosts' image.
 """
 
 import fcntl
@@ -45,7 +46,6 @@ SETTINGS = {
     "etc/docker/daemon.json": (
         '{"storage-driver": "vfs", "bridge": "none", "iptables": false, "ip-forward": false}'
     ),
-    "etc/dnf/plugins/local.conf": "[main]\nenabled=0\n",
     "etc/dnf/vars/releasever": "9",
     "etc/apt/sources.list": "",
 }
@@ -55,6 +55,8 @@ MASKED = (
     "apt-daily-upgrade.timer apt-daily.timer podman-auto-update.service podman-auto-update.timer "
     "podman-restart.service podman.service podman.socket"
 )
+# systemd runs every generator at each reload, and dnf imports every plugin at each start.
+UNUSED = ("lib/systemd/system-generators/*", "usr/lib/python3/dist-packages/dnf-plugins/[!v]*.py")
 DISABLED = ("containerd", "docker", "docker.socket", "haproxy")
 TOOLS = ("ip", "mmdebstrap", "ssh", "ssh-keygen", "systemd-nspawn")
 REBOOT_STATUS = 133
@@ -121,6 +123,8 @@ class LabHost:
     def run(self, command, check=True):
         """Run a shell command as root."""
         options = ["StrictHostKeyChecking=no", "UserKnownHostsFile=/dev/null", "ConnectTimeout=2"]
+        # The default key exchange takes a tenth of a second.
+        options += ["KexAlgorithms=ecdh-sha2-nistp256", "HostKeyAlgorithms=ecdsa-sha2-nistp256"]
         ssh = ["ssh", "-F", "none", "-i", KEY, *(f"-o{option}" for option in options)]
         return run(*ssh, f"root@{self.address}", command, check=check).strip()
 
@@ -298,11 +302,15 @@ def locked(name):
 
 def base_image():
     """Built once, and named by what goes into it."""
-    recipe = hashlib.sha256(repr((PACKAGES, USERS, SETTINGS, MASKED)).encode()).hexdigest()[:10]
+    parts = (PACKAGES, USERS, SETTINGS, MASKED, UNUSED)
+    recipe = hashlib.sha256(repr(parts).encode()).hexdigest()[:10]
     image, draft = HOME / f"image-{recipe}", HOME / "image.part"
     if not image.exists():
         run("rm", "-rf", "--one-file-system", draft)
-        run("mmdebstrap", "--variant=minbase", f"--include={PACKAGES}", "bookworm", draft)
+        options = ["--variant=minbase", f"--include={PACKAGES}", "--dpkgopt=force-unsafe-io"]
+        run("mmdebstrap", *options, "bookworm", draft)
+        # The hosts' own dpkg flushes its files as usual.
+        (draft / "etc/dpkg/dpkg.cfg.d/99mmdebstrap").unlink()
         for user, rights in USERS.items():
             run("chroot", draft, "useradd", "--create-home", "-s", "/bin/bash", "-p", "*", user)
             if rights:
@@ -312,6 +320,8 @@ def base_image():
             (draft / name).write_text(text)
         run("chroot", draft, "systemctl", "disable", *DISABLED)
         run("chroot", draft, "systemctl", "mask", *MASKED.split())
+        for path in [path for pattern in UNUSED for path in draft.glob(pattern)]:
+            path.unlink()
         draft.rename(image)
     return image
 
@@ -347,6 +357,10 @@ def main():
     os.umask(0o022)
     HOME.mkdir(exist_ok=True)
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    if sys.argv[1] == "image":
+        with locked("image"):
+            base_image()
+        return
     with locked(NAME):
         try:
             down()
