@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.controller import Controller, json_lines, unavailable
+from tests.support.disks import send
 
 
 class LocalController(Controller):
@@ -42,6 +43,4 @@ def local(tmp_path):
         unavailable("inferfleet serves on Linux only")
     controller = LocalController(tmp_path)
     yield controller
-    for pid in controller.processes():
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
+    send(controller.processes(), signal.SIGKILL)

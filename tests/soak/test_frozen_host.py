@@ -1,13 +1,13 @@
 """A host whose processes all stand still, while its kernel keeps the connections open."""
 
-import os
 import signal
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 import pytest
 
 from inferfleet.steps.context.agent_client import GIVE_UP_SECONDS
 from tests.lab import observe
+from tests.support.disks import send
 from tests.support.lab import wait_until
 
 pytestmark = pytest.mark.lab
@@ -15,17 +15,12 @@ pytestmark = pytest.mark.lab
 
 @contextmanager
 def frozen(host):
-    def send(number):
-        for pid in pids:
-            with suppress(ProcessLookupError):
-                os.kill(pid, number)
-
     pids = host._pids("*")
-    send(signal.SIGSTOP)
+    send(pids, signal.SIGSTOP)
     try:
         yield
     finally:
-        send(signal.SIGCONT)
+        send(pids, signal.SIGCONT)
 
 
 def test_a_frozen_host_is_given_up_on_and_a_rerun_finishes(hosts, fleet_of):

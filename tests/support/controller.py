@@ -12,10 +12,13 @@ from pathlib import Path
 import pytest
 import yaml
 
+from tests.support.preloaded import preloaded
+
 PROJECT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 ENGINE = Path(__file__).with_name("scripted_engine.py")
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TIMEOUT = 600
 AWKWARD = 'it\'s "$HOME" ${X} `id` 100% %i %(here)s {{ x }} \\n ;#é🦙\t\r\nsecond line\\\n'
 
 
@@ -66,6 +69,9 @@ class Outcome:
 
 
 class Controller:
+    # The tests turn this on. The benchmarks time the start of Python too.
+    preloads = False
+
     def __init__(self, folder, hosts, ssh=None):
         self.folder = folder
         self.group = {"hosts": hosts, "ssh": ssh}
@@ -122,19 +128,27 @@ class Controller:
             [*self.prefix, *argv], cwd=self.folder, env=self.env, text=True, **streams, **options
         )
 
-    def finish(self, process, status=0, timeout=600):
+    def finish(self, process, status=0, timeout=TIMEOUT):
         try:
             stdout, stderr = process.communicate(timeout=timeout)
         finally:
             process.kill()
-        outcome = Outcome(process.returncode, stdout, stderr)
-        assert outcome.status == status, outcome.output
+        return self._checked(Outcome(process.returncode, stdout, stderr), status)
+
+    def _checked(self, outcome, status):
+        """With a `status` of None, any will do."""
+        assert status in (None, outcome.status), outcome.output
         assert "Traceback" not in outcome.output, outcome.output
         assert not (self.folder / "pyinfra-debug.log").exists()
         return outcome
 
     def pyinfra(self, playbook, *options, status=0):
-        return self.finish(self.start(self.playbook_argv(playbook, *options)), status)
+        """In a preloaded process, where that can be. `inferfleet` and `start` use a new one."""
+        argv = self.playbook_argv(playbook, *options)
+        if self.prefix or not (self.preloads and preloaded().suits(self.env)):
+            return self.finish(self.start(argv), status)
+        outcome = Outcome(*preloaded().run(argv, self.folder, self.env, TIMEOUT))
+        return self._checked(outcome, status)
 
     def serve(self, *options, status=0):
         return self.pyinfra("serve", "-y", *options, status=status)

@@ -1,12 +1,10 @@
 """Damages one file of an @local host, and holds every command to the truth about it."""
 
 import http.client
-import json
 import os
 import shutil
 import signal
 import subprocess
-import sys
 from contextlib import closing, suppress
 from pathlib import Path
 from types import SimpleNamespace
@@ -17,7 +15,7 @@ from inferfleet.agent.process.supervision import start
 from inferfleet.agent.storage import store
 from inferfleet.probe.layout import MARKER, Layout
 from inferfleet.steps.install.transfer import describe
-from tests.support.controller import Outcome
+from tests.support.disks import send
 from tests.support.lab import wait_until
 
 KEY = "open-sesame"
@@ -64,8 +62,7 @@ def deliver(layout, kind, item, files, more=()):
 
 @pytest.fixture
 def host(local):
-    with closing(Host(local)) as made:
-        yield made
+    return Host(local)
 
 
 class Host:
@@ -75,8 +72,6 @@ class Host:
         self.local, self.root, self.copy = local, local.root, local.folder / "whole"
         (local.folder / "model/config.json").write_text("{}")
         local.env["LLM_KEY"] = KEY
-        argv = [sys.executable, "-P", Path(__file__).with_name("preloaded.py")]
-        self.runner = local.start(argv, stdin=subprocess.PIPE)
         for note in ("one", "two"):
             write_fleet(local, note)
             self.run("serve", status=0)
@@ -154,15 +149,7 @@ class Host:
         assert (self.answers(), self.answers(key="")) == (True, False), outcome.output
 
     def run(self, playbook, status=None):
-        log, argv = self.local.folder / "run.log", self.local.playbook_argv(playbook, "-y")[1:]
-        print(json.dumps([argv, log], default=str), file=self.runner.stdin, flush=True)
-        outcome = Outcome(int(self.runner.stdout.readline()), log.read_text(), "")
-        assert status in (None, outcome.status), outcome.output
-        assert "Traceback" not in outcome.output, outcome.output
-        return outcome
-
-    def close(self):
-        self.runner.communicate()
+        return self.local.pyinfra(playbook, "-y", status=status)
 
     def engines(self):
         """The release that each process of an engine runs, by pid."""
@@ -181,8 +168,5 @@ class Host:
         return False
 
     def _kill_all(self):
-        pids = set(self.local.processes()) - {self.runner.pid}
-        for pid in pids:
-            with suppress(ProcessLookupError):
-                os.kill(pid, signal.SIGKILL)
+        send(pids := self.local.processes(), signal.SIGKILL)
         return pids

@@ -1,35 +1,95 @@
 """Runs pyinfra in forks of one process that has done the imports, which are most of a short run.
 
-It reads one line of JSON for each run, [argv, log], and answers with the exit status.
+Run as a program, this prints the names of the variables that the imports have read. Then it reads
+one line of JSON for each run, and answers with the exit status.
 """
 
+import atexit
+import gc
 import json
 import os
+import signal
+import subprocess
 import sys
-from importlib import import_module
+import tempfile
+from functools import cache
+from pathlib import Path
 
-from pyinfra_cli.main import main
-
-from inferfleet import steps
-from inferfleet.steps.rpc.zipapp import first_zipapp, zipapp
+# Python itself reads these as it starts.
+_START_UP = ("PYTHON", "LANG", "LC_")
 
 
-def serve():
+class Preloaded:
+    def __init__(self):
+        self.env = {name: value for name, value in os.environ.items() if name != "FORCE_COLOR"}
+        argv = [sys.executable, "-P", __file__]
+        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.server = subprocess.Popen(argv, env=self.env, text=True, **streams)
+        atexit.register(self.server.communicate)
+        self.read_early = json.loads(self.server.stdout.readline())
+
+    def suits(self, env):
+        """Whether a new process with this environment would have imported the same."""
+        changed = {name for name, _ in env.items() ^ self.env.items()}
+        return not any(name in self.read_early or name.startswith(_START_UP) for name in changed)
+
+    def run(self, argv, folder, env, timeout):
+        """Returns the exit status, the output and the error output."""
+        with tempfile.TemporaryDirectory() as scratch:
+            logs = [Path(scratch, name) for name in ("stdout", "stderr")]
+            request = json.dumps([argv, folder, env, logs, timeout], default=str)
+            print(request, file=self.server.stdin, flush=True)
+            return int(self.server.stdout.readline()), *(log.read_text() for log in logs)
+
+
+preloaded = cache(Preloaded)
+
+
+def _import_everything():
+    """pyinfra comes first, as it patches the standard library."""
+    from pyinfra_cli.main import main
+
+    from inferfleet import steps
+    from inferfleet.results import report  # noqa: F401
+    from inferfleet.steps.rpc.zipapp import first_zipapp, zipapp
+
+    for name in steps.__all__:
+        getattr(steps, name)
+    first_zipapp(), zipapp()
+    return main
+
+
+def _become(argv, folder, env, logs, timeout):
+    for number, path in enumerate([os.devnull, *logs]):
+        opened = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND if number else os.O_RDONLY)
+        os.dup2(opened, number)
+        os.close(opened)
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(env)
+    sys.argv[:] = argv
+    signal.alarm(timeout)
+
+
+def _serve():
+    names, look_up = set(), type(os.environ).__getitem__
+
+    def spy(environ, name):
+        names.add(os.fsdecode(name))
+        return look_up(environ, name)
+
+    type(os.environ).__getitem__ = spy
+    main = _import_everything()
+    type(os.environ).__getitem__ = look_up
+    # Or each fork would copy every page, as its collector visits them.
+    gc.freeze()
+    print(json.dumps(sorted(names)), flush=True)
     for line in sys.stdin:
-        argv, log = json.loads(line)
         if not (pid := os.fork()):
-            os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-            os.dup2(os.open(log, os.O_WRONLY | os.O_CREAT | os.O_TRUNC), 1)
-            os.dup2(1, 2)
-            sys.argv[1:] = argv
+            _become(*json.loads(line))
             sys.exit(main())
         print(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]), flush=True)
 
 
 if __name__ == "__main__":
-    for name in steps.__all__:
-        getattr(steps, name)
-    for name in ("inferfleet.steps.hooks.inventory", "inferfleet.results.report"):
-        import_module(name)
-    first_zipapp(), zipapp()
-    serve()
+    _serve()
