@@ -1,6 +1,9 @@
 """status, history and logs, and the gates that need a host but no fleet."""
 
+import re
 import signal
+import time
+from contextlib import contextmanager
 
 import pytest
 
@@ -11,6 +14,17 @@ from tests.support.lab import wait_until
 from tests.support.pool import PER_TOKEN, WORKLOAD
 
 pytestmark = pytest.mark.lab
+
+
+@contextmanager
+def restart_held_back(host, unit):
+    folder = f"/run/systemd/system/{unit}.d"
+    write = f"printf '[Service]\\nRestartSec=1h\\n' >{folder}/held.conf"
+    host.run(f"mkdir {folder} && {write} && systemctl daemon-reload")
+    try:
+        yield
+    finally:
+        host.run(f"rm -r {folder} && systemctl daemon-reload")
 
 
 def test_status_asks_each_replica_and_finds_the_drift_that_serve_repairs(hosts, fleet_of):
@@ -24,14 +38,16 @@ def test_status_asks_each_replica_and_finds_the_drift_that_serve_repairs(hosts, 
         return controller.inferfleet("status", "--json", status=status).json["replicas"]
 
     write(note="one")
+    began = time.monotonic()
     controller.serve()
-    host.run("systemctl kill inferfleet-llm@1")
-    assert [row["state"] for row in rows(1)] == ["serving", "down"]
+    with restart_held_back(host, "inferfleet-llm@1.service"):
+        host.run("systemctl kill inferfleet-llm@1")
+        assert [row["state"] for row in rows(1)] == ["serving", "down"]
     wait_until(lambda: host.run(f"curl -s 127.0.0.1:{controller.port + 1}", check=False))
 
     first, second = rows(0)
     assert (first["answer"], first["restarts"], second["restarts"]) == ("Paris word word", 0, 1)
-    assert 60 > first["uptime_seconds"] > second["uptime_seconds"] + 4
+    assert time.monotonic() - began > first["uptime_seconds"] > second["uptime_seconds"] + 4
     assert (first["release"], first["drift"]) == (observe.link(host, "current"), [])
 
     host.run(f"sed -i 's/--note one/--note mine/' {observe.SERVICE}/current/launch-0.sh")
@@ -84,5 +100,7 @@ def test_a_measurement_under_other_traffic_is_flagged_and_is_no_baseline(hosts, 
     assert len(summary["earlier_throughputs"]) >= 2
 
     late = serve(status=1, note="third", workload={"limits": {"tpot_ms": 10, "ttft_ms": 5000}})
-    assert "p99 time per output token was 2" in late.output
-    assert controller.summary(host.address)["gate"] == "latency"
+    best = float(re.search(r"p99 time per output token was ([\d.]+) ms", late.output)[1])
+    summary = controller.summary(host.address)
+    assert 10 < best <= round(summary["p99_tpot_ms"], 1)
+    assert summary["gate"] == "latency"

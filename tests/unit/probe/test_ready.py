@@ -14,6 +14,8 @@ from inferfleet.probe.quality.questions import garble_complaint, pass_check, tak
 from inferfleet.probe.quality.routes import lets_anyone_in, route_errors
 from inferfleet.probe.service.endpoint import Endpoint, replica_tls
 from tests.support.controller import ENGINE, free_port, json_lines
+from tests.support.lab import wait_until
+from tests.support.pool import can_connect
 
 FIXED = {"ignore_eos": True}
 
@@ -32,6 +34,11 @@ def engine(tmp_path):
     for process in processes:
         process.kill()
         process.wait()
+
+
+def listening(endpoint):
+    wait_until(lambda: can_connect(endpoint.address, endpoint.port))
+    return endpoint
 
 
 def ready(endpoint, timeout=30, quirks=None, **extra):
@@ -55,8 +62,10 @@ def test_readiness_learns_what_the_server_accepts(engine, flags, dialect):
 
 
 def test_a_healthy_server_that_generates_nothing_is_not_ready(engine):
+    endpoint = listening(engine("--hang"))
+
     with pytest.raises(Failure, match="reports healthy but has generated nothing"):
-        ready(engine("--hang"), timeout=2)
+        ready(endpoint, timeout=1)
 
 
 def test_a_refused_key_is_not_waited_out(engine):
@@ -197,8 +206,8 @@ def test_a_route_that_needs_no_key_is_found(engine, flags, is_open):
 
 
 def test_a_silent_stream_becomes_a_failed_record(engine):
-    endpoint = engine("--per-token", "0.3")
-    client = Client(endpoint, ready(endpoint), patience=0.1)
+    endpoint = listening(engine("--per-token", "3600"))
+    client = Client(endpoint, Dialect("scripted"), patience=0.1)
 
     assert asyncio.run(client.generate("a", 2)).error == "nothing arrived for 0.1 s"
 

@@ -199,7 +199,7 @@ def test_a_request_counts_as_traffic_but_a_kept_connection_and_our_own_do_not():
                 time.sleep(0.02)
                 theirs.send(b"part of a reply")
                 assert len(requests_of_others([port], quiet_ms=60_000)) == 1
-                wait_until(lambda: requests_of_others([port], quiet_ms=50) == set(), seconds=5)
+                wait_until(lambda: requests_of_others([port], quiet_ms=50) == set())
 
 
 def test_a_limit_that_was_not_measured_gets_a_warning_and_no_verdict():
