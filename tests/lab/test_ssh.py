@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+from contextlib import contextmanager
 
 import pytest
 from paramiko import HostKeys
@@ -14,12 +15,14 @@ from tests.support.ssh import ask_on_terminal, make_key, running_agent
 pytestmark = pytest.mark.lab
 
 
-@pytest.fixture
-def silent_host(hosts):
-    lab.run("ip", "link", "set", hosts[1].name, "down")
-    yield hosts[1]
-    lab.run("ip", "link", "set", hosts[1].name, "up")
-    lab.wait_until(hosts[1].listens)
+@contextmanager
+def silent(host):
+    lab.run("ip", "link", "set", host.name, "down")
+    try:
+        yield
+    finally:
+        lab.run("ip", "link", "set", host.name, "up")
+        lab.wait_until(host.listens)
 
 
 @pytest.fixture
@@ -115,23 +118,29 @@ def test_each_failed_login_has_its_cause_and_its_fix(hosts, user):
     user.serve("--dry", "--limit=stranger", "--limit=closed", "--user=ops", "--port=22")
 
 
-def test_an_unreachable_host_stops_serve_before_any_change(hosts, fleet_of, silent_host):
-    controller = fleet_of(hosts[:2])
+def test_an_unreachable_host_stops_serve_before_any_change(hosts, fleet_of):
+    controller, away = fleet_of(hosts[:2]), hosts[1]
     controller.write()
 
-    for options in (["-y"], ["--dry"]):
+    def assert_refused(*options):
         refused = controller.pyinfra("serve", *options, status=1)
-        assert refused.output.count(f"{silent_host.address}: cannot connect:") == 1
+        assert refused.output.count(f"{away.address}: cannot connect:") == 1
         assert refused.stderr.endswith("--exclude HOST.\nNo host was changed.\n")
-    assert not hosts[0].path("/opt/inferfleet").exists()
+        assert not hosts[0].path("/opt/inferfleet").exists()
 
-    controller.serve("--exclude", silent_host.address)
-    stopped = controller.pyinfra("stop", "-y", status=1)
+    with silent(away):
+        assert_refused("-y")
+
+    # Each run waits ten seconds for a silent host, so the rest meet one that refuses them.
+    with away.without_sshd():
+        assert_refused("--dry")
+        controller.serve("--exclude", away.address)
+        stopped = controller.pyinfra("stop", "-y", status=1)
+        alone = controller.serve("--limit", away.address, status=1)
+
     assert [stopped.row(host.address)[3] for host in hosts[:2]] == ["stopped", "unreachable"]
-
-    alone = controller.serve("--limit", silent_host.address, status=1)
     assert "pyinfra error" not in alone.output
-    assert f"{silent_host.address}: cannot connect:" in alone.output
+    assert f"{away.address}: cannot connect:" in alone.output
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,7 @@ from tests.support import timed_server
 from tests.support.runs import stage_of, tally_of
 from tests.support.timed_server import SHAPES, STREAM_HEAD, TEXT, TGI, chunk
 
+NOWHERE = Endpoint("127.0.0.1", 1)
 DIALECTS = {
     "/v1/completions": Dialect("timed"),
     "/v1/chat/completions": Dialect("timed", chat=True),
@@ -53,7 +54,7 @@ def test_the_medians_are_the_servers_own(monkeypatch, route):
     monkeypatch.setattr(client, "time", clock)
     monkeypatch.setattr(http, "perf_counter", clock.perf_counter)
     monkeypatch.setattr(http, "_send", play)
-    asking = Client(Endpoint("127.0.0.1", 1), DIALECTS[route], patience=60)
+    asking = Client(NOWHERE, DIALECTS[route], patience=60)
 
     summary = figures(tally_of([asyncio.run(asking.generate("a", 5)) for _ in range(3)]), {})
 
@@ -66,7 +67,8 @@ class Recorded(LoadRunner):
     """Every request of a stage takes as long as `seconds` says for the stage's label."""
 
     def __init__(self, seconds):
-        super().__init__([None], Load(8, 1, 1, 2), Script(8, 1), None, None)
+        asking = Client(NOWHERE, Dialect("timed"), patience=60)
+        super().__init__([asking], Load(8, 1, 1, 2), Script(8, 1), None, None)
         self.seconds = seconds
 
     def summarize(self, *stages):
