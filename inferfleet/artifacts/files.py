@@ -43,7 +43,7 @@ def fetch(
     meter = Meter("downloading", sum(blob["size"] for _, blob in due))
     for path, blob in due:
         if not blob["url"]:
-            raise Failure(f"{blob['name']} is not on this machine, nor in a bundle. Put it back.")
+            raise Failure(f"{blob['name']} is not on this machine, nor in a bundle. Restore it.")
         _download(path, blob, partial(headers_for, blob["url"]), meter)
     return list(map(str, paths))
 

@@ -32,7 +32,7 @@ def test_the_password_can_be_typed(hosts, spend):
     assert "sudo does not take the password" in typed("wrong", 1)
     assert "install supervisor" in controller.inferfleet("serve", "--dry").output
     as_root = typed(PASSWORD, 0)
-    assert "will start and prove" in as_root
+    assert "will start and verify" in as_root
     assert "install supervisor" not in as_root
 
 

@@ -134,7 +134,7 @@ def test_a_service_is_stopped_only_if_allowed_and_comes_back_unattended(hosts, r
     assert "llm is back" in controller.pyinfra("batch", "-y").output
     assert [row["text"] for row in outputs(controller)] == ["A", "B"]
     assert asked(host) == []
-    assert "start and prove" not in controller.serve().output
+    assert "start and verify" not in controller.serve().output
 
 
 def test_stopping_a_dead_batch_brings_back_another_fleets_service(hosts, recipe):

@@ -225,7 +225,7 @@ def test_a_failure_after_the_swap_puts_back_the_driver_and_every_service(machine
     engine_wheel(controller.folder, first="import not_on_this_driver")
     undone = serve("595.91.07", status=1, runtime={"wheels": "*.whl"})
     assert "fails its import check" in undone.output
-    assert "cannot put driver" not in undone.output
+    assert "cannot restore driver" not in undone.output
     assert_has(host, "debian", "580.95.05")
     wait_until(lambda: all(observe.answers(host, controller.port + n) for n in (0, 1)))
 

@@ -119,7 +119,7 @@ def test_a_cached_model_and_its_companions_can_be_read_in_an_image(hosts, spend,
     read = host.run("cat /opt/inferfleet/services/llm/work/0/read").split()
     assert sorted(read) == ["hub", "own", "template", "weights"]
     # The hub is gone, and is not needed.
-    assert "start and prove" not in controller.serve().output
+    assert "start and verify" not in controller.serve().output
     host.run("rm /hub/blobs/7f/7f0")
     assert "model.safetensors is a broken link" in controller.serve(status=1).output
 

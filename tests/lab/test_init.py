@@ -41,7 +41,7 @@ def test_hosts_with_a_driver_without_one_and_without_cards_are_told_apart(
     del controller.env["FLEET"]
     controller.folder = tmp_path / "lab"
     argv = [BIN / "pyinfra", "inventory.py", "deploys/serve.py", "--dry", "--limit", "pool"]
-    assert "will start and prove" in controller.finish(controller.start(argv)).output
+    assert "will start and verify" in controller.finish(controller.start(argv)).output
 
 
 def test_a_host_that_does_not_answer_is_named_and_nothing_is_written(hosts, spend, init, tmp_path):

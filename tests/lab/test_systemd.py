@@ -229,7 +229,7 @@ def test_a_user_without_sudo_cannot_claim_to_have_stopped_a_system_service(hosts
     controller.group["ssh"]["user"] = "guest"
     controller.write()
 
-    assert "takes root to manage" in controller.pyinfra("stop", "-y", status=1).output
+    assert "which requires root" in controller.pyinfra("stop", "-y", status=1).output
 
 
 def test_our_steps_mix_with_stock_operations(hosts, fleet_of, request):

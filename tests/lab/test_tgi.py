@@ -51,7 +51,7 @@ def test_the_mlperf_recipe_serves_token_ids_and_then_fp8(hosts, recipe):
     scales = f"{observe.SERVICE}/work/0/hqt/measure_hooks_maxabs_MAXABS_HW_5_8.npz"
     assert host.run(f"cat {scales}") == "rank 5"
     assert observe.starts(host)[1]["env"]["PREFILL_BATCH_BUCKET_SIZE"] == "4"
-    assert "start and prove" not in controller.serve().output
+    assert "start and verify" not in controller.serve().output
 
 
 def serve_tgi_3(hosts, recipe, name, tgi, **settings):

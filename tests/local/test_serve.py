@@ -20,7 +20,7 @@ def test_serve_proves_once_and_remove_leaves_nothing(local):
         api_key={"env": "LLM_KEY"},
         request={"top_k": 5},
     )
-    assert "will start and prove" in local.pyinfra("serve", "--dry").output
+    assert "will start and verify" in local.pyinfra("serve", "--dry").output
     assert not local.root.exists()
 
     served = local.inferfleet("serve", "-y")

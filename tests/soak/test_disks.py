@@ -124,5 +124,5 @@ def test_no_engine_is_stopped_without_room_to_go_back(local, disk):
 
     refused = local.pyinfra("restart", "-y", status=1)
 
-    assert f"the disk of {local.root} is too full to go back" in refused.output
+    assert f"the disk of {local.root} is too full for a revert" in refused.output
     assert len(local.starts()) == 1

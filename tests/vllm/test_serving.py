@@ -63,7 +63,7 @@ def test_generation_is_served_and_then_run_offline(local, service):
     assert "1024" in too_long["error"]
     assert "llm is back" in ran.output
     assert "Paris" in local.shell(served.curl_line)
-    assert "start and prove" not in local.serve().output
+    assert "start and verify" not in local.serve().output
 
     # Workers that have renamed themselves are still found, even with their supervisor gone.
     names = [Path(f"/proc/{pid}/comm").read_text() for pid in local.processes()]
@@ -122,7 +122,7 @@ def test_a_config_file_with_an_adapter_and_a_template_is_served_over_tls(local, 
     (stored,) = (local.root / "models").glob("faint-*")
     listed = local.shell(f"curl -sk https://127.0.0.1:{service['port']}/v1/models")
     assert [one["root"] for one in json.loads(listed)["data"]][1:] == [str(stored)]
-    assert "start and prove" not in local.serve().output
+    assert "start and verify" not in local.serve().output
 
     local.write_services(llm=service | {"args": args, "checks": check | {"model": "x"}})
     assert "HTTP 404" in local.serve(status=1).output

@@ -32,7 +32,7 @@ def keep_reserve(layout: Layout) -> None:
         held = os.fstat(file.fileno()).st_size
         if not _has_room(layout, max(0, RESERVE_BYTES - held) + REQUEST_BYTES):
             raise Failure(
-                f"the disk of {layout.root} is too full to go back after a failed gate. "
+                f"the disk of {layout.root} is too full for a revert after a failed gate. "
                 f"Free {(RESERVE_BYTES + REQUEST_BYTES) / 1e6:.0f} MB there, and run again."
             )
         if held < RESERVE_BYTES:

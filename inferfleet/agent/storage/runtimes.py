@@ -98,7 +98,7 @@ def try_runtime(layout: Layout, name: str, release: str, script: str) -> str:
     if reply["status"] != 0:
         lines = reply["output"].strip().splitlines()[-SHOWN_LINES:]
         said = "\n".join(f"  | {line}" for line in lines if not line.startswith("Traceback"))
-        raise Failure(f"it fails its import check.\n{said}\nMend its packages, wheels or image.")
+        raise Failure(f"it fails its import check.\n{said}\nFix its packages, wheels or image.")
     return str(reply["output"])
 
 

@@ -145,7 +145,7 @@ def find_room(spec: BatchSpec, host: Survey) -> tuple[BatchSpec, list[str]]:
     if pausing and not spec.batch.stop_service:
         raise SettingError(
             f'service "{pausing[0]}" is running on what the batch needs. Set stop_service: true '
-            "to stop it for the batch and bring it back, or use other hosts.",
+            "to stop it for the batch and then restart it, or use other hosts.",
             "batch",
         )
     return spec, pausing

@@ -122,7 +122,7 @@ def _survey(run: Run, target: Host) -> HostPlan | None:
         seen = plan.seen
         if hidden := [name for name in seen.system_services if name in plan.services]:
             raise Failure(
-                f"{hidden[0]} runs under systemd from {SYSTEM_ROOT}, which takes root to manage. "
+                f"{hidden[0]} runs under systemd from {SYSTEM_ROOT}, which requires root. "
                 "Log in as root, or as a user with passwordless sudo, or set ssh.sudo_password."
             )
     except Failure as failure:

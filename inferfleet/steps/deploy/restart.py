@@ -147,7 +147,9 @@ def _find_rollback(run: Run) -> RollbackPlan:
     for (host, name), one in seen.items():
         is_handled = (host, name) in rollback.goals or (rollback.is_cut_short and one.before)
         if not (one.proof or one.stopped or is_handled):
-            run.verdicts.append(f"{host}: {name} has no proof, and is not rolled back. Run serve.")
+            run.verdicts.append(
+                f"{host}: {name} is not verified, and is not rolled back. Run serve."
+            )
     if rollback.goals or rollback.is_cut_short:
         run.notes.append("Undo the change in the fleet file too, or serve will make it again.")
     else:
@@ -195,7 +197,9 @@ def _check_rollback(rollback: RollbackPlan, plan: HostPlan) -> None:
             raise Failure(f"{name} has no earlier release here. {advice}")
         _require(control_of(plan, name), check_return, OPEN if goal is seen.before else LAST)
         if seen.manifest.get("gateway") and not goal.manifest.get("gateway"):
-            plan.run.warn([f"{name} goes back to before its gateway, which will have no replicas."])
+            plan.run.warn(
+                [f"{name} returns to a release without a gateway. Its gateway will be empty."]
+            )
         for other, holder in plan.seen.services.items():
             if other not in goals and (clash := _clash(goal, holder)):
                 release = f"release {goal.release} of {name}"

@@ -68,11 +68,11 @@ class FleetRevert:
         if host in self.run.lost:
             outcomes.setdefault(host, ["what it runs now is not known."])
         elif undone and undone.is_stuck:
-            plan.fail("it could not be put back as it was.")
+            plan.fail("it could not be reverted.")
         elif undone and undone.has_acted and not self.on_demand:
-            plan.fail(f"put back, {because}")
+            plan.fail(f"reverted, {because}")
         elif not undone and (controls := unfinished(plan)):
-            plan.fail("not put back, because the old release no longer passes on another host.")
+            plan.fail("not reverted, because the old release no longer passes on another host.")
             outcomes[host] = [f"{s.name} keeps release {s.result.release}." for s in controls]
         elif not undone and plan in self.due:
             plan.fail(f"not switched, {because}")

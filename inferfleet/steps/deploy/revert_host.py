@@ -52,9 +52,9 @@ class HostRevert:
             self._revert()
         except ConnectionLost as lost:
             fail_host(self.plan, lost)
-            self._stuck("it was lost while being put back. Run again when it answers.")
+            self._stuck("it was lost during its revert. Run again when it answers.")
         except Failure as failure:
-            self._stuck(f"it could not be put back: {failure}")
+            self._stuck(f"it could not be reverted: {failure}")
 
     def _revert(self) -> None:
         swap = self._old_driver_change()
@@ -66,10 +66,10 @@ class HostRevert:
             self.has_acted = True
             control.halt(for_good=bool(swap) or actions[control] != self._restart)
         if swap:
-            self._try(swap, "its driver could not be put back")
+            self._try(swap, "its driver could not be reverted")
         for control, action in actions.items():
             finish = partial(self._finish, control, action)
-            self._try(finish, f"{control.name} could not be put back", control)
+            self._try(finish, f"{control.name} could not be reverted", control)
 
     def _old_driver_change(self) -> Callable[[], None] | None:
         if any(map(self._is_all_there_is, self.before)):
@@ -82,7 +82,7 @@ class HostRevert:
         except Failure as failure:
             if not self.has_failed:
                 raise
-            self._stuck(f"driver {version} could not be put back: {failure}")
+            self._stuck(f"driver {version} could not be restored: {failure}")
             return None
         return swap and partial(self._swap_back, swap, version)
 
@@ -158,7 +158,7 @@ class HostRevert:
 
     def _restart(self, control: ServiceControl) -> None:
         before = self.before[control]
-        control.log(f"putting back release {before.release}")
+        control.log(f"reverting to release {before.release}")
         try:
             control.await_room(before.manifest)
         except ConnectionLost:
@@ -181,7 +181,7 @@ class HostRevert:
         if before.proof:
             self._at_gateway(control.enable)
         control.note("put back")
-        how = "and has been verified" if before.proof else "which never had a proof"
+        how = "and has been verified" if before.proof else "which was never verified"
         self._say(f"{control.name} is back on release {before.release}, {how}.")
 
     def _leave_stopped(self, control: ServiceControl) -> None:
@@ -223,7 +223,7 @@ class HostRevert:
             if control and is_back:
                 self.is_stuck = True
                 back = f"{control.name} answers on release {self.before[control].release} again"
-                self._say(f"{back}, but putting it back did not finish: {failure}")
+                self._say(f"{back}, but its revert did not finish: {failure}")
             else:
                 self._stuck(f"{what}: {failure}")
 
@@ -243,11 +243,11 @@ class HostRevert:
 
 def _condition(now: ObservedService, before: Checkpoint) -> str:
     if not now.running:
-        return "is stopped, and has no earlier release to go back to."
+        return "is stopped, and has no earlier release to revert to."
     if not now.proof and before.proof and now.current == before.release:
         return f"goes on serving release {now.current}, which has not passed as it is asked to now."
     if not now.proof:
-        return f"runs release {now.current} without a proof, and has nothing else to go back to."
+        return f"runs release {now.current} unverified, with no earlier release to revert to."
     if now.current == before.release:
         return f"still runs release {now.current}."
     return f"keeps release {now.current}, which has passed here."

@@ -27,7 +27,7 @@ def roll_out(plan: HostPlan, prove: Sequence[Gate] = ()) -> OperationMeta:
     run.pursue("serve")
     if not all(getattr(step, "__name__", "").isidentifier() for step in prove):
         raise PreflightError(
-            "A proof records its steps by name: write each with def, not lambda or partial."
+            "Write each gate in prove with def, not lambda or partial. Hosts record gates by name."
         )
     adopt(plan)
     added = coordinate(plan, "Roll out", "serve", partial(_update, prove))

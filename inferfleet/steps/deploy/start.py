@@ -76,11 +76,11 @@ class Deploy(ServiceAction):
         if reason := self.start_reason:
             if self.takes_over:
                 reason = f"takes over, by: {self.server.service.rollout.replaces}"
-            return f"start and prove release {deployment.release.id} of {name} ({reason})"
+            return f"start and verify release {deployment.release.id} of {name} ({reason})"
         if deployment.seen.exposed:
             return f"close the internal ports of {name} again"
         if self.needs_proof:
-            return f"prove release {deployment.release.id} of {name}, without a restart"
+            return f"verify release {deployment.release.id} of {name}, without a restart"
         return f"wait for {name}, which runs but does not answer"
 
     def withdraw(self) -> None:
@@ -229,7 +229,7 @@ def _pass_through(step: Gate, server: Server) -> None:
         raise
     except Exception:
         # A playbook's own step may raise anything, and that must fail only its host.
-        raise Failure(f"a proving step broke:\n{traceback.format_exc().rstrip()}") from None
+        raise Failure(f"a gate of the playbook broke:\n{traceback.format_exc().rstrip()}") from None
 
 
 def await_ready(server: Server) -> None:

@@ -120,7 +120,7 @@ def _prepare_swap(plan: HostPlan) -> None:
     _download(plan)
     old = _driver(plan)
     if not (old.runs_its_packages and packages.is_offered(plan, old.asking(driver=old.running))):
-        cause = f"The repository cannot put driver {old.loaded} back"
+        cause = f"The repository cannot restore driver {old.loaded}"
         plan.warn(f"{cause}, so a failed swap would stop serving.")
 
 

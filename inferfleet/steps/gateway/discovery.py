@@ -83,7 +83,9 @@ def _host_of(run: Run, gateway: Gateway) -> HostPlan:
     if not plan and gateway.host not in run.hosts:
         plan = survey_outsider(run, gateway.host)
     if not plan:
-        message = f"{gateway.host} does not answer. A rollout drains through it, so bring it back."
+        message = (
+            f"{gateway.host} does not answer. A rollout needs the gateway, so restore that host."
+        )
         raise SettingError(message, "gateway")
     return plan
 

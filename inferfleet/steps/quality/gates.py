@@ -85,7 +85,7 @@ def benchmark(server: Server) -> None:
             raise GateFailure(certain.gate, f"{certain.text} {_IF_MEANT[certain.gate]}")
         if not (found and speed.is_worth_repeating(attempts)):
             break
-        server.log(f"measuring again, as gate {found[0].gate} is in doubt")
+        server.log(f"measuring again, as gate {found[0].gate} is inconclusive")
     cause = "other traffic" if any(one.get("other_traffic") for one in attempts) else "noise"
     for finding in found:
         _caution(server, f"{finding.text} It passes, because {cause} could explain that.")

@@ -85,7 +85,7 @@ def _lease(plan: HostPlan, name: str) -> TuneLease:
     if serving and not (service.tune and service.tune.take_hosts):
         raise SettingError(
             f'the host is serving "{serving[0]}". Leave it out with --exclude, or set take_hosts: '
-            f"true to stop {name} for the trials and bring it back.",
+            f"true to stop {name} for the trials and then restart it.",
             "tune",
         )
     lease = TuneLease(plan, spec_of(plan, name, on_empty_host=True))

@@ -132,7 +132,7 @@ class TestSpeed:
         fleet.release("new", slower=2)
         fleet.at("benchmark", partial(fleet.behave, "new"), nth=2)
 
-        assert "measuring again, as gate slowdown is in doubt" in fleet.serve().output
+        assert "measuring again, as gate slowdown is inconclusive" in fleet.serve().output
         assert measurements(fleet) == 2
 
     def test_five_measurements_that_leave_a_doubt_pass_with_a_warning(self, serving):

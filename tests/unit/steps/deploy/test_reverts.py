@@ -80,8 +80,8 @@ def test_the_revert_ends_where_the_old_release_no_longer_starts(serving):
 
     assert fleet.running()[:2] == ["new", "new"]
     left_with = [str(fleet.record()["hosts"][host.name]["left_with"]) for host in fleet.hosts]
-    assert ["STUCK: llm could not be put back" in text for text in left_with] == [0, 0, 1, 1]
-    assert "STUCK: llm could not be put back" in failed.stderr
+    assert ["STUCK: llm could not be reverted" in text for text in left_with] == [0, 0, 1, 1]
+    assert "STUCK: llm could not be reverted" in failed.stderr
     assert [failed.row(host.name)[3] for host in fleet.hosts] == ["serving"] * 2 + ["failed"] * 2
     assert fleet.admitted() == [True, True, False, False]
 
@@ -97,7 +97,7 @@ def test_an_old_release_that_no_longer_passes_its_checks_gets_no_requests(servin
     fleet.release("new", exits_at_start=1)
     failed = fleet.serve(status=1)
 
-    assert "but putting it back did not finish" in failed.stderr
+    assert "but its revert did not finish" in failed.stderr
     assert failed.row("node1")[3] == "unproven"
     assert (fleet.running(), fleet.admitted()) == (["old", "old"], [False, True])
 
