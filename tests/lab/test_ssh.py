@@ -56,7 +56,7 @@ def test_a_passphrase_is_asked_once_and_not_at_all_if_the_agent_has_the_key(host
         user.env["SSH_AUTH_SOCK"] = with_it
         user.pyinfra("serve", "--dry")
         user.env["SSH_AUTH_SOCK"] = without_it
-        assert ask_on_terminal(user, b"sesame\n").output.count("Connected") == len(hosts)
+        assert ask_on_terminal(user, b"sesame\n", 0, ["-v"]).output.count("Connected") == len(hosts)
 
 
 def test_hosts_are_reached_by_two_jumps_by_a_command_and_directly(all_hosts, user):
