@@ -145,7 +145,7 @@ def _send_files(plan: Any, verb: str, title: str, files: Any, **arguments: Any) 
 
 def _stored_items(deployment: Any) -> dict[str, str]:
     """The release's own item in each store: its runtime, and not the Python beneath that."""
-    from inferfleet.probe.layout import items_of
+    from inferfleet.probe.records import items_of
 
     return dict(items_of(deployment.spec.manifest() | {"companions": {}}))
 
@@ -169,6 +169,14 @@ def _check_runtime_path(service: Any, host: Any) -> None:
 
     runtime = service.runtime.model_copy(update={"image": None})
     check_runtime(service.model_copy(update={"runtime": runtime}), host)
+
+
+async def _first_model(endpoint: Any, patience: float) -> Any:
+    return (await _find("cli.load.target:list_models")(endpoint, patience))[0]
+
+
+def _tokens_per_second(figures: Any) -> Any:
+    return _find("probe.stats.summary:throughput")(figures)
 
 
 # A module's old path, and its new one.
@@ -397,6 +405,19 @@ MOVED: dict[str, str] = {
 # name that it has now. `module:name` is in another module. What is not a string lives on here.
 # `Class.method(*)` lists the arguments in their old order.
 RENAMED: dict[str, dict[str, Any]] = {
+    "cli.load.target": {"first_model": _first_model},
+    "probe.layout": {
+        "read_text": "probe.files:read_text",
+        "read_json": "probe.files:read_json",
+        "link_name": "probe.files:link_name",
+        "finished_items": "probe.files:finished_items",
+        "draft_of": "probe.files:draft_of",
+        "exports": "probe.files:exports",
+        "read_exports": "probe.files:read_exports",
+        "digest_of": "probe.files:digest_of",
+        "items_of": "probe.records:items_of",
+        "listens": "probe.records:listens",
+    },
     "probe.service.logs": {"mask": "probe.masking:mask", "spellings": "probe.masking:spellings"},
     "probe.survey": {
         "MAX_TEXT_BYTES": "probe.host.models:MAX_TEXT_BYTES",
@@ -498,6 +519,7 @@ RENAMED: dict[str, dict[str, Any]] = {
     },
     "results.terminal.curl": {"curl_line(standing)": "result"},
     "results.terminal.table": {
+        "tokens_per_second": _tokens_per_second,
         "print_standings": "print_results",
         "print_results(standings)": "service_results",
         "proof_lines(standing)": "result",

@@ -20,7 +20,7 @@ from inferfleet.errors import Failure
 from inferfleet.fleet.lock import Blob, ImagePin
 from inferfleet.fleet.schema.sources import Image
 from inferfleet.plan.ids import sha256
-from inferfleet.probe.layout import read_json
+from inferfleet.probe.files import read_json
 
 MAX_MANIFEST_BYTES = 4 << 20
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from inferfleet.cli.playbooks import pyinfra_argv, pyinfra_env
 from inferfleet.plan.host.survey import Survey
-from inferfleet.probe.layout import read_json
+from inferfleet.probe.files import read_json
 
 
 @dataclass(frozen=True)

@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
-import hashlib
-import json
 import os
-import shlex
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
-from inferfleet.probe.errors import Failure
-from inferfleet.probe.masking import parse_exports
+from inferfleet.probe.files import (
+    digest_of,
+    finished_items,
+    read_exports,
+    read_json,
+    read_manifest,
+    read_text,
+)
 from inferfleet.probe.records import Manifest, Proof
 
 ACCOUNT = "inferfleet"
@@ -22,8 +24,6 @@ STORES = ("runtimes", "models", "tools", "packages")
 MARKER = ".from-inferfleet"
 # In an item whose files have failed their hashes. It names them, until they are repaired.
 DAMAGED = ".damaged"
-# The newest `format` of a host's files that this version reads.
-FORMAT = 1
 SUPERVISOR_PREFIX = "supervisor-"
 CACHES = "caches"
 CONTAINER_SCRIPT = "container.sh"
@@ -41,21 +41,6 @@ UNIT_FOLDER = Path("/etc/systemd/system")
 OPEN, LAST = "open", "last"
 # Beside them, names the last rollout that has succeeded.
 ENDED = "ended.json"
-
-# Also where damage has left a file in place of a folder, or the reverse.
-NO_SUCH_FILE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
-_NONE = type(None)
-# A file of one of these names is damaged unless these keys have values of these types.
-_REQUIRED: dict[str, dict[str, Any]] = {
-    "state.json": {"replicas": (int, _NONE), "started": (float, int, _NONE), "proof": (str, _NONE)},
-    "release.json": {"bind": str, "ports": list, "key_variable": str},
-    "proof.json": {"key": str, "release": str},
-    "checkpoint.json": {"state": dict},
-}
-
-
-class NewerFormat(Failure):
-    """A file that a later version of inferfleet has written."""
 
 
 @dataclass(frozen=True)
@@ -236,85 +221,6 @@ class ServiceFolder:
         return read_exports(self.checkpoint(which) / self.secrets_file.name)
 
 
-def digest_of(secret: str) -> str:
-    return hashlib.sha256(secret.encode()).hexdigest()
-
-
-def exports(variables: Mapping[str, str]) -> str:
-    pairs = sorted(variables.items())
-    return "".join(f"export {name}={shlex.quote(value)}\n" for name, value in pairs)
-
-
-def read_exports(path: Path) -> dict[str, str]:
-    return parse_exports(read_text(path))
-
-
-def finished_items(folder: Path) -> list[str]:
-    """The names in `folder`, less those still being written, which start with a dot."""
-    names = os.listdir(folder) if folder.is_dir() else []
-    return sorted(name for name in names if not name.startswith("."))
-
-
 def image_tag(item: str) -> str:
     """Under this name Podman or Docker holds an image for us."""
     return f"{IMAGE_NAME}:{item}"
-
-
-def listens(manifest: Manifest) -> bool:
-    """A batch has no API. A trial of `tune` is run like one, but has."""
-    return bool(manifest.get("trial") or not manifest.get("batch"))
-
-
-def items_of(manifest: Manifest) -> list[tuple[str, str]]:
-    """What a release needs from the stores, and from the container engine's store of "images"."""
-    runtime, model = manifest.get("runtime", {}), manifest.get("model", {})
-    items = [
-        ("images", runtime.get("image")),
-        ("runtimes", runtime.get("base")),
-        ("runtimes", runtime.get("id")),
-        ("models", None if model.get("folder") else model.get("id")),
-        *(("models", companion["id"]) for companion in manifest.get("companions", {}).values()),
-    ]
-    return [(store, item) for store, item in items if item]
-
-
-def item_paths(manifest: Manifest) -> list[str]:
-    """Each as STORE/ITEM."""
-    return [f"{store}/{item}" for store, item in items_of(manifest)]
-
-
-def draft_of(folder: Path) -> Path:
-    return folder.with_name(f".{folder.name}.part")
-
-
-def link_name(link: Path) -> str | None:
-    return Path(os.readlink(link)).name if link.is_symlink() else None
-
-
-def read_text(path: Path) -> str:
-    try:
-        return path.read_bytes().decode(errors="replace")
-    except (*NO_SUCH_FILE, ProcessLookupError):
-        return ""
-
-
-def read_manifest(release: Path) -> Manifest:
-    return cast(Manifest, read_json(release / "release.json"))
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """Empty when the file is missing or damaged, which makes the next deploy write it again.
-
-    A file of a newer format is refused, so that nothing takes it for damaged and replaces it.
-    """
-    try:
-        data = dict(json.loads(read_text(path)))
-    except (ValueError, TypeError):
-        return {}
-    if isinstance(found := data.get("format"), int) and found > FORMAT:
-        raise NewerFormat(
-            f"{path} has format {found}, and this inferfleet reads only format {FORMAT}. "
-            "A newer version wrote it, so upgrade inferfleet."
-        )
-    required = _REQUIRED.get(path.name, {}).items()
-    return data if all(isinstance(data.get(key), kind) for key, kind in required) else {}

@@ -70,3 +70,26 @@ class Proof(TypedDict, total=False):
     warm_up: dict[str, Any]
     benchmark: dict[str, Any]
     baseline: dict[str, Any] | None
+
+
+def listens(manifest: Manifest) -> bool:
+    """A batch has no API. A trial of `tune` is run like one, but has."""
+    return bool(manifest.get("trial") or not manifest.get("batch"))
+
+
+def items_of(manifest: Manifest) -> list[tuple[str, str]]:
+    """What a release needs from the stores, and from the container engine's store of "images"."""
+    runtime, model = manifest.get("runtime", {}), manifest.get("model", {})
+    items = [
+        ("images", runtime.get("image")),
+        ("runtimes", runtime.get("base")),
+        ("runtimes", runtime.get("id")),
+        ("models", None if model.get("folder") else model.get("id")),
+        *(("models", companion["id"]) for companion in manifest.get("companions", {}).values()),
+    ]
+    return [(store, item) for store, item in items if item]
+
+
+def item_paths(manifest: Manifest) -> list[str]:
+    """Each as STORE/ITEM."""
+    return [f"{store}/{item}" for store, item in items_of(manifest)]

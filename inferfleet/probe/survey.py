@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from inferfleet.probe.commands import ask, ask_as_engine
+from inferfleet.probe.files import digest_of, finished_items, link_name, read_json, read_text
 from inferfleet.probe.host.containers import image_id, our_images
 from inferfleet.probe.host.models import describe_model, small_text, walk
 from inferfleet.probe.host.ports import (
@@ -24,20 +25,7 @@ from inferfleet.probe.host.ports import (
 )
 from inferfleet.probe.host.system import describe_folders, describe_system
 from inferfleet.probe.host.toolchain import describe_toolchain
-from inferfleet.probe.layout import (
-    ENDED,
-    LAST,
-    MARKER,
-    OPEN,
-    STORES,
-    Layout,
-    ServiceFolder,
-    digest_of,
-    finished_items,
-    link_name,
-    read_json,
-    read_text,
-)
+from inferfleet.probe.layout import ENDED, LAST, MARKER, OPEN, STORES, Layout, ServiceFolder
 from inferfleet.probe.service import damage
 from inferfleet.probe.service.checkpoints import latest_proof, show_checkpoint
 from inferfleet.probe.service.endpoint import are_healthy, bind_error, endpoints, explain_port

@@ -14,8 +14,9 @@ from inferfleet.agent.process.supervision import start, supervisor
 from inferfleet.agent.rpc.wire import Payload
 from inferfleet.probe.devices.usage import stray_complaint
 from inferfleet.probe.errors import Failure
+from inferfleet.probe.files import finished_items, read_json
 from inferfleet.probe.jobs.tasks import run_job
-from inferfleet.probe.layout import BATCH_SUFFIX, Layout, ServiceFolder, finished_items, read_json
+from inferfleet.probe.layout import BATCH_SUFFIX, Layout, ServiceFolder
 from inferfleet.probe.records import Job
 from inferfleet.probe.service.engine_logs import explain
 from inferfleet.probe.service.supervisors import process_state

@@ -17,7 +17,8 @@ from inferfleet.agent.host.system import delete, kill, naming, wait_for, write_j
 from inferfleet.agent.rpc import code, wire
 from inferfleet.probe.commands import session_members
 from inferfleet.probe.errors import Failure, failure_of
-from inferfleet.probe.layout import Layout, ServiceFolder, read_json, read_text
+from inferfleet.probe.files import read_json, read_text
+from inferfleet.probe.layout import Layout, ServiceFolder
 from inferfleet.probe.records import Job
 
 

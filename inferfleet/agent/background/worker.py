@@ -11,8 +11,9 @@ from typing import Any, cast
 from inferfleet.agent.background import batches
 from inferfleet.agent.host.system import write_json
 from inferfleet.agent.rpc import wire
+from inferfleet.probe.files import read_json
 from inferfleet.probe.jobs.tasks import run_job
-from inferfleet.probe.layout import Layout, read_json
+from inferfleet.probe.layout import Layout
 from inferfleet.probe.records import Job
 
 

@@ -9,9 +9,10 @@ from pathlib import Path
 
 from inferfleet.agent.host.system import run, write_file, write_json
 from inferfleet.probe.errors import Failure
+from inferfleet.probe.files import read_json, read_text
 from inferfleet.probe.host.containers import has_program
 from inferfleet.probe.host.system import loaded_modules
-from inferfleet.probe.layout import BLACKLIST_FILE, DOCKER_FILE, Layout, read_json, read_text
+from inferfleet.probe.layout import BLACKLIST_FILE, DOCKER_FILE, Layout
 
 # The services that were stopped to unload the module, for `load` to start, in any run of this boot.
 _STOPPED = Path("/run/inferfleet-stopped.json")

@@ -18,7 +18,8 @@ from typing import Any
 from inferfleet.agent.host.system import kill, wait_for
 from inferfleet.agent.rpc import wire
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.layout import Layout, read_json
+from inferfleet.probe.files import read_json
+from inferfleet.probe.layout import Layout
 
 # Long enough for the agent of a controller that was just killed to notice.
 GRACE_SECONDS = 4

@@ -9,8 +9,9 @@ from pathlib import Path
 
 from inferfleet.agent.host.system import delete, run, write_file
 from inferfleet.probe.errors import Failure
+from inferfleet.probe.files import read_text
 from inferfleet.probe.host.packages import VERSION_LOCKS, installed_packages
-from inferfleet.probe.layout import DRIVER_HEADER, Layout, read_text
+from inferfleet.probe.layout import DRIVER_HEADER, Layout
 
 MAX_KEY_BYTES = 1 << 20
 

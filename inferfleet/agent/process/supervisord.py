@@ -15,7 +15,8 @@ from inferfleet.agent.storage.store import verify
 from inferfleet.probe.commands import processes
 from inferfleet.probe.devices.drop_ins import may_stray
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.layout import ServiceFolder, read_text
+from inferfleet.probe.files import read_text
+from inferfleet.probe.layout import ServiceFolder
 from inferfleet.probe.service import supervisors
 from inferfleet.probe.service.damage import whole_supervisord
 

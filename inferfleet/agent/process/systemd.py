@@ -12,7 +12,8 @@ from inferfleet.agent.host.system import delete, flush, run, write_file
 from inferfleet.agent.process import log_filter
 from inferfleet.probe.devices.drop_ins import card_files, drop_in_of, scripts_of
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.layout import UNIT_FOLDER, Layout, ServiceFolder, read_text
+from inferfleet.probe.files import read_text
+from inferfleet.probe.layout import UNIT_FOLDER, Layout, ServiceFolder
 
 # Where systemd keeps what probe/devices/confining.py sets.
 _PROPERTIES = Path("/run/systemd/system.control")

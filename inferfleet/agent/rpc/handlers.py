@@ -65,7 +65,8 @@ USE_RESERVE = {
 FIRST_MODULES = {
     *("agent.main", "agent.host.proxy", "agent.rpc.code", "agent.rpc.handlers", "agent.rpc.wire"),
     *("probe.commands", "probe.errors", "probe.layout", "probe.masking", "probe.records"),
-    *("probe.survey", "probe.devices.confining", "probe.devices.drop_ins", "probe.devices.usage"),
+    *("probe.files", "probe.survey"),
+    *("probe.devices.confining", "probe.devices.drop_ins", "probe.devices.usage"),
     *("probe.host.containers", "probe.host.models", "probe.host.packages", "probe.host.ports"),
     *("probe.host.system", "probe.host.toolchain", "probe.service.checkpoints"),
     *("probe.service.damage", "probe.service.endpoint", "probe.service.gateways"),

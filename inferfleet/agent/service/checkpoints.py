@@ -13,19 +13,9 @@ from inferfleet.agent.host.account import hide_from_others
 from inferfleet.agent.host.system import commit, delete, make_folder, rename, write_file, write_json
 from inferfleet.agent.service import lifecycle, secret_names
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.layout import (
-    ENDED,
-    LAST,
-    OPEN,
-    Layout,
-    ServiceFolder,
-    draft_of,
-    exports,
-    item_paths,
-    link_name,
-    read_manifest,
-    read_text,
-)
+from inferfleet.probe.files import draft_of, exports, link_name, read_manifest, read_text
+from inferfleet.probe.layout import ENDED, LAST, OPEN, Layout, ServiceFolder
+from inferfleet.probe.records import item_paths
 from inferfleet.probe.service.checkpoints import (
     CHECKPOINT_FORMAT,
     RECORD,

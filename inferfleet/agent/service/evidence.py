@@ -10,7 +10,8 @@ from typing import Any
 
 from inferfleet.agent.host.system import commit, delete, write_json
 from inferfleet.agent.rpc import wire
-from inferfleet.probe.layout import Layout, draft_of
+from inferfleet.probe.files import draft_of
+from inferfleet.probe.layout import Layout
 from inferfleet.probe.service.evidence import BLOCK, installed_packages, sources
 
 

@@ -8,7 +8,8 @@ from typing import Any
 
 from inferfleet.agent.host import system
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.layout import GatewayFolder, Layout, digest_of, read_text
+from inferfleet.probe.files import digest_of, read_text
+from inferfleet.probe.layout import GatewayFolder, Layout
 from inferfleet.probe.service.gateways import running_layout, servers, tell, workers
 from inferfleet.probe.service.supervisors import journal, unit_state
 

@@ -19,21 +19,12 @@ from inferfleet.agent.rpc import wire
 from inferfleet.agent.service.secret_names import NAMES
 from inferfleet.agent.storage import images, store
 from inferfleet.probe.errors import Failure
+from inferfleet.probe.files import exports, link_name, read_manifest
 from inferfleet.probe.host.containers import our_images
 from inferfleet.probe.host.ports import with_owner
-from inferfleet.probe.layout import (
-    CACHES,
-    OPEN,
-    STORES,
-    Layout,
-    ServiceFolder,
-    exports,
-    link_name,
-    listens,
-    read_manifest,
-)
+from inferfleet.probe.layout import CACHES, OPEN, STORES, Layout, ServiceFolder
 from inferfleet.probe.masking import parse_exports
-from inferfleet.probe.records import Manifest, Proof
+from inferfleet.probe.records import Manifest, Proof, listens
 from inferfleet.probe.service.checkpoints import describe, read_checkpoint
 from inferfleet.probe.service.endpoint import port_problem
 

@@ -8,7 +8,8 @@ from inferfleet.agent.host.history import note
 from inferfleet.agent.host.lock import OVERTAKEN
 from inferfleet.agent.host.system import write_json
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.layout import LAST, OPEN, Layout, link_name, read_json
+from inferfleet.probe.files import link_name, read_json
+from inferfleet.probe.layout import LAST, OPEN, Layout
 from inferfleet.probe.service.checkpoints import RECORD
 
 

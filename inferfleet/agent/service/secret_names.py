@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.layout import Layout, ServiceFolder, read_manifest, read_text
+from inferfleet.probe.files import read_manifest, read_text
+from inferfleet.probe.layout import Layout, ServiceFolder
 from inferfleet.probe.service.checkpoints import read_checkpoint, release_folder
 
 # In a service's state, and so in its checkpoints: the secrets that the release was deployed with.

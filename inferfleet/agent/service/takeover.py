@@ -11,8 +11,9 @@ from pathlib import Path
 from inferfleet.agent.host import lock
 from inferfleet.agent.host.proxy import WITHOUT_PROXY
 from inferfleet.agent.host.system import write_json
+from inferfleet.probe.files import read_text
 from inferfleet.probe.host.ports import listening_ports
-from inferfleet.probe.layout import OPEN, Layout, ServiceFolder, read_text
+from inferfleet.probe.layout import OPEN, Layout, ServiceFolder
 from inferfleet.probe.service.checkpoints import RECORD, read_checkpoint
 
 STOP_SECONDS = 600

@@ -18,7 +18,8 @@ from inferfleet.agent.process import pauses
 from inferfleet.agent.rpc import wire
 from inferfleet.agent.service import lifecycle
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.layout import CACHES, Layout, ServiceFolder, finished_items, read_json
+from inferfleet.probe.files import finished_items, read_json
+from inferfleet.probe.layout import CACHES, Layout, ServiceFolder
 
 # For a controller whose connection has dropped to connect again.
 GRACE_SECONDS = 10

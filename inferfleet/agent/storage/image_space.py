@@ -11,7 +11,8 @@ from typing import Any, NamedTuple
 from inferfleet.agent.host.system import run
 from inferfleet.probe.commands import ask
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.layout import Layout, draft_of
+from inferfleet.probe.files import draft_of
+from inferfleet.probe.layout import Layout
 
 # Layers unpack to about so many times their size.
 UNPACKED = 2

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from inferfleet.agent.host.system import delete, rename
 from inferfleet.agent.storage.images import remove_image
-from inferfleet.probe.layout import MARKER, Layout, draft_of
+from inferfleet.probe.files import draft_of
+from inferfleet.probe.layout import MARKER, Layout
 from inferfleet.probe.service.unused import leftovers
 
 

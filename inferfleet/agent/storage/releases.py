@@ -8,7 +8,8 @@ from inferfleet.agent.host.account import hide_from_others
 from inferfleet.agent.host.system import commit, delete, make_folder, write_json
 from inferfleet.agent.rpc.wire import Payload
 from inferfleet.agent.storage.store import receive_files
-from inferfleet.probe.layout import MARKER, Layout, draft_of, link_name
+from inferfleet.probe.files import draft_of, link_name
+from inferfleet.probe.layout import MARKER, Layout
 
 
 def put_release(

@@ -16,8 +16,9 @@ from inferfleet.agent.storage.images import engine_of
 from inferfleet.agent.storage.store import list_entries, put_in_place, require_room
 from inferfleet.probe.commands import ask, ask_as_engine, full_path
 from inferfleet.probe.errors import Failure
+from inferfleet.probe.files import draft_of
 from inferfleet.probe.host.toolchain import base_python
-from inferfleet.probe.layout import CONTAINER_SCRIPT, MARKER, Layout, draft_of, image_tag
+from inferfleet.probe.layout import CONTAINER_SCRIPT, MARKER, Layout, image_tag
 from inferfleet.probe.service.damage import checked_entries, item_damage
 
 TRIAL_SECONDS = 600

@@ -18,16 +18,9 @@ from inferfleet.agent.host.files import Entry, bytes_held, fill
 from inferfleet.agent.host.system import commit, delete, flush_tree, rename, write_json
 from inferfleet.agent.rpc.wire import Meter, Payload
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.layout import (
-    DAMAGED,
-    MARKER,
-    Layout,
-    ServiceFolder,
-    draft_of,
-    items_of,
-    read_json,
-    read_manifest,
-)
+from inferfleet.probe.files import draft_of, read_json, read_manifest
+from inferfleet.probe.layout import DAMAGED, MARKER, Layout, ServiceFolder
+from inferfleet.probe.records import items_of
 from inferfleet.probe.service.damage import checked_entries, file_digest, item_damage
 
 Missing = dict[str, int]

@@ -13,7 +13,7 @@ from inferfleet.cli.acceptance.fleet_copy import as_yaml
 from inferfleet.cli.acceptance.secrets import secrets_of
 from inferfleet.errors import Failure
 from inferfleet.fleet.parsing.document import read_document
-from inferfleet.probe.layout import read_json
+from inferfleet.probe.files import read_json
 from inferfleet.probe.masking import mask, masked_blocks
 from inferfleet.results.terminal.table import failure_lines
 

@@ -91,10 +91,6 @@ async def list_models(endpoint: Endpoint, patience: float) -> list[str]:
     raise Failure(f"{route} lists no model. Give --model.")
 
 
-async def first_model(endpoint: Endpoint, patience: float) -> str:
-    return (await list_models(endpoint, patience))[0]
-
-
 def dialect_of(api: str, model: str, extra: dict[str, Any]) -> Dialect:
     if api == "tgi":
         return Dialect(model, extra=extra, api="tgi", greedy={})

@@ -17,8 +17,8 @@ from inferfleet.fleet.lock import RuntimePin
 from inferfleet.fleet.versions import agree
 from inferfleet.plan.gateway.routing import Routing
 from inferfleet.plan.software.model_files import ModelFolder
-from inferfleet.probe.layout import SUPERVISOR_PREFIX, Layout, items_of
-from inferfleet.probe.records import Manifest, Proof
+from inferfleet.probe.layout import SUPERVISOR_PREFIX, Layout
+from inferfleet.probe.records import Manifest, Proof, items_of
 
 
 def _unless_damaged(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:

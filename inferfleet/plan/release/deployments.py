@@ -8,7 +8,8 @@ from inferfleet.engines import Launch
 from inferfleet.plan.host.survey import ObservedService, Survey
 from inferfleet.plan.ids import content_id, sha256
 from inferfleet.plan.release.spec import Release, ReleaseSpec
-from inferfleet.probe.layout import exports, items_of
+from inferfleet.probe.files import exports
+from inferfleet.probe.records import items_of
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,8 @@ from inferfleet.plan.host.survey import ObservedService
 from inferfleet.plan.release.confinement import strays
 from inferfleet.plan.release.deployments import Deployment
 from inferfleet.plan.release.launch_text import changed_lines, settings_of
-from inferfleet.probe.layout import MARKER, digest_of
+from inferfleet.probe.files import digest_of
+from inferfleet.probe.layout import MARKER
 from inferfleet.probe.masking import mask
 from inferfleet.probe.service.damage import some
 

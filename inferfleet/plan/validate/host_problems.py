@@ -10,7 +10,7 @@ from inferfleet.plan.host.drivers import Driver
 from inferfleet.plan.host.placement import all_cards
 from inferfleet.plan.host.survey import ObservedFolder, Survey
 from inferfleet.plan.release.deployments import Deployment
-from inferfleet.probe.layout import items_of
+from inferfleet.probe.records import items_of
 
 _MANAGE = "Set accelerator.driver to have one installed, or install it yourself."
 _REPAIR = "serve repairs what the fleet file needs."

@@ -14,7 +14,8 @@ from pathlib import Path
 
 from inferfleet.probe.commands import SYSTEM_PATH
 from inferfleet.probe.devices import confining
-from inferfleet.probe.layout import UNIT_FOLDER, Layout, ServiceFolder, read_text
+from inferfleet.probe.files import read_text
+from inferfleet.probe.layout import UNIT_FOLDER, Layout, ServiceFolder
 
 NEEDRESTART_FILE = Path("/etc/needrestart/conf.d/inferfleet.conf")
 NEEDRESTART_RULE = """\

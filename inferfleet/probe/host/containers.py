@@ -6,7 +6,8 @@ import os
 import re
 
 from inferfleet.probe.commands import SYSTEM_PATH, ask
-from inferfleet.probe.layout import IMAGE_NAME, Layout, finished_items
+from inferfleet.probe.files import finished_items
+from inferfleet.probe.layout import IMAGE_NAME, Layout
 
 # Even a question makes Podman set up its storage, so it is asked only once it has some.
 _PODMAN_FILES = ("/var/lib/containers/storage", "/run/containers/storage", "/run/libpod")

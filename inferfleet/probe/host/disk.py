@@ -5,7 +5,8 @@ from __future__ import annotations
 import shutil
 from typing import Any
 
-from inferfleet.probe.layout import MARKER, Layout, draft_of, read_json
+from inferfleet.probe.files import draft_of, read_json
+from inferfleet.probe.layout import MARKER, Layout
 
 
 def shortfalls(layout: Layout, items: list[dict[str, Any]]) -> list[dict[str, Any]]:

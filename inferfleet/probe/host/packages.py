@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from inferfleet.probe.commands import ask
-from inferfleet.probe.layout import read_text
+from inferfleet.probe.files import read_text
 
 VERSION_LOCKS = Path("/etc/dnf/plugins/versionlock.list")
 

@@ -9,7 +9,8 @@ from pathlib import Path
 
 from inferfleet.probe.commands import ask
 from inferfleet.probe.devices.usage import open_files
-from inferfleet.probe.layout import Layout, ServiceFolder, read_text
+from inferfleet.probe.files import read_text
+from inferfleet.probe.layout import Layout, ServiceFolder
 
 _LISTEN = "0A"
 

@@ -14,6 +14,7 @@ from typing import Any
 from inferfleet.probe.commands import ask
 from inferfleet.probe.devices.drop_ins import is_open_to_needrestart, outdated
 from inferfleet.probe.devices.usage import taken_cards
+from inferfleet.probe.files import link_name, read_text
 from inferfleet.probe.host.containers import container_engine, has_old_podman, has_program
 from inferfleet.probe.host.packages import installed_packages, package_manager
 from inferfleet.probe.layout import (
@@ -23,8 +24,6 @@ from inferfleet.probe.layout import (
     STORES,
     SYSCTL_FILE,
     Layout,
-    link_name,
-    read_text,
 )
 
 PROGRAMS = ("habana-container-runtime", "haproxy", "nft", "nvidia-ctk")

@@ -20,8 +20,9 @@ from typing import Any
 
 from inferfleet.probe.commands import as_engine, session_members
 from inferfleet.probe.errors import Failure, ReplicaFailure
+from inferfleet.probe.files import read_json
 from inferfleet.probe.jobs.target import Target
-from inferfleet.probe.layout import ServiceFolder, read_json
+from inferfleet.probe.layout import ServiceFolder
 from inferfleet.probe.llm.client import Client
 from inferfleet.probe.loadgen.scenarios import Benchmark
 from inferfleet.probe.loadgen.warmup import warm_up

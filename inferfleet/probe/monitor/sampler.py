@@ -12,7 +12,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from inferfleet.probe.devices.cards import CardMeter
-from inferfleet.probe.layout import CACHES, ServiceFolder, read_text
+from inferfleet.probe.files import read_text
+from inferfleet.probe.layout import CACHES, ServiceFolder
 from inferfleet.probe.monitor.metrics import NAMES, read_metrics
 from inferfleet.probe.monitor.other_traffic import TrafficMonitor
 from inferfleet.probe.service.endpoint import Endpoint, endpoints

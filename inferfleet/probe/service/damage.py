@@ -12,19 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from inferfleet.probe.layout import (
-    DAMAGED,
-    MARKER,
-    NO_SUCH_FILE,
-    SUPERVISOR_PREFIX,
-    Layout,
-    ServiceFolder,
-    finished_items,
-    items_of,
-    read_json,
-    read_manifest,
-    read_text,
-)
+from inferfleet.probe.files import NO_SUCH_FILE, finished_items, read_json, read_manifest, read_text
+from inferfleet.probe.layout import DAMAGED, MARKER, SUPERVISOR_PREFIX, Layout, ServiceFolder
+from inferfleet.probe.records import items_of
 
 MAX_NAMED = 3
 # No start reads the others: packages are hashed before each use.

@@ -15,7 +15,8 @@ from functools import cache
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from inferfleet.probe.layout import ServiceFolder, listens
+from inferfleet.probe.layout import ServiceFolder
+from inferfleet.probe.records import listens
 
 if TYPE_CHECKING:
     # A host's Python may have been built without it.

@@ -10,7 +10,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from inferfleet.probe.layout import Layout, ServiceFolder, link_name, read_json, read_text
+from inferfleet.probe.files import link_name, read_json, read_text
+from inferfleet.probe.layout import Layout, ServiceFolder
 from inferfleet.probe.masking import masked_blocks
 from inferfleet.probe.service.checkpoints import latest_proof
 from inferfleet.probe.service.engine_logs import is_within, own_logs

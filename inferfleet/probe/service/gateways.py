@@ -10,7 +10,8 @@ from contextlib import suppress
 from typing import Any
 
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.layout import GatewayFolder, Layout, digest_of, read_json, read_text
+from inferfleet.probe.files import digest_of, read_json, read_text
+from inferfleet.probe.layout import GatewayFolder, Layout
 from inferfleet.probe.service.endpoint import Endpoint, authority, is_healthy, replica_tls
 from inferfleet.probe.service.supervisors import unit_state
 

@@ -7,7 +7,8 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from inferfleet.probe.layout import Layout, read_json, read_text
+from inferfleet.probe.files import read_json, read_text
+from inferfleet.probe.layout import Layout
 
 
 def read_history(layout: Layout) -> list[dict[str, Any]]:

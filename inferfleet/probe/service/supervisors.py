@@ -13,7 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from inferfleet.probe.commands import processes
-from inferfleet.probe.layout import OPEN, UNIT_FOLDER, Layout, ServiceFolder, read_text
+from inferfleet.probe.files import read_text
+from inferfleet.probe.layout import OPEN, UNIT_FOLDER, Layout, ServiceFolder
 from inferfleet.probe.masking import mask
 
 MAX_LOG_BYTES = 4 * 1024 * 1024

@@ -6,19 +6,10 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from inferfleet.probe.files import finished_items, link_name, read_json, read_manifest
 from inferfleet.probe.host.containers import our_images
-from inferfleet.probe.layout import (
-    CACHES,
-    MARKER,
-    OPEN,
-    Layout,
-    ServiceFolder,
-    finished_items,
-    item_paths,
-    link_name,
-    read_json,
-    read_manifest,
-)
+from inferfleet.probe.layout import CACHES, MARKER, OPEN, Layout, ServiceFolder
+from inferfleet.probe.records import item_paths
 from inferfleet.probe.service.checkpoints import read_checkpoint
 
 

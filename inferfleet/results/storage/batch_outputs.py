@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 
 from inferfleet.fleet.inputs.prompts import Prompt
 from inferfleet.plan.ids import content_id
-from inferfleet.probe.layout import read_json
+from inferfleet.probe.files import read_json
 from inferfleet.results.control_codes import escaped
 from inferfleet.results.storage.folder import RESULTS, RESULTS_FORMAT, write_json, writing
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from inferfleet.errors import Failure
-from inferfleet.probe.layout import NewerFormat, read_json
+from inferfleet.probe.files import NewerFormat, read_json
 from inferfleet.results.control_codes import escaped
 from inferfleet.results.service_result import ServiceResult
 

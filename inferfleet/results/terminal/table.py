@@ -2,7 +2,7 @@
 
 import io
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from typing import Any, TextIO
+from typing import TextIO
 
 from rich import box
 from rich.console import Console
@@ -78,16 +78,11 @@ def _table(groups: Sequence[Sequence[ServiceResult]]) -> Table:
             Text(result.service),
             Text(result.release or "-"),
             state_cell(result.state),
-            grouping.spread(list(map(tokens_per_second, shown)), "{:,.1f}".format),
+            grouping.spread(list(map(throughput, shown)), "{:,.1f}".format),
             grouping.spread(waits, "{:,.0f}".format) + " ms" if waits else "-",
             Text(str(result.results or "-")),
         )
     return table
-
-
-def tokens_per_second(figures: Mapping[str, Any]) -> float:
-    """Those that came out or, for embeddings, those that went in."""
-    return throughput(figures)
 
 
 def proof_lines(result: ServiceResult, run: str) -> Iterator[str]:

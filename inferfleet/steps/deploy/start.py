@@ -13,8 +13,7 @@ from inferfleet.plan.release.confinement import obstacle, strays
 from inferfleet.plan.validate.checks import takes_over
 from inferfleet.probe.devices import usage
 from inferfleet.probe.jobs import tasks
-from inferfleet.probe.layout import items_of
-from inferfleet.probe.records import Proof
+from inferfleet.probe.records import Proof, items_of
 from inferfleet.steps.context.gate_failure import GateFailure, gate
 from inferfleet.steps.context.server import Server
 from inferfleet.steps.deploy.host_update import ServiceAction

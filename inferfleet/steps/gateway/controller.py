@@ -21,7 +21,8 @@ from inferfleet.plan.gateway.routing import (
     unit_of,
 )
 from inferfleet.plan.host.survey import ObservedGateway, ObservedService
-from inferfleet.probe.layout import GatewayFolder, digest_of
+from inferfleet.probe.files import digest_of
+from inferfleet.probe.layout import GatewayFolder
 from inferfleet.probe.service import gateways
 from inferfleet.steps.console import progress
 from inferfleet.steps.context.run import HostPlan

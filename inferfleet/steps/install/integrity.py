@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 
 from inferfleet.agent.storage import store
-from inferfleet.probe.layout import items_of
+from inferfleet.probe.records import items_of
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.resolve.servers import servers
 

@@ -16,7 +16,7 @@ from inferfleet.plan.software.locks import target_of
 from inferfleet.plan.software.runtimes import check_trial
 from inferfleet.plan.validate.host_problems import host_packages
 from inferfleet.plan.validate.toolchain import toolchain_packages
-from inferfleet.probe.layout import items_of
+from inferfleet.probe.records import items_of
 from inferfleet.steps.context.operations import Change, apply
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.context.server import Server

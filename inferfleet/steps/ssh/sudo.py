@@ -10,7 +10,7 @@ from typing import Any
 from pyinfra.api import Host
 
 from inferfleet.fleet.access import Access
-from inferfleet.probe.layout import exports
+from inferfleet.probe.files import exports
 
 # Root is of use only with systemd; without either, the service lives in the user's own folder.
 # The password comes twice. The first is tried by itself, or after a wrong one sudo would take what

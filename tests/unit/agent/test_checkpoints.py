@@ -17,7 +17,8 @@ from inferfleet.agent.rpc import wire
 from inferfleet.agent.service import checkpoints, lifecycle
 from inferfleet.agent.storage import pruning, releases, store
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.layout import LAST, OPEN, Layout, exports, read_json
+from inferfleet.probe.files import exports, read_json
+from inferfleet.probe.layout import LAST, OPEN, Layout
 from inferfleet.probe.service.damage import SUPERVISOR_PREFIX
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the agent runs on Linux only")

@@ -19,7 +19,8 @@ from inferfleet.plan.host.survey import Survey
 from inferfleet.plan.ids import content_id
 from inferfleet.plan.release.spec import RELEASE_FORMAT
 from inferfleet.plan.validate.host_problems import file_problems
-from inferfleet.probe.layout import FORMAT, MARKER, Layout, digest_of
+from inferfleet.probe.files import FORMAT, digest_of
+from inferfleet.probe.layout import MARKER, Layout
 from inferfleet.probe.service.checkpoints import CHECKPOINT_FORMAT
 from inferfleet.probe.service.damage import item_damage, start_damage
 from inferfleet.probe.service.gateways import _certificates

@@ -17,7 +17,8 @@ from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import Runtime
 from inferfleet.fleet.lock import Target
 from inferfleet.plan.software.wheels import check_distinct, check_wheels, rank
-from inferfleet.probe.layout import MARKER, Layout, draft_of
+from inferfleet.probe.files import draft_of
+from inferfleet.probe.layout import MARKER, Layout
 from inferfleet.probe.service.unused import leftovers
 from tests.support.registry import serving_image
 from tests.support.rendering import GAUDI, NVIDIA

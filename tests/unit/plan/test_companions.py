@@ -7,7 +7,8 @@ import pytest
 
 from inferfleet.fleet import load_fleet
 from inferfleet.fleet.lock import load_lock
-from inferfleet.probe.layout import Layout, items_of
+from inferfleet.probe.layout import Layout
+from inferfleet.probe.records import items_of
 from tests.support.commands import invoke
 from tests.support.rendering import CPU, NVIDIA
 

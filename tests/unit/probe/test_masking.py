@@ -9,7 +9,7 @@ from urllib.parse import quote, quote_plus
 import pytest
 
 from inferfleet.probe import masking
-from inferfleet.probe.layout import exports
+from inferfleet.probe.files import exports
 from inferfleet.probe.masking import mask, masked_blocks, parse_exports
 from tests.support.controller import AWKWARD
 
