@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from inferfleet.agent.rpc import wire
-from inferfleet.agent.rpc.handlers import CONCURRENT, MODULES, USE_RESERVE
+from inferfleet.agent.rpc.registry import CONCURRENT, MODULES, USE_RESERVE
 from inferfleet.probe.commands import SYSTEM_PATH
 from inferfleet.probe.layout import Layout
 

@@ -5,8 +5,8 @@ import random
 
 from inferfleet.probe.llm.client import Record
 from inferfleet.probe.loadgen.load import Load
+from inferfleet.probe.loadgen.sampler import Observations
 from inferfleet.probe.loadgen.stages import Stage, summarize
-from inferfleet.probe.monitor.sampler import Observations
 from inferfleet.probe.stats.summary import USUAL_LIMITS
 from inferfleet.probe.stats.tally import Tally
 from inferfleet.results.storage.folder import write_json, write_run

@@ -21,10 +21,10 @@ from inferfleet.probe.llm.client import Client
 from inferfleet.probe.loadgen.load import Load
 from inferfleet.probe.loadgen.prompts import Script
 from inferfleet.probe.loadgen.runner import LoadRunner, allow_many_streams
+from inferfleet.probe.loadgen.sampler import Watcher
 from inferfleet.probe.loadgen.scenarios import Benchmark
 from inferfleet.probe.loadgen.warmup import warm_up
 from inferfleet.probe.masking import mask
-from inferfleet.probe.monitor.sampler import Watcher
 from inferfleet.probe.records import Proof
 from inferfleet.probe.service.endpoint import TASK_APIS, USUAL_BASE, Endpoint, field_problem
 from inferfleet.probe.stats.summary import USUAL_LIMITS

@@ -13,7 +13,7 @@ from inferfleet.probe.llm.client import Client, Dialect
 from inferfleet.probe.loadgen.load import Load
 from inferfleet.probe.loadgen.prompts import Script
 from inferfleet.probe.loadgen.runner import LoadRunner
-from inferfleet.probe.monitor.sampler import Watcher
+from inferfleet.probe.loadgen.sampler import Watcher
 from inferfleet.probe.service.endpoint import endpoints
 from inferfleet.probe.service.evidence import replica_file
 from inferfleet.probe.stats.summary import USUAL_LIMITS

@@ -1,1 +1,1 @@
-"""The load client: sends many requests, in stages."""
+"""The load client: sends many requests in stages, and samples the host meanwhile."""

@@ -16,10 +16,10 @@ from typing import Any
 from inferfleet.probe.llm.client import Client
 from inferfleet.probe.loadgen.load import Load, deal
 from inferfleet.probe.loadgen.prompts import Script
+from inferfleet.probe.loadgen.sampler import Observations, Watcher
 from inferfleet.probe.loadgen.stages import Stage, summarize
 from inferfleet.probe.loadgen.workers import Heartbeat, Ledger, Overloaded, run_lanes
 from inferfleet.probe.masking import mask
-from inferfleet.probe.monitor.sampler import Observations, Watcher
 from inferfleet.probe.quality.flaws import Reading, read_replies
 from inferfleet.probe.stats.summary import USUAL_LIMITS
 from inferfleet.probe.stats.tally import Tally

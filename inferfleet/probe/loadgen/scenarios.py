@@ -9,8 +9,8 @@ from typing import Any
 
 from inferfleet.probe.loadgen.load import Load
 from inferfleet.probe.loadgen.runner import REQUESTS, LoadRunner
+from inferfleet.probe.loadgen.sampler import Observations
 from inferfleet.probe.loadgen.stages import Stage
-from inferfleet.probe.monitor.sampler import Observations
 from inferfleet.probe.stats.confidence import interval
 from inferfleet.probe.stats.summary import holds, throughput, unjudged
 from inferfleet.probe.stats.tally import Tally

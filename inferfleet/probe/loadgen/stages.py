@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from inferfleet.probe.loadgen.load import Load
+from inferfleet.probe.loadgen.sampler import Observations
 from inferfleet.probe.loadgen.workers import FULL
-from inferfleet.probe.monitor.sampler import Observations
 from inferfleet.probe.stats.summary import figures
 from inferfleet.probe.stats.tally import Tally
 from inferfleet.probe.stats.telemetry import speculation_figures, telemetry_figures

@@ -17,7 +17,7 @@ from pyinfra.api import Host
 from inferfleet.agent.host.lock import lock
 from inferfleet.agent.host.proxy import use_proxy
 from inferfleet.agent.rpc.code import put_code
-from inferfleet.agent.rpc.handlers import FIRST_MODULES, MODULES
+from inferfleet.agent.rpc.registry import FIRST_MODULES, MODULES
 from inferfleet.errors import Failure
 from inferfleet.fleet import LOCAL
 from inferfleet.fleet.access import Access

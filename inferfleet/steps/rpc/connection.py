@@ -17,7 +17,7 @@ from gevent.lock import Semaphore
 from gevent.queue import Queue
 
 from inferfleet.agent.rpc import wire
-from inferfleet.agent.rpc.handlers import CONCURRENT
+from inferfleet.agent.rpc.registry import CONCURRENT
 from inferfleet.errors import Failure
 from inferfleet.probe.errors import failure_of
 from inferfleet.steps.console import Report

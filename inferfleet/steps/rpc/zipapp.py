@@ -9,7 +9,7 @@ from importlib.machinery import SourceFileLoader
 from importlib.util import MAGIC_NUMBER
 from pathlib import Path
 
-from inferfleet.agent.rpc.handlers import FIRST_MODULES
+from inferfleet.agent.rpc.registry import FIRST_MODULES
 from inferfleet.resources import PACKAGE
 
 # Reads the zipapp from standard input into a file with no name, so that it leaves nothing behind.

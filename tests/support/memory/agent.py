@@ -17,7 +17,7 @@ from pyinfra.api.exceptions import ConnectError
 
 from inferfleet.agent.host import account, lock, system
 from inferfleet.agent.rpc import wire
-from inferfleet.agent.rpc.handlers import MODULES
+from inferfleet.agent.rpc.registry import MODULES
 from inferfleet.probe import commands, layout
 from inferfleet.probe.devices import drop_ins
 from inferfleet.probe.host import containers, ports, traffic

@@ -1,5 +1,6 @@
 """A real agent on this machine, and the link to it."""
 
+import inspect
 import json
 import os
 import re
@@ -13,10 +14,11 @@ import gevent
 import pytest
 from gevent import socket
 
-from inferfleet.agent.rpc.handlers import CONCURRENT, MODULES
+from inferfleet.agent.rpc.registry import CONCURRENT, MODULES
 from inferfleet.errors import Failure
 from inferfleet.plan.host.questions import questions
 from inferfleet.probe.errors import DiskFull, HashMismatch, failure_of, outcome_from
+from inferfleet.probe.jobs import tasks
 from inferfleet.resources import PACKAGE
 from inferfleet.steps.rpc.connection import Connection, ConnectionLost, Payload
 from inferfleet.steps.rpc.zipapp import PYTHON_OPTIONS, first_zipapp, zipapp
@@ -72,6 +74,16 @@ def test_every_request_is_a_function_of_its_module():
     for verb, module in MODULES.items():
         assert callable(getattr(import_module(f"inferfleet.{module}"), verb))
     assert set(MODULES) >= CONCURRENT
+
+
+def test_every_task_is_listed():
+    defined = inspect.getmembers(
+        tasks, lambda one: inspect.iscoroutinefunction(inspect.unwrap(one))
+    )
+    own = {name for name, task in defined if task.__module__ == tasks.__name__ and name[0] != "_"}
+
+    assert "verify" in own
+    assert own <= tasks.TASKS.keys()
 
 
 def test_every_handler_that_a_step_calls_is_listed():

@@ -12,9 +12,9 @@ from hypothesis import strategies as st
 
 from inferfleet.probe.llm.client import Record
 from inferfleet.probe.loadgen.load import Load, poisson_schedule
+from inferfleet.probe.loadgen.sampler import Observations
 from inferfleet.probe.loadgen.scenarios import RESOLUTION, highest_rate
 from inferfleet.probe.loadgen.stages import summarize
-from inferfleet.probe.monitor.sampler import Observations
 from inferfleet.probe.stats.confidence import interval, t_quantile
 from inferfleet.probe.stats.summary import USUAL_LIMITS, figures
 from tests.support.runs import stage_of, tally_of

@@ -2,7 +2,7 @@ import asyncio
 
 import pytest
 
-from inferfleet.probe.monitor import other_traffic
+from inferfleet.probe.loadgen import other_traffic
 
 REQUEST = {(8000, 40000, 1)}
 

@@ -5,8 +5,8 @@ import pytest
 from inferfleet.accelerators import ACCELERATORS
 from inferfleet.probe.devices.cards import CardMeter
 from inferfleet.probe.loadgen.load import Load
+from inferfleet.probe.loadgen.metrics import read_page
 from inferfleet.probe.loadgen.stages import summarize
-from inferfleet.probe.monitor.metrics import read_page
 from inferfleet.probe.stats.summary import USUAL_LIMITS
 from inferfleet.probe.stats.telemetry import telemetry_figures
 from tests.support.controller import PROJECT

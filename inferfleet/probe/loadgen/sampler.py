@@ -14,8 +14,8 @@ from typing import Any
 from inferfleet.probe.devices.cards import CardMeter
 from inferfleet.probe.files import read_text
 from inferfleet.probe.layout import CACHES, ServiceFolder
-from inferfleet.probe.monitor.metrics import NAMES, read_metrics
-from inferfleet.probe.monitor.other_traffic import TrafficMonitor
+from inferfleet.probe.loadgen.metrics import NAMES, read_metrics
+from inferfleet.probe.loadgen.other_traffic import TrafficMonitor
 from inferfleet.probe.service.endpoint import Endpoint, endpoints
 from inferfleet.probe.service.tailing import read_logs
 from inferfleet.probe.stats.telemetry import Tick

@@ -63,7 +63,7 @@ USE_RESERVE = {
 
 # What a survey imports. Only this much travels at first, as most runs need no more.
 FIRST_MODULES = {
-    *("agent.main", "agent.host.proxy", "agent.rpc.code", "agent.rpc.handlers", "agent.rpc.wire"),
+    *("agent.main", "agent.host.proxy", "agent.rpc.code", "agent.rpc.registry", "agent.rpc.wire"),
     *("probe.commands", "probe.errors", "probe.layout", "probe.masking", "probe.records"),
     *("probe.files", "probe.survey"),
     *("probe.devices.confining", "probe.devices.drop_ins", "probe.devices.usage"),

@@ -1,1 +1,0 @@
-"""Samples the host and its engines during a benchmark."""
