@@ -10,6 +10,11 @@ from tests.support.controller import Controller, json_lines, unavailable
 from tests.support.disks import send
 
 
+def pytest_itemcollected(item):
+    if not item.get_closest_marker("quick"):
+        item.add_marker(pytest.mark.process)
+
+
 class LocalController(Controller):
     """Serves on this machine, under supervisord, from a folder of the test's own."""
 

@@ -5,10 +5,13 @@ import os
 import resource
 import signal
 
+import pytest
+
 from tests.support.controller import AWKWARD, json_lines
 from tests.support.lab import wait_until
 
 
+@pytest.mark.quick
 def test_serve_proves_once_and_remove_leaves_nothing(local):
     local.env.update(LLM_KEY="sesame-1234", UNRELATED="from the operator's shell", TOKEN=AWKWARD)
     local.prefix = ["prlimit", "--nofile=1024:"]
@@ -71,6 +74,7 @@ def test_the_engine_comes_back_by_itself_and_an_orphan_is_replaced(local):
     assert local.starts()[2]["pid"] in local.processes()
 
 
+@pytest.mark.quick
 def test_an_engine_that_dies_under_load_is_reported_as_dead(local):
     local.write(args={"exit-at-request": 8})
 
