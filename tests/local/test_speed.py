@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.support.controller import BIN, Controller
+from tests.support.preloaded import preloaded
 
 
 def test_a_change_accounts_for_its_time_and_a_no_op_loads_only_what_it_needs(local):
@@ -50,3 +51,11 @@ def test_too_few_open_files_are_refused_before_any_connection(tmp_path):
     assert "Too many open files" not in refused
     assert "127.0.0.[1-100]: cannot connect" in refused
     assert len(refused.splitlines()) < 15
+
+
+@pytest.mark.quick
+def test_the_preloaded_process_takes_a_usual_run_but_none_that_would_import_differently(local):
+    """If an import came to read every variable, the tests would all pass, and take far longer."""
+    assert preloaded().suits(local.env | {"LLM_KEY": "sesame"})
+    for name in ("NO_COLOR", "PYTHONVERBOSE"):
+        assert not preloaded().suits(local.env | {name: "changed"})

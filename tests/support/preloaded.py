@@ -75,7 +75,9 @@ def _serve():
     names, look_up = set(), type(os.environ).__getitem__
 
     def spy(environ, name):
-        names.add(os.fsdecode(name))
+        # The agent copies them all, and uses the copy only in a process of its own.
+        if not sys._getframe(1).f_globals["__name__"].startswith("inferfleet.agent."):
+            names.add(os.fsdecode(name))
         return look_up(environ, name)
 
     type(os.environ).__getitem__ = spy
