@@ -6,11 +6,12 @@ from hypothesis import settings
 pytest.register_assert_rewrite("tests.support")
 
 from tests.support.controller import MODEL, Controller, unavailable  # noqa: E402
+from tests.support.preloaded import Preloaded  # noqa: E402
 from tests.support.rendering import Renderer  # noqa: E402
 
 # The tests start inferfleet some hundred times, and it need not be compiled for each.
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
-Controller.preloads = not os.environ.get("NO_PRELOAD")
+Controller.preloaded = None if os.environ.get("NO_PRELOAD") else Preloaded()
 
 settings.register_profile("seeded", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("seeded")

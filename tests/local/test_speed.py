@@ -5,7 +5,7 @@ import re
 import pytest
 
 from tests.support.controller import BIN, Controller
-from tests.support.preloaded import preloaded
+from tests.support.preloaded import Preloaded
 
 
 def test_a_change_accounts_for_its_time_and_a_no_op_loads_only_what_it_needs(local):
@@ -56,6 +56,8 @@ def test_too_few_open_files_are_refused_before_any_connection(tmp_path):
 @pytest.mark.quick
 def test_the_preloaded_process_takes_a_usual_run_but_none_that_would_import_differently(local):
     """If an import came to read every variable, the tests would all pass, and take far longer."""
-    assert preloaded().suits(local.env | {"LLM_KEY": "sesame"})
+    preloaded = local.preloaded or Preloaded()
+
+    assert preloaded.suits(local.env | {"LLM_KEY": "sesame"})
     for name in ("NO_COLOR", "PYTHONVERBOSE"):
-        assert not preloaded().suits(local.env | {name: "changed"})
+        assert not preloaded.suits(local.env | {name: "changed"})

@@ -12,8 +12,6 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.preloaded import preloaded
-
 PROJECT = Path(__file__).parents[2]
 BIN = Path(sys.executable).parent
 ENGINE = Path(__file__).with_name("scripted_engine.py")
@@ -69,8 +67,8 @@ class Outcome:
 
 
 class Controller:
-    # The tests turn this on. The benchmarks time the start of Python too.
-    preloads = False
+    # The tests set this to a Preloaded. The benchmarks time the start of Python too.
+    preloaded = None
 
     def __init__(self, folder, hosts, ssh=None):
         self.folder = folder
@@ -145,9 +143,9 @@ class Controller:
     def pyinfra(self, playbook, *options, status=0):
         """In a preloaded process, where that can be. `inferfleet` and `start` use a new one."""
         argv = self.playbook_argv(playbook, *options)
-        if self.prefix or not (self.preloads and preloaded().suits(self.env)):
+        if self.prefix or not (self.preloaded and self.preloaded.suits(self.env)):
             return self.finish(self.start(argv), status)
-        outcome = Outcome(*preloaded().run(argv, self.folder, self.env, TIMEOUT))
+        outcome = Outcome(*self.preloaded.run(argv, self.folder, self.env, TIMEOUT))
         return self._checked(outcome, status)
 
     def serve(self, *options, status=0):

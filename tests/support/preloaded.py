@@ -12,7 +12,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-from functools import cache
 from pathlib import Path
 
 # Python itself reads these as it starts.
@@ -21,7 +20,11 @@ _START_UP = ("PYTHON", "LANG", "LC_")
 
 class Preloaded:
     def __init__(self):
+        # Taken now, as the test that first needs the process may have changed it.
         self.env = {name: value for name, value in os.environ.items() if name != "FORCE_COLOR"}
+        self.server, self.read_early = None, []
+
+    def _start(self):
         argv = [sys.executable, "-P", __file__]
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.server = subprocess.Popen(argv, env=self.env, text=True, **streams)
@@ -30,19 +33,18 @@ class Preloaded:
 
     def suits(self, env):
         """Whether a new process with this environment would have imported the same."""
+        if not self.server:
+            self._start()
         changed = {name for name, _ in env.items() ^ self.env.items()}
         return not any(name in self.read_early or name.startswith(_START_UP) for name in changed)
 
     def run(self, argv, folder, env, timeout):
-        """Returns the exit status, the output and the error output."""
+        """`env` must suit. Returns the exit status, the output and the error output."""
         with tempfile.TemporaryDirectory() as scratch:
             logs = [Path(scratch, name) for name in ("stdout", "stderr")]
             request = json.dumps([argv, folder, env, logs, timeout], default=str)
             print(request, file=self.server.stdin, flush=True)
             return int(self.server.stdout.readline()), *(log.read_text() for log in logs)
-
-
-preloaded = cache(Preloaded)
 
 
 def _import_everything():
