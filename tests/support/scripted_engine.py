@@ -43,30 +43,23 @@ parser.add_argument("--think", action="store_true", help="all that it says is re
 parser.add_argument("--worker", action="store_true", help="leave a detached child running")
 parser.add_argument("--leak", action="store_true", help="print the API key")
 parser.add_argument("--garble", action="store_true", help="answer as a model with NaNs does")
-parser.add_argument("--garble-when", choices=["overlapping", "long", "after-long"])
-parser.add_argument("--garbage", default="!", help="the token of a garbled reply")
-parser.add_argument("--prose", action="store_true", help="repeat no word")
 parser.add_argument("--endless", action="store_true", help="ignore max_tokens")
 parser.add_argument("--ends-after", type=int, metavar="N", help="tokens, if the prompt is long")
 parser.add_argument("--thinks-for", type=int, default=0, metavar="N", help="tokens, in a chat")
 parser.add_argument("--context", type=int, default=100_000)
-parser.add_argument("--dead-route", metavar="ENDING", help="answer it with HTTP 500")
-parser.add_argument("--embeds", action="store_true")
 parser.add_argument("--open", nargs="?", const="", metavar="ENDING", help="a route needs no key")
 parser.add_argument("--only-at", type=int, metavar="PORT", help="other replicas have no faults")
 parser.add_argument("--slower", type=float, default=1, metavar="FACTOR")
 parser.add_argument("--noise", type=float, default=0, help="the spread of requests' speeds")
-parser.add_argument("--exit-at-prompt", metavar="TEXT")
 parser.add_argument("--only-on", metavar="HOSTNAME", help="elsewhere it has no faults")
 options = parser.parse_args()
 if options.only_on not in (None, socket.gethostname()) or options.only_at not in (
     None,
     options.port,
 ):
-    faults = ["exit_at_start", "exit_at_prompt", "fail_from_request", "hang", "garble", "slower"]
+    faults = ["exit_at_start", "fail_from_request", "hang", "garble", "slower"]
     vars(options).update({fault: parser.get_default(fault) for fault in faults})
 LONG_PROMPT = 20
-in_flight, long_prompts = set(), []
 numbers, attempts = itertools.count(1), itertools.count()
 
 
@@ -94,10 +87,8 @@ class Handler(BaseHTTPRequestHandler):
             return
         if not self.path.startswith(f"{options.base}/"):
             self.reply(404, {"detail": "Not Found"})
-        elif options.dead_route and self.path.endswith(options.dead_route):
-            self.reply(500, {"error": {"message": "the template is broken"}})
         elif self.path.endswith("/embeddings"):
-            self.reply(*(200, {"data": [{"embedding": [1, 2]}]}) if options.embeds else (404, {}))
+            self.reply(404, {})
         elif body.get("max_tokens", 0) > options.context:
             self.reply(400, {"error": {"message": "max_tokens is too large"}})
         elif options.chat_only and not chat:
@@ -115,11 +106,7 @@ class Handler(BaseHTTPRequestHandler):
         elif next(attempts) < options.stumble:
             self.reply(500, {"error": {"message": "no worker yet", "type": "internal_error"}})
         else:
-            in_flight.add(self)
-            try:
-                self.generate(body, chat)
-            finally:
-                in_flight.discard(self)
+            self.generate(body, chat)
 
     def admits(self):
         key = os.environ.get("API_KEY")
@@ -143,27 +130,20 @@ class Handler(BaseHTTPRequestHandler):
         number = next(numbers)
         note("requests.log", body)
         prompt = body["messages"][0]["content"] if chat else body["prompt"]
-        if number == options.exit_at_request or prompt == options.exit_at_prompt:
+        if number == options.exit_at_request:
             print("fatal: out of memory", flush=True)
             os._exit(3)
         time.sleep(3600 if options.hang else options.first_token)
         count = body["max_tokens"] if body.get("ignore_eos") else min(body["max_tokens"], 3)
         is_adapter = body.get("model") in options.models[1:]
-        if is_long := len(prompt.split()) >= LONG_PROMPT:
-            long_prompts.append(number)
+        if len(prompt.split()) >= LONG_PROMPT:
             count = count if options.ends_after is None else options.ends_after
         thoughts = min(options.thinks_for, body["max_tokens"]) if chat else 0
         count = min(count + thoughts, body["max_tokens"])
         words = [" hmm"] * thoughts + [body["model"] if is_adapter else options.answer]
-        words = (words + [f" word{n**3}" if options.prose else " word" for n in range(count)])[
-            :count
-        ]
+        words = (words + [" word"] * count)[:count]
         # NaN logits make token 0 the greatest, and in GPT-2's vocabulary and its heirs that is "!".
-        when = {"overlapping": len(in_flight) > 1, "long": is_long, "after-long": long_prompts}
-        is_garbled = when.get(options.garble_when) and not (
-            options.garble_when == "after-long" and is_long
-        )
-        words = [options.garbage] * count if options.garble or is_garbled else words
+        words = ["!"] * count if options.garble else words
         if not body.get("stream"):
             self.reply(200, {"choices": [{"text": "".join(words)}]})
             return
