@@ -56,7 +56,7 @@ def test_a_proving_step_without_a_name_is_refused(fleet):
 
     own = fleet.playbook("steps.roll_out(plan, [lambda server: None])")
 
-    assert "write each with def" in fleet.pyinfra(own, "-y", status=1).output
+    assert "Write each gate in prove with def" in fleet.pyinfra(own, "-y", status=1).output
 
 
 def test_check_does_not_stand_in_for_the_checks_of_restart(fleet):
