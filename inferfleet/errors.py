@@ -14,6 +14,7 @@ __all__ = [
     "SettingError",
     "SettingWarning",
     "check_choice",
+    "counted",
     "one_of",
     "suggest",
 ]
@@ -41,6 +42,8 @@ class Problem:
     cause: str
     fix: str
     is_error: bool = True
+    # The one card that it is about. An error then means that no replica can use the card.
+    card: int | None = None
 
     @classmethod
     def of(cls, check: str, message: str, is_error: bool = True) -> "Problem":
@@ -73,3 +76,7 @@ def check_choice(name: str, valid: Iterable[str], key: str) -> None:
 def one_of(choices: Iterable[object]) -> str:
     *others, last = map(str, choices)
     return f"{', '.join(others)} or {last}" if others else last
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from inferfleet.accelerators.base import AcceleratorKind, Cards, Hardware, listed
+from inferfleet.accelerators.base import AcceleratorKind, Card, Cards, Hardware, listed
 from inferfleet.accelerators.gaudi_driver import VENDOR
-from inferfleet.accelerators.listing import MIB, Card, as_found, as_stated, mebibytes, read_rows
+from inferfleet.accelerators.listing import MIB, as_found, as_stated, mebibytes, read_rows
 from inferfleet.fleet import Accelerator
 
 MEMORY_MIB = {"gaudi1": 32768, "gaudi2": 98304, "gaudi2e": 98304, "gaudi3": 131072}

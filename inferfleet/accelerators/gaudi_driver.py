@@ -94,12 +94,14 @@ def problems(system: System) -> Iterator[Problem]:
     yield from _iommu(system)
     for row in table(system.output("health"), "module_id"):
         if row.get("temperature.aip", "").removesuffix(" C") == "0":
-            yield Problem("health", f"card {row['module_id']} failed to start.", "Reboot the host.")
+            card = int(row["module_id"])
+            yield Problem("health", f"card {card} failed to start.", "Reboot the host.", card=card)
     for row in table(system.output("ecc"), "module_id"):
         # Working hosts show some of these.
         if row.get(_ECC, "0") != "0":
             cause = f"card {row['module_id']} counts {row[_ECC]} uncorrected memory errors."
-            yield Problem("health", cause, "If the count grows, reboot the host.", is_error=False)
+            fix = "If the count grows, reboot the host."
+            yield Problem("health", cause, fix, is_error=False, card=int(row["module_id"]))
     flashed = {*re.findall(r"\[SPI\].*?-(\d+\.\d+)\.\d+-fw", system.output("firmware"))}
     driver = ".".join(map(str, parse_version(loaded(system) or "")[:2]))
     if driver and (others := sorted(flashed - {driver})):

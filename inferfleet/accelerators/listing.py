@@ -2,26 +2,15 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
-from inferfleet.accelerators.base import Hardware
+from inferfleet.accelerators.base import Card, Hardware
 from inferfleet.errors import SettingError
 from inferfleet.fleet import Accelerator
 from inferfleet.fleet.versions import agree
 from inferfleet.probe.devices.cards import table
 
 MIB = 1 << 20
-
-
-@dataclass(frozen=True)
-class Card:
-    id: int
-    name: str | None
-    driver: str | None
-    memory: int | None
-    busy: bool
-    capability: str | None = None
 
 
 def read_rows(outcome: Mapping[str, Any], tool: str, key: str) -> list[dict[str, str]]:
@@ -53,13 +42,4 @@ def as_found(accelerator: Accelerator, found: Sequence[Card]) -> Hardware:
     if accelerator.driver and first.driver and not agree(accelerator.driver, first.driver):
         message = f"the host runs {first.driver}. Run inferfleet drivers, or change the key."
         raise SettingError(message, "driver")
-    return Hardware(
-        kind=accelerator.kind,
-        model=first.name or accelerator.model,
-        cards=len(cards),
-        driver=first.driver,
-        memory=min((card.memory for card in cards if card.memory), default=None),
-        ids=tuple(card.id for card in cards),
-        busy=tuple(card.id for card in cards if card.busy),
-        capability=first.capability,
-    )
+    return Hardware(accelerator.kind, accelerator.model, driver=first.driver).with_cards(cards)

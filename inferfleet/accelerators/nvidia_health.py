@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 
 from inferfleet.accelerators.system import System
 from inferfleet.errors import Problem
@@ -23,6 +24,7 @@ _PROCESS_FIELDS = "pid,process_name,used_gpu_memory"
 COMMANDS = {
     **{name: ["nvidia-smi", f"--query-gpu={f}", "--format=csv"] for name, f in _QUERIES.items()},
     "processes": ["nvidia-smi", f"--query-compute-apps={_PROCESS_FIELDS}", "--format=csv"],
+    "instances": ["nvidia-smi", "-L"],
     "fabric manager": ["systemctl", "is-active", "nvidia-fabricmanager"],
     "xids": ["sh", "-c", "dmesg | grep 'NVRM: Xid' | tail -n 100"],
 }
@@ -68,7 +70,9 @@ def problems(system: System) -> Iterator[Problem]:
         for row in table(system.output(name), "index"):
             cards.setdefault(row["index"], {}).update(row)
     for row in cards.values():
-        yield from _card(row)
+        yield from (replace(one, card=int(row["index"])) for one in _card(row))
+        if row.get("mig.mode.current") == "Enabled":
+            yield from _mig(int(row["index"]), system.output("instances"))
     for address, codes in grave_xids(system.output("xids")).items():
         cause = f"the card at {address} has logged Xid {', '.join(map(str, codes))} since boot."
         yield Problem("health", cause, _RESET, is_error=False)
@@ -112,6 +116,12 @@ def _card(row: dict[str, str]) -> Iterator[Problem]:
         yield Problem("health", cause, _RESET, is_error=False)
     if row.get("remapped_rows.pending") == "Yes":
         yield Problem("health", f"{card} has a memory row to remap.", _RESET, is_error=False)
-    if row.get("mig.mode.current") == "Enabled":
-        fix = f"For the whole card: nvidia-smi -i {row['index']} -mig 0."
-        yield Problem("health", f"{card} is split by MIG.", fix, is_error=False)
+
+
+def _mig(card: int, listing: str) -> Iterator[Problem]:
+    """Where `nvidia-smi -L` has failed, the card may well have instances."""
+    found = re.search(rf"(?m)^GPU {card}:.*(\n\s+MIG )?", listing)
+    if not (found and found[1]):
+        cause = f"card {card} is split by MIG, and shows no instance."
+        fix = f"Create some or, for the whole card, run nvidia-smi -i {card} -mig 0."
+        yield Problem("health", cause, fix, is_error=bool(found), card=card)

@@ -35,6 +35,7 @@ REQUESTS = {
     "resolve_image": "registry",
     "resolve_wheels": "resolver",
     "solve_conda": "conda",
+    "try_solving": "conda",
 }
 
 wire.serve({request: _lazy(module, request) for request, module in REQUESTS.items()})

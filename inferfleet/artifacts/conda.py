@@ -11,7 +11,7 @@ from rattler.install import InstallerReporter
 
 from inferfleet.agent.rpc.wire import report
 from inferfleet.agent.storage.store import list_entries
-from inferfleet.artifacts.cache import cached
+from inferfleet.artifacts.cache import cache_folder, cached
 from inferfleet.errors import Failure
 from inferfleet.fleet.lock import Blob
 from inferfleet.plan.ids import content_id
@@ -54,8 +54,18 @@ def build_environment(
             reporter=_Counter(len(records)),  # type: ignore[abstract]
         )
 
-    name = f"{Path(prefix).name}-{content_id([glibc, prefix])}"
+    name = _cache_name(glibc, prefix)
     return str(cached("runtimes", name, lambda folder: _run(install(folder), packages, platform)))
+
+
+def try_solving(packages: list[str], platform: str, glibc: str, prefix: str) -> None:
+    """Fail if `build_environment` would find no such packages."""
+    if not (cache_folder() / "runtimes" / _cache_name(glibc, prefix)).exists():
+        solve_conda(packages, platform, glibc)
+
+
+def _cache_name(glibc: str, prefix: str) -> str:
+    return f"{Path(prefix).name}-{content_id([glibc, prefix])}"
 
 
 def list_environment(folder: str) -> list[dict[str, Any]]:

@@ -34,7 +34,8 @@ def cli() -> None:
     FLEET is a fleet file. The default is the variable FLEET, then inventories/local.yaml, then
     inventories/fleet.yaml.
 
-    Exit statuses: 0 done, 1 failed or refused, 2 wrong usage, 3 drift or regression, 130 Ctrl-C.
+    Exit statuses: 0 done, 1 failed or refused, 2 wrong usage, 3 drift, regression or work to do,
+    130 Ctrl-C.
     """
 
 

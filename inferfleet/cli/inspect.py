@@ -3,14 +3,13 @@
 import gc
 import json
 import shutil
-from collections.abc import Sized
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from inferfleet.cli.options import examples, fleet_argument, warn
-from inferfleet.errors import Failure
+from inferfleet.errors import Failure, counted
 from inferfleet.probe.layout import Layout
 
 if TYPE_CHECKING:
@@ -23,8 +22,8 @@ if TYPE_CHECKING:
 def validate(fleet: str | None) -> None:
     """Check a fleet file, without connecting to any host."""
     file, _ = _load(fleet, hashes=False)
-    services, hosts = file.fleet.services, file.fleet.hosts
-    click.echo(f"{file.path} is valid: {_count(services, 'service')} on {_count(hosts, 'host')}.")
+    services, hosts = len(file.fleet.services), len(file.fleet.hosts)
+    click.echo(f"{file.path} is valid: {counted(services, 'service')} on {counted(hosts, 'host')}.")
 
 
 @click.command(epilog=examples("render fleet.yaml", "render fleet.yaml --out releases"))
@@ -34,11 +33,17 @@ def validate(fleet: str | None) -> None:
 def render(fleet: str | None, as_json: bool, out: Path | None) -> None:
     """Print the launch scripts, as they would be on a systemd host."""
     file, specs = _load(fleet)
-    placed = [(h, specs[name]) for h in file.fleet.hosts for name in file.fleet.services_on(h)]
+    from inferfleet.plan.release.preview import on_host
+
+    unlike = {
+        host: [on_host(file, specs[name], host) for name in file.fleet.services_on(host)]
+        for host in file.fleet.unlike_hosts()
+    }
+    placed = [(h, spec) for h, first in file.fleet.first_alike().items() for spec in unlike[first]]
     if out:
         for host, spec in placed:
             _write_release(spec, out / host / spec.name)
-        click.echo(f"Wrote {_count(placed, 'release')} under {out}.", err=as_json)
+        click.echo(f"Wrote {counted(len(placed), 'release')} under {out}.", err=as_json)
     if as_json:
         launches = [
             {"host": host, "service": spec.name, "replica": replica}
@@ -48,10 +53,12 @@ def render(fleet: str | None, as_json: bool, out: Path | None) -> None:
         ]
         click.echo(json.dumps(launches, indent=2))
     elif not out:
-        for spec in specs.values():
-            for name, script in spec.release(Layout()).files.items():
-                if name.startswith("launch-"):
-                    click.echo(script.content)
+        own = (
+            one for name in specs for some in unlike.values() for one in some if one.name == name
+        )
+        files = (file for spec in own for file in spec.release(Layout()).files.items())
+        for script in dict.fromkeys(f.content for name, f in files if name.startswith("launch-")):
+            click.echo(script)
 
 
 def _load(given: str | None, hashes: bool = True) -> tuple["FleetFile", dict[str, "ReleaseSpec"]]:
@@ -79,7 +86,3 @@ def _write_release(spec: "ReleaseSpec", folder: Path) -> None:
             path.chmod(0o755 if file.executable else 0o644)
     except OSError as error:
         raise Failure(f"cannot write to {folder}: {error.strerror or error}.") from None
-
-
-def _count(things: Sized, noun: str) -> str:
-    return f"{len(things)} {noun}{'' if len(things) == 1 else 's'}"

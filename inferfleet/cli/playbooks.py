@@ -1,8 +1,11 @@
 """Commands that are a playbook: each becomes `pyinfra inventory.py deploys/NAME.py`."""
 
+import ast
 import json
 import os
+import shlex
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -35,12 +38,57 @@ _PLAYBOOKS = {
     ),
     "history": ("Show who has deployed what on each host.", "--limit node01 --json"),
     "restart": ("Restart the current releases, in waves.", "-y --limit node02"),
-    "rollback": ("Undo the newest rollout, in waves.", "--dry"),
-    "stop": ("Stop the services, and keep them stopped after a reboot.", "-y --exclude node01"),
-    "remove": ("Stop the services, and delete all that was installed.", "--limit node03"),
+    "rollback": ("Undo the newest rollout, in waves.", "--to 3f9c2a71b0 --dry"),
+    "drain": (
+        "Take hosts out of service, until undrain. serve passes them over.",
+        "--limit node02 --reason 'new GPU'",
+    ),
+    "undrain": ("Bring drained hosts to the fleet's release, through the gates.", "--limit node02"),
+    "stop": ("Drain and stop the services, also after a reboot.", "-y --exclude node01"),
+    "remove": ("Drain and stop the services, and delete all that was installed.", "--limit node03"),
 }
 # These change nothing. Each has the name by which --data chooses the form of its report.
 _REPORTS = {"check": "problems", "status": "status", "history": "history"}
+
+_CHANGING = [name for name in _PLAYBOOKS if name not in (*_REPORTS, "collect")]
+
+
+def _option(*names: str, text: str, **settings: Any) -> Callable[[click.Command], click.Command]:
+    return click.option(*names, help=text, **settings)
+
+
+# The options that reach a playbook through --data, each with the commands that have it.
+_DATA_OPTIONS = {
+    _option(
+        *("-s", "--service"),
+        multiple=True,
+        metavar="NAME",
+        text="Only this service. May be repeated.",
+    ): [name for name in _PLAYBOOKS if name != "drivers"],
+    _option(
+        "--exit-code", is_flag=True, text="With --dry, exit with 3 if there is something to do."
+    ): _CHANGING,
+    _option("-m", "--message", metavar="TEXT", text="Why, for the history."): _CHANGING,
+    _option("--reason", metavar="TEXT", required=True, text="Why, for status to show."): ["drain"],
+    _option("--to", metavar="RELEASE", text="Go back to this release, of rollout.keep."): [
+        "rollback"
+    ],
+    _option("--now", is_flag=True, text="Cut the requests that are running."): [
+        *("restart", "drain", "stop", "remove")
+    ],
+    _option(
+        "--group", metavar="NAME", text="Log in to a host that has left the file as to this group."
+    ): ["stop", "remove"],
+    _option(
+        "--targets", type=PATH, metavar="FILE", text="Also write Prometheus scrape targets to FILE."
+    ): ["status"],
+    _option(
+        "--timeout",
+        type=click.IntRange(1, 86_400),
+        metavar="SECONDS",
+        text="How long to wait for answers.  [default: 60, or 1 for each host if that is more]",
+    ): ["status"],
+}
 
 Hosts = tuple[str, ...]
 
@@ -88,45 +136,84 @@ def _become_pyinfra(
     os.execve(sys.executable, [*pyinfra_argv(playbook, asks_sudo, not verbosity), *options], env)
 
 
-def _warn_of_an_edited_copy(playbook: Path) -> None:
-    """Someone who has added a gate to theirs must not think that it runs."""
-    copy = Path("deploys", playbook.name)
-    text = _content(copy)
-    if b"inferfleet" in text and text.split() != playbook.read_bytes().split():
-        message = f"this runs inferfleet's own playbook, and {copy} differs from it."
-        warn(f"{message} To run that: pyinfra inventory.py {copy}")
+def _edited_copy(name: str, fleet: str | None) -> Path | None:
+    """A playbook of the lab folder that does something else than inferfleet's own."""
+    # A lab folder has its fleet files at the top, or in inventories/.
+    beside = Path(os.path.expanduser(fleet or os.environ.get("FLEET") or "")).parent
+    folders = [Path(), beside.parent if beside.name == "inventories" else beside]
+    ours = _statements((RESOURCES / "deploys" / f"{name}.py").read_bytes())
+    for copy in (folder / "deploys" / f"{name}.py" for folder in folders):
+        if b"inferfleet" in (text := _content(copy)) and _statements(text) != ours:
+            return copy
+    return None
+
+
+def _statements(source: bytes) -> list[str]:
+    """Without comments and the docstring."""
+    try:
+        module = ast.parse(source)
+    except (SyntaxError, ValueError):
+        return []
+    return [ast.dump(node) for node in module.body[bool(ast.get_docstring(module)) :]]
+
+
+def _chosen_playbook(name: str, given: str | None, builtin: bool, fleet: str | None) -> Path:
+    """Someone who has added a gate to their playbook must not think that it runs."""
+    if given and builtin:
+        raise click.UsageError("Give --playbook or --builtin, not both.")
+    if given and not (given.endswith(".py") and os.path.isfile(given)):
+        raise Failure(f"--playbook {given} is not a Python file. Paths start at {os.getcwd()}.")
+    if given:
+        return Path(given).absolute()
+    if not builtin and (copy := _edited_copy(name, fleet)):
+        choice = f"To run it, add --playbook {shlex.quote(str(copy))}. To skip it, add --builtin."
+        if name == "serve":
+            raise Failure(f"{copy} has been edited, and may have gates of its own. {choice}")
+        warn(f"this runs inferfleet's own playbook, and {copy} differs from it. {choice}")
+    return RESOURCES / "deploys" / f"{name}.py"
 
 
 def _command(name: str, summary: str, example: str) -> click.Command:
     epilog = examples(f"{name} fleet.yaml", f"{name} fleet.yaml {example}")
+    # A host comes back through the gates of serve.
+    runs = "serve" if name == "undrain" else name
 
     @click.command(name, help=summary, epilog=epilog)
     @click.option("-y", "--yes", is_flag=True, help="Go ahead without asking.")
     @click.option("--dry", is_flag=True, help="Say what would change, and change nothing.")
     @choosing_hosts
+    @click.option("--playbook", "given", type=PATH, metavar="FILE", help=f"Run your own {runs}.py.")
+    @click.option(
+        "--builtin", is_flag=True, help=f"Run inferfleet's {runs}.py, not your edited one."
+    )
     @ask_sudo_option
     @json_option
     @_verbose_option
     def playbook(
-        yes: bool, dry: bool, as_json: bool, targets: str = "", timeout: int = 0, **where: Any
+        yes: bool, dry: bool, as_json: bool, given: str | None, builtin: bool, **rest: Any
     ) -> None:
-        options = [f"--data={_REPORTS.get(name, 'summary')}={'json' if as_json else 'table'}"]
+        where = {
+            key: rest.pop(key) for key in ("fleet", "limit", "exclude", "asks_sudo", "verbosity")
+        }
+        data = {_REPORTS.get(name, "summary"): "json" if as_json else "table", **rest}
+        data["service"] = ",".join(rest.get("service", ()))
+        path = _chosen_playbook(runs, given, builtin, where["fleet"])
+        if name == "undrain":
+            data["playbook"], path = path, RESOURCES / "deploys/undrain.py"
+        # As from a variable that is not set, which must not widen what the command does.
+        if rest.get("to") == "" or "" in rest.get("service", ()):
+            raise click.UsageError("An option is empty. Give it a value, or leave it out.")
+        options = [f"--data={key}={value}" for key, value in data.items() if value]
         if dry:
             options.append("--dry")
         # --dry asks nothing, and with -y pyinfra would not work out which steps are due.
         if name in _REPORTS or (not dry and (yes or name == "collect")):
             options.append("-y")
-        options += [f"--data=targets={targets}"] if targets else []
-        options += [f"--data=timeout={timeout}"] if timeout else []
-        _warn_of_an_edited_copy(path := RESOURCES / "deploys" / f"{name}.py")
         _become_pyinfra(path, options, **where)
 
-    if name == "status":
-        text = "Also write Prometheus scrape targets to FILE."
-        click.option("--targets", type=PATH, metavar="FILE", help=text)(playbook)
-        text = "How long to wait for answers.  [default: 60, or 1 for each host if that is more]"
-        seconds = click.IntRange(1, 86_400)
-        click.option("--timeout", type=seconds, metavar="SECONDS", help=text)(playbook)
+    for option, commands in _DATA_OPTIONS.items():
+        if name in commands:
+            option(playbook)
     return playbook
 
 

@@ -19,14 +19,14 @@ from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import FleetFile, Service, fleet_path, load_fleet
 from inferfleet.fleet.access import read_access
 from inferfleet.fleet.lock import load_lock, lock_notes
-from inferfleet.fleet.secrets import is_at_hand, read_secrets, read_tls
-from inferfleet.plan.release.preview import preview
+from inferfleet.fleet.secrets import is_at_hand, read_secret_variables, read_secrets, read_tls
+from inferfleet.plan.release.preview import on_host, preview
 from inferfleet.plan.release.spec import ReleaseSpec
 from inferfleet.plan.software.companions import delivered
 from inferfleet.plan.software.locks import unpinned
 from inferfleet.plan.software.models import Model
 from inferfleet.plan.software.wheels import check_distinct
-from inferfleet.plan.validate.checks import check_fleet, check_spec
+from inferfleet.plan.validate.checks import check_fleet, check_spec, naming_overrides
 from inferfleet.plan.validate.fit import is_fitted
 from inferfleet.plan.workloads.batches import prompts_of
 from inferfleet.plan.workloads.benches import samples_of
@@ -39,21 +39,20 @@ def load_offline(
     """The file, each service's release spec, and the warnings. Without `hashes` no id is real."""
     file = load_fleet(fleet_path(given))
     warnings = check_fleet(file)
-    specs, lock = {}, load_lock(file)
+    specs, lock, unlike = {}, load_lock(file), file.fleet.unlike_hosts()
     # Then wheels and models need not be here themselves.
     is_bundled = lock is not None and file.bundle.is_dir()
     for name, service in file.fleet.services.items():
-        kind = file.fleet.groups[service.group].accelerator.kind
+        kinds = [file.fleet.groups[group].accelerator.kind for group in service.groups]
         with file.at("services", name):
             model, here = _model_here(service, is_bundled, hashes), {}
-            if model and is_fitted(service, kind):
+            if model and any(is_fitted(service, kind) for kind in kinds):
                 model = replace(model, shape=local_shape(service))
             for text, companion in delivered(service).items():
                 with companion.blamed():
                     if found := _model_here(companion.service, is_bundled, hashes):
                         here[text] = found
             specs[name] = preview(file, name, attachments(service, hashes=hashes), model, here)
-            warnings += file.warnings(name, check_spec(specs[name], is_preview=True))
             if not is_bundled:
                 # Whether the wheels suit the hosts, only a survey tells.
                 check_distinct(list(local_wheels(service)))
@@ -65,6 +64,10 @@ def load_offline(
             tls = service.gateway.tls if service.gateway else None
             if tls and (not tls.key or is_at_hand(tls.key)):
                 read_tls(tls)
+        for host in (host for host in unlike if name in file.fleet.services_on(host)):
+            with naming_overrides(file, host), file.at("services", name):
+                doubtful = check_spec(on_host(file, specs[name], host), is_preview=True)
+            warnings += file.warnings(name, doubtful)
         # Only a warning, so that a file can be checked where its secrets are not at hand.
         with _as_warning(warnings), file.at("services", name):
             read_secrets(service, ENGINES[service.engine].key_variable)
@@ -73,6 +76,10 @@ def load_offline(
     for name, group in file.fleet.groups.items():
         with _as_warning(warnings), file.at("groups", name):
             read_access(group)
+        for host, override in group.overrides.items():
+            with _as_warning(warnings), file.at("groups", name, "overrides", host):
+                read_access(group.for_host(host))
+                read_secret_variables(override.env)
     if lock:
         warnings += lock_notes(file)
         warnings += [file.document.message(*warning) for warning in unpinned(lock, file.fleet)]

@@ -14,12 +14,18 @@ _PLACEHOLDER = re.compile(rf"\{{({'|'.join(FILLED)})\}}")
 def launch(service: Service, placement: Placement) -> Launch:
     _check(service)
     values = {"port": str(placement.port), "bind": service.bind, "model": placement.model}
+    values["card_share"] = f"{service.card_share or 1:g}"
     command = [_PLACEHOLDER.sub(lambda match: values[match[1]], word) for word in service.command]
     # An unknown program has no known way to say "off", so a false switch is left out.
     flags = flag_words(service.args, turn_off=lambda flag: [])
     env = plain_env(card_variables(placement), service)
     # An unknown program may well quantize what it loads, or stretch its context.
-    needs = Needs(len(placement.cards), stretches_context=True, weight_bits=4)
+    needs = Needs(
+        len(placement.cards),
+        stretches_context=True,
+        weight_bits=4,
+        memory_share=service.card_share or 1,
+    )
     endpoint = service.endpoint
     return Launch(
         (*command, *flags),

@@ -17,6 +17,10 @@ FAILURES = {
     r"driver version is insufficient|driver on your system is too old": (
         "the driver is too old for this build of the engine."
     ),
+    r"invalid literal for int\(\) with base 10: 'MIG-": (
+        "this release of the engine cannot select a MIG instance. Use a newer one, or a GPU with "
+        "a single instance."
+    ),
     r"CUDA out of memory|OutOfMemoryError|Out of memory error": (
         "a card ran out of memory. Use more cards, quantization, or a lower memory share."
     ),

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from inferfleet.errors import SettingWarning
 from inferfleet.fleet import Service
 
-FILLED = ("port", "bind", "model")
+FILLED = ("port", "bind", "model", "card_share")
 
 _SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
 _VARIABLE = re.compile(r"\$([A-Z_][A-Z0-9_]*)\b|\$\{(\w+)[^{}]*\}")
@@ -55,7 +55,7 @@ def _advice(name: str) -> str:
     meant = {"host": "bind"}.get(name.lower(), name.lower())
     if meant in FILLED:
         return f'Write "{{{meant}}}".'
-    return "Write the value itself: only {port}, {bind} and {model} are filled in."
+    return "Write the value itself: only {port}, {bind}, {model} and {card_share} are filled in."
 
 
 def _is_script(word: str, before: Sequence[str]) -> bool:

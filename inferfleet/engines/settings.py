@@ -74,7 +74,22 @@ def plain_env(defaults: Env, service: Service) -> dict[str, str]:
 
 
 def card_variables(placement: Placement) -> dict[str, str]:
-    return ACCELERATORS[placement.hardware.kind].select(placement.cards)
+    kind = ACCELERATORS[placement.hardware.kind]
+    own = (card for card in placement.hardware.found if card.id in placement.cards)
+    selector = next((card.selector for card in own if card.selector), None)
+    return kind.select(placement.cards) | ({kind.card_variables[0]: selector} if selector else {})
+
+
+def card_share(service: Service, flag: str) -> dict[str, str]:
+    """The service's `card_share`, as the engine's own flag for it."""
+    return {flag: f"{service.card_share:g}"} if service.card_share else {}
+
+
+def neighbour_warnings(service: Service, is_settled: bool, advice: str) -> Iterator[SettingWarning]:
+    """For an engine that sizes its cache by what is free on the card, whoever uses the rest."""
+    if service.card_share and service.card_share < 1 and not is_settled:
+        cause = f"{service.engine} counts the memory of its card's other users against its share."
+        yield ("card_share",), f"{cause} {advice}"
 
 
 def own_keys(**flags: str) -> dict[str, str]:

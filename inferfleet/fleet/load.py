@@ -13,7 +13,8 @@ from pydantic_core import ErrorDetails
 
 from inferfleet.errors import Failure, KeyPath, SettingError, SettingWarning, suggest
 from inferfleet.fleet.configs import include_configs
-from inferfleet.fleet.parsing.document import Document, read_document
+from inferfleet.fleet.extends import read_fleet_document
+from inferfleet.fleet.parsing.document import Document
 from inferfleet.fleet.schema.spec import Fleet
 
 M = TypeVar("M", bound=BaseModel)
@@ -71,9 +72,7 @@ def fleet_path(given: str | None = None) -> Path:
 
 
 def load_fleet(path: Path) -> FleetFile:
-    document = read_document(path)
-    if not isinstance(document.data, dict):
-        raise Failure(document.message((), "expected a mapping with groups and services."))
+    document = read_fleet_document(path)
     # Keys that start with x- only hold anchors.
     data = {key: value for key, value in document.data.items() if not key.startswith("x-")}
     include_configs(document)

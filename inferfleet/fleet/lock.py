@@ -127,8 +127,10 @@ def lock_notes(file: FleetFile) -> list[str]:
 def load_lock(file: FleetFile) -> Lock | None:
     """The lock file beside the fleet file or, failing that, the copy in its bundle."""
     path = lock_path(file) if lock_path(file).exists() else file.bundle / "fleet.lock"
-    if not path.exists():
-        return None
+    return read_lock(path) if path.exists() else None
+
+
+def read_lock(path: Path) -> Lock:
     try:
         document = read_document(path, "lock file", MAX_BYTES, MAX_VALUES)
         if document.warnings:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping
 from datetime import UTC, datetime
 
 from inferfleet.errors import SettingError
@@ -15,17 +16,18 @@ MAX_BYTES = 64 * 1024
 
 def read_secrets(service: Service, key_variable: str) -> dict[str, str]:
     """The service's secret variables, with its API key as `key_variable`."""
-    values = {
-        name: read_secret(secret, "env", name)
-        for name, secret in service.env.items()
-        if isinstance(secret, Secret)
-    }
+    values = read_secret_variables(service.env)
     if service.api_key:
         values[key_variable] = key = read_secret(service.api_key, "api_key").strip()
         # It travels in an HTTP header, and engines read a comma as a list of keys.
         if not re.fullmatch(r"[!-~]+", key) or "," in key:
             raise SettingError("a key must be ASCII, without spaces or commas.", "api_key")
     return values
+
+
+def read_secret_variables(env: Mapping[str, object]) -> dict[str, str]:
+    secrets = ((name, value) for name, value in env.items() if isinstance(value, Secret))
+    return {name: read_secret(secret, "env", name) for name, secret in secrets}
 
 
 def read_tls(tls: Tls) -> str:

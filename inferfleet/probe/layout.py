@@ -30,6 +30,9 @@ CONTAINER_SCRIPT = "container.sh"
 IMAGE_NAME = "localhost/inferfleet"
 BATCH_SUFFIX = ".batch"
 TUNE_SUFFIX = ".tune"
+# In place of a service's name, in the mark of a host that is drained.
+WHOLE_HOST = "*"
+
 # A managed driver's settings.
 DRIVER_HEADER = "# Written by inferfleet, for the accelerators' driver.\n"
 MODULES_FILE = "/etc/modules-load.d/inferfleet.conf"
@@ -39,6 +42,8 @@ DOCKER_FILE = "/etc/docker/daemon.json"
 UNIT_FOLDER = Path("/etc/systemd/system")
 # A service's checkpoints: as it was before the rollout under way, and before the last whole one.
 OPEN, LAST = "open", "last"
+# With a release's id, names a checkpoint from before those, which rollout.keep asks for.
+OLDER = "older-"
 # Beside them, names the last rollout that has succeeded.
 ENDED = "ended.json"
 
@@ -68,6 +73,10 @@ class Layout:
     @property
     def history_file(self) -> Path:
         return self.root / "history.jsonl"
+
+    @property
+    def maintenance_file(self) -> Path:
+        return self.root / "maintenance.json"
 
     def stored(self, store: str, item: str) -> Path:
         """An item of a shared store."""
@@ -176,6 +185,11 @@ class ServiceFolder:
 
     def checkpoint(self, which: str) -> Path:
         return self.path / "checkpoints" / which
+
+    def older_checkpoints(self) -> list[str]:
+        return [
+            name for name in finished_items(self.path / "checkpoints") if name.startswith(OLDER)
+        ]
 
     def proof(self, key: str) -> Path:
         return self.path / "proofs" / key

@@ -41,6 +41,7 @@ class Manifest(TypedDict, total=False):
     key_variable: str
     gateway: bool
     cards: list[list[int]]
+    card_share: float | None
     cache: str | None
     log_folder: str | None
     logs: list[str]
@@ -59,6 +60,8 @@ class Proof(TypedDict, total=False):
     run: str
     began: str
     steps: list[str]
+    # For each of the steps that is the user's own, a hash of its code.
+    code: dict[str, str]
     workload: dict[str, int]
     caveats: Sequence[str]
     ready_timeout: float

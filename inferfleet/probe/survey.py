@@ -30,7 +30,7 @@ from inferfleet.probe.service import damage
 from inferfleet.probe.service.checkpoints import latest_proof, show_checkpoint
 from inferfleet.probe.service.endpoint import are_healthy, bind_error, endpoints, explain_port
 from inferfleet.probe.service.gateways import describe_gateway
-from inferfleet.probe.service.history import deploying
+from inferfleet.probe.service.history import deploying, drained
 from inferfleet.probe.service.supervisors import mask_secrets, process_state, supervised, uptime
 from inferfleet.probe.service.unused import leftovers
 
@@ -123,6 +123,7 @@ def survey_services(layout: Layout) -> dict[str, Any]:
         replica["answers"] = answers
     return {
         "services": services,
+        "drained": drained(layout),
         "gateways": {gateway.path.name: describe_gateway(gateway) for gateway in layout.gateways()},
     }
 
@@ -222,6 +223,10 @@ def _service(service: ServiceFolder, supervised_replicas: int) -> dict[str, Any]
         "ended": read_json(service.checkpoint(ENDED)).get("ended"),
         "before": show_checkpoint(service, OPEN),
         "last": show_checkpoint(service, LAST),
+        "older": [
+            *filter(None, (show_checkpoint(service, w) for w in service.older_checkpoints()))
+        ],
+        "revision": state.get("revision"),
         "passed": service.read_proof(passed) or None,
         "replicas": replicas,
         "proof": service.current_proof() or None,

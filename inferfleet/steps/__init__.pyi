@@ -14,6 +14,7 @@ from inferfleet.steps.quality.gates import benchmark, check_answers, warm_up
 from inferfleet.steps.service.collect import collect_all
 from inferfleet.steps.service.evidence import collect
 from inferfleet.steps.service.lifecycle import remove, require_serving, stop
+from inferfleet.steps.service.maintenance import begin_undrain, drain, end_undrain
 from inferfleet.steps.service.status import report_history, report_status
 from inferfleet.steps.workloads.batch import check_batch, run_batch
 from inferfleet.steps.workloads.bench import run_bench
@@ -23,6 +24,7 @@ __all__ = [
     "Failure",
     "HostPlan",
     "Server",
+    "begin_undrain",
     "benchmark",
     "check",
     "check_answers",
@@ -30,6 +32,8 @@ __all__ = [
     "check_tuning",
     "collect",
     "collect_all",
+    "drain",
+    "end_undrain",
     "fetch_models",
     "install_driver",
     "install_runtimes",

@@ -15,6 +15,7 @@ from inferfleet.steps.gateway.discovery import gateway_problems
 from inferfleet.steps.resolve import servers
 from inferfleet.steps.resolve.lockfile import lock_of
 from inferfleet.steps.resolve.models import model_pin
+from inferfleet.steps.rpc.worker import work
 
 
 def check(plan: HostPlan) -> None:
@@ -75,21 +76,48 @@ def _all_problems(plan: HostPlan) -> Iterator[Problem]:
         found += driver_problems(driver, is_taken_over)
         found += [*_key_problems(plan), *_driver_against_lock(plan)]
     yield from found
-    for name, service in plan.services.items():
+    host = servers.planned(plan.run)[plan.host.name]
+    # With the number of replicas that fill has come to.
+    placed = plan.services | {server.name: server.service for server in host.servers}
+    for name, service in placed.items():
         for error in port_problems(name, service, plan.seen, plan.dropped):
             keys = ("services", name, *error.keys)
             yield Problem.of("port", plan.run.file.document.message(keys, str(error)))
     gateways = plan.run.call_once(lambda: list(gateway_problems(plan.run)))
     yield from (problem for where, problem in gateways if where == plan.host.name)
-    host = servers.planned(plan.run)[plan.host.name]
+    if plan.is_passed_over:
+        return
     # Where the cause is known, the vendor tool's complaint adds nothing.
     knows_why = any(one.is_error and one.check in ("driver", "secure boot") for one in found)
     yield from (one for one in host.problems if not (knows_why and one.check == "cards"))
     yield from (p for server in host.servers for p in confinement_problems(server.deployment))
     yield from file_problems(plan.seen, [server.deployment for server in host.servers])
     yield from _disk_problems(plan, host.servers)
+    if plan.run.dry or plan.run.goal == "check":
+        yield from (problem for server in host.servers for problem in _conda_problems(server))
     for server in (server for server in host.servers if server.deployment.start_reason):
         plan.run.warn(plan.owned.replacing_warnings(server.name, "replaces"))
+
+
+def _conda_problems(server: Server) -> Iterator[Problem]:
+    """serve finds this out as it stages, which a check or a dry run does not do."""
+    plan, environment = server.plan, server.deployment.spec.environment
+    is_lacking = ("runtimes", environment.id) in server.deployment.lacking
+    if not (environment.packages and is_lacking) or environment.pin:
+        return
+    request = {
+        "packages": environment.packages,
+        "platform": environment.platform,
+        "glibc": plan.seen.machine["glibc"],
+        "prefix": environment.location(plan.seen.layout),
+    }
+    try:
+        plan.run.call_once(
+            lambda: work(server.name, "try_solving", **request), key=(*request.values(),)
+        )
+    except Failure as failure:
+        keys = ("services", server.name, "runtime")
+        yield Problem.of("service", plan.run.file.document.message(keys, str(failure)))
 
 
 def _key_problems(plan: HostPlan) -> Iterator[Problem]:

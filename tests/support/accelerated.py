@@ -24,11 +24,11 @@ MODULES = (2, 6, 3, 7, 0, 4, 5, 1)
 _STANDINS = Path(__file__).with_name("standins")
 
 
-def dress(host, kind, cards=8, fastdeploy="2.4.0", tgi="1.2.0", driver=None):
+def dress(host, kind, cards=8, fastdeploy="2.4.0", tgi="1.2.0", driver=None, failed=()):
     undress(host)
     vendor = KINDS[kind]
     shutil.copytree(_STANDINS, host.path(SITE))
-    facts = {"cards": cards, "driver": driver or vendor["driver"], "tgi": tgi}
+    facts = {"cards": cards, "driver": driver or vendor["driver"], "tgi": tgi, "failed": failed}
     files = {
         "/etc/standin.json": json.dumps(facts),
         "/etc/standin-calls.log": "",

@@ -4,11 +4,13 @@ It appends a line to starts.log when it starts and to requests.log for each gene
 """
 
 import argparse
+import fcntl
 import itertools
 import json
 import os
 import random
 import re
+import signal
 import socket
 import ssl
 import subprocess
@@ -52,6 +54,7 @@ parser.add_argument("--only-at", type=int, metavar="PORT", help="other replicas 
 parser.add_argument("--slower", type=float, default=1, metavar="FACTOR")
 parser.add_argument("--noise", type=float, default=0, help="the spread of requests' speeds")
 parser.add_argument("--only-on", metavar="HOSTNAME", help="elsewhere it has no faults")
+parser.add_argument("--card-share", type=float, help="hold its stand-in cards; with 1, alone")
 options = parser.parse_args()
 if options.only_on not in (None, socket.gethostname()) or options.only_at not in (
     None,
@@ -61,6 +64,19 @@ if options.only_on not in (None, socket.gethostname()) or options.only_at not in
     vars(options).update({fault: parser.get_default(fault) for fault in faults})
 LONG_PROMPT = 20
 numbers, attempts = itertools.count(1), itertools.count()
+
+
+def hold_cards():
+    """As standins/standin.py does. The stand-in for nvidia-smi holds each for a moment too."""
+    for card in os.environ["CUDA_VISIBLE_DEVICES"].split(","):
+        signal.alarm(5)
+        descriptor = os.open(f"/etc/standin-cards/{card}", os.O_RDONLY)
+        fcntl.flock(descriptor, fcntl.LOCK_SH if options.card_share < 1 else fcntl.LOCK_EX)
+    signal.alarm(0)
+
+
+if options.card_share:
+    hold_cards()
 
 
 def note(file, entry):

@@ -68,13 +68,19 @@ def completed(excerpt):
     homes = ((Group, group), (Service, service), (Accelerator, group["accelerator"]))
     for key, value in excerpt.items():
         next(home for model, home in homes if key in model.model_fields)[key] = value
-    return {"groups": {"pool": group}, "services": {"llm": service}}
+    group["hosts"] += [] if "hosts" in excerpt else list(excerpt.get("overrides", ()))
+    names = service["group"] if isinstance(service["group"], list) else ["pool"]
+    groups = {names[0]: group, **{name: group | {"hosts": [name]} for name in names[1:]}}
+    return {"groups": groups, "services": {"llm": service}}
 
 
 @pytest.mark.parametrize("text", examples("yaml"))
 def test_a_fleet_file_or_a_part_of_one_is_valid(tmp_path, text):
     path, excerpt = tmp_path / "fleet.yaml", yaml.safe_load(text)
     path.write_text(text if "services" in excerpt else yaml.dump(completed(excerpt)))
+
+    if "extends" in excerpt:
+        (tmp_path / excerpt["extends"]).write_text(yaml.dump(completed({"port": 8000})))
 
     # An excerpt names files that only its reader has.
     assert load_fleet(path).fleet.services

@@ -19,10 +19,17 @@ def read_clock(layout: Layout) -> float:
 
 
 def note(
-    layout: Layout, name: str, event: str, release: str | None = None, detail: str | None = None
+    layout: Layout,
+    name: str,
+    event: str,
+    release: str | None = None,
+    detail: str | None = None,
+    about: dict[str, str | None] | None = None,
 ) -> None:
+    """`about` has the engine's version, the git commit and the operator's message."""
     who = {key: lock.claim.get(key) for key in ("operator", "run")}
     entry = {**who, "service": name, "event": event, "release": release, "detail": detail}
+    entry.update(about or {})
     entries = read_history(layout)
     # A request is sent again after a lost connection.
     if not entries or entry.items() - entries[-1].items():

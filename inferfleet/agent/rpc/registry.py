@@ -15,6 +15,7 @@ _BY_MODULE = {
     "agent.service.checkpoints": (
         "open_checkpoint close_checkpoint check_return require_key go_back"
     ),
+    "agent.service.copies": "export_checkpoint import_checkpoint",
     "agent.rpc.code": "put_code",
     "agent.service.evidence": "send_evidence keep_failure",
     "agent.service.draining": "await_requests",
@@ -26,6 +27,7 @@ _BY_MODULE = {
     "agent.background.launcher": "expect_jobs",
     "agent.service.tune_lease": "borrow pause_for give_back",
     "agent.host.lock": "lock",
+    "agent.host.maintenance": "mark_drained unmark_drained",
     "agent.host.needrestart": "ward_off_needrestart",
     "agent.service.ownership": "require_owners adopt",
     "agent.host.packages": "fetch_key add_repository offered prefer finish_installing hold",
@@ -58,7 +60,7 @@ CONCURRENT |= {"real_answers"}
 # A revert needs these, so a full disk gives them some of the reserve (agent/host/reserve.py).
 USE_RESERVE = {
     *("lock", "open_checkpoint", "close_checkpoint", "start_again", "follow", "set_proof", "note"),
-    *("set_gateway", "stop"),
+    *("set_gateway", "stop", "mark_drained"),
 }
 
 # What a survey imports. Only this much travels at first, as most runs need no more.

@@ -13,8 +13,8 @@ from inferfleet.agent.host.account import hide_from_others
 from inferfleet.agent.host.system import commit, delete, make_folder, rename, write_file, write_json
 from inferfleet.agent.service import lifecycle, secret_names
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.files import draft_of, exports, link_name, read_manifest, read_text
-from inferfleet.probe.layout import ENDED, LAST, OPEN, Layout, ServiceFolder
+from inferfleet.probe.files import draft_of, exports, link_name, read_json, read_manifest, read_text
+from inferfleet.probe.layout import ENDED, LAST, OLDER, OPEN, Layout, ServiceFolder
 from inferfleet.probe.records import item_paths
 from inferfleet.probe.service.checkpoints import (
     CHECKPOINT_FORMAT,
@@ -27,7 +27,7 @@ from inferfleet.probe.service.checkpoints import (
 from inferfleet.probe.service.damage import start_damage
 
 _SECRETS = "secrets.env"
-_ORIGIN = ("fleet", "supervisord", "pin")
+_ORIGIN = ("fleet", "supervisord", "pin", "revision")
 
 
 def open_checkpoint(
@@ -70,17 +70,36 @@ def _describe(service: ServiceFolder) -> dict[str, Any]:
     return record
 
 
-def close_checkpoint(layout: Layout, name: str, keep: bool, ended: Sequence[str] | None) -> None:
-    """With `keep`, it becomes what a rollback returns to. `ended` is a rollout that succeeded."""
+def close_checkpoint(
+    layout: Layout, name: str, keep: bool, ended: Sequence[str] | None, earlier: int = 1
+) -> None:
+    """With `keep`, it becomes what a rollback returns to. `ended` is a rollout that succeeded.
+
+    The checkpoints of so many `earlier` releases stay.
+    """
     service = layout.service(name)
-    folder = service.checkpoint(OPEN)
+    folder, last = service.checkpoint(OPEN), service.checkpoint(LAST)
     if ended:
         write_json(service.checkpoint(ENDED), {"ended": ended})
     if keep and folder.exists():
-        _discard(service.checkpoint(LAST))
-        rename(folder, service.checkpoint(LAST))
+        if earlier > 1 and (record := read_json(last / RECORD)).get("proof"):
+            _discard(older := service.checkpoint(OLDER + record["release"]))
+            rename(last, older)
+        _discard(last)
+        rename(folder, last)
     _discard(folder)
-    delete(service.checkpoint(LAST) / _SECRETS)
+    delete(last / _SECRETS)
+    _forget_older(service, earlier)
+
+
+def _forget_older(service: ServiceFolder, earlier: int) -> None:
+    records = {which: read_checkpoint(service, which) for which in service.older_checkpoints()}
+    kept = {None, link_name(service.current), read_checkpoint(service, LAST).get("release")}
+    for which in sorted(records, key=lambda one: -records[one].get("state", {}).get("started", 0)):
+        if records[which].get("release") in kept or len(kept - {None}) > earlier:
+            _discard(service.checkpoint(which))
+        else:
+            kept.add(records[which]["release"])
 
 
 def check_return(layout: Layout, name: str, which: str) -> None:

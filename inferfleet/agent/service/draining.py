@@ -27,6 +27,6 @@ def await_requests(layout: Layout, name: str, ports: list[int], timeout: float) 
     quiet_ms = sys.maxsize if layout.service(name).manifest().get("tls") else QUIET_MS
     left = requests_of_others(ports, quiet_ms) or set()
     while left and time.monotonic() < deadline and not wire.hung_up.wait(POLL_SECONDS):
-        wire.report(f"waiting for {len(left)} requests")
+        wire.report(f"requests left: {len(left)}")
         left &= requests_of_others(ports, quiet_ms) or set()
     return len(left)

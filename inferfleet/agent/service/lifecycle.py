@@ -221,6 +221,7 @@ def uninstall(layout: Layout) -> None:
     for name in STORES:
         store.empty(layout, name)
     system.delete(reserve_file(layout))
+    system.delete(layout.maintenance_file)
     for name in ("services", "gateways", CACHES, "home", layout.history_file.name, "lock"):
         system.delete(layout.root / name)
     with suppress(OSError):

@@ -114,5 +114,5 @@ def _say_what_is_next(folder: Path, fleet: Path) -> None:
     steps = [] if folder.samefile(".") else [f"cd {shlex.quote(str(folder))}"]
     if is_hidden or os.environ.get("FLEET"):
         steps.append(f"export FLEET={fleet}")
-    steps += ["inferfleet check", "pyinfra inventory.py deploys/serve.py"]
+    steps += ["inferfleet check", "inferfleet serve"]
     click.echo("\nMake it your own, and then:\n" + "\n".join(f"  {step}" for step in steps))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from inferfleet.cli.options import ask_sudo_option, examples, fleet_argument
+from inferfleet.cli.options import PATH, ask_sudo_option, examples, fleet_argument
 
 
 def _platform(context: click.Context, option: click.Option, texts: tuple[str, ...]) -> list[str]:
@@ -15,7 +15,11 @@ def _platform(context: click.Context, option: click.Option, texts: tuple[str, ..
     return list(texts)
 
 
-@click.command(epilog=examples("lock fleet.yaml", "lock fleet.yaml --update"))
+@click.command(
+    epilog=examples(
+        "lock fleet.yaml", "lock fleet.yaml --update", "lock production.yaml --from staging.yaml"
+    )
+)
 @fleet_argument
 @click.option("--update", is_flag=True, help="Pin the newest versions that the fleet file allows.")
 @click.option(
@@ -26,14 +30,27 @@ def _platform(context: click.Context, option: click.Option, texts: tuple[str, ..
     metavar="TAG",
     help="Lock for this platform, such as manylinux_2_35_x86_64, without asking any host.",
 )
+@click.option("--from", "source", type=PATH, metavar="FLEET", help="Take the pins of this fleet.")
 @ask_sudo_option
-def lock(fleet: str | None, update: bool, platforms: list[str], asks_sudo: bool = False) -> None:
+def lock(
+    fleet: str | None,
+    update: bool,
+    platforms: list[str],
+    asks_sudo: bool = False,
+    source: str | None = None,
+) -> None:
     """Pin the driver, wheels, image and model in a lock file."""
     # Imported here, so that --help and the playbook commands start at once.
     from inferfleet.cli.lock.pins import write_lock
+    from inferfleet.cli.lock.promotion import promote_lock
     from inferfleet.fleet import fleet_path, load_fleet
 
-    write_lock(load_fleet(fleet_path(fleet)), update, platforms, asks_sudo)
+    if source and (update or platforms):
+        raise click.UsageError("--from resolves nothing. Leave out --update and --platform.")
+    if source:
+        promote_lock(load_fleet(fleet_path(fleet)), fleet_path(source))
+    else:
+        write_lock(load_fleet(fleet_path(fleet)), update, platforms, asks_sudo)
 
 
 @click.command(epilog=examples("bundle fleet.yaml", "bundle fleet.yaml --out /media/usb/llm"))

@@ -48,7 +48,7 @@ def write_lock(
         if pin := _pin_driver(group.accelerator, seen, kept):
             drivers[name] = pin
     for name, service in fleet.services.items():
-        hosts, had = fleet.groups[service.group].hosts, old.services.get(name, ServicePins())
+        hosts, had = fleet.hosts_of(name), old.services.get(name, ServicePins())
         seen = [surveys[host] for host in hosts if host in surveys]
         targets = [*map(_target, platforms), *(target_of(one.machine) for one in seen)]
         if len(seen) < len(hosts) and not platforms:
@@ -81,7 +81,7 @@ def _needs_hosts(file: FleetFile) -> bool:
 def _ask_hosts(file: FleetFile, asks_sudo: bool) -> dict[str, Survey]:
     answers = ask_hosts(file.path, asks_sudo=asks_sudo)
     surveys = {host: some[0] for host, some in answers.surveys.items()}
-    if silent := [host for host in file.fleet.hosts if host not in surveys]:
+    if silent := [host for host in file.fleet.hosts if host not in (*surveys, *file.fleet.out)]:
         warn(f"no answer from {name_hosts(silent)}. inferfleet check tells why.")
     return surveys
 

@@ -103,6 +103,7 @@ def _defaults(service: Service, placement: Placement, workload: Workload) -> dic
         # Otherwise gunicorn kills the requests in flight at SIGTERM.
         "--timeout-graceful-shutdown": 60,
         **settings.tuned(service, sizes),
+        **settings.card_share(service, "--gpu-memory-utilization"),
     }
 
 
@@ -185,6 +186,11 @@ def _warnings(
 ) -> Iterator[SettingWarning]:
     yield from settings.revision_warnings(service, flags)
     yield from speculation_warnings(flags, placement)
+    # worker/gpu_worker.py, determine_available_memory.
+    is_sized = bool(flags.get("--num-gpu-blocks-override"))
+    yield from settings.neighbour_warnings(
+        service, is_sized, "Set num-gpu-blocks-override in args."
+    )
     capability = placement.hardware.capability
     if capability and capability not in _CAPABILITIES:
         made_for = ", ".join(_CAPABILITIES)

@@ -65,6 +65,11 @@ def launch(service: Service, placement: Placement) -> Launch:
     _check_requests(service, known, longest_input, settings.count(flags, "--max-total-tokens"))
     _check_variables(service, flags, input_flag)
     warnings = [*known.warnings(flags), *settings.revision_warnings(service, flags)]
+    # server/text_generation_server/utils/import_utils.py, get_cuda_free_memory.
+    advice = (
+        "If it shares with a service that starts first, add that share in cuda-memory-fraction."
+    )
+    warnings += settings.neighbour_warnings(service, "--cuda-memory-fraction" in given, advice)
     if on_gaudi:
         gaudi.check(service, known, env, longest_input)
         warnings += gaudi.ignored_variables(service, known)
@@ -96,6 +101,7 @@ def _defaults(service: Service, placement: Placement, known: FlagSet) -> dict[st
         "--quantize": None if measured else settings.quantization(service),
         "--dtype": "bfloat16" if is_bf16 else None,
         "--usage-stats": "off" if "--usage-stats" in known else None,
+        **settings.card_share(service, "--cuda-memory-fraction"),
     }
 
 

@@ -69,7 +69,7 @@ def _defaults(service: Service, placement: Placement, known: FlagSet) -> dict[st
     if "--shutdown-timeout" in known:
         # Otherwise SIGTERM aborts the requests in flight, and can hang on an open stream.
         flags["--shutdown-timeout"] = 60
-    return flags
+    return flags | settings.card_share(service, "--gpu-memory-utilization")
 
 
 def _pooling_flags(service: Service, known: FlagSet) -> dict[str, Any]:
@@ -144,6 +144,8 @@ def _warnings(
         )
         advice = f"Set this to {SHARED_MEMORY_SHARE} or less."
         yield ("args", "--gpu-memory-utilization"), f"{message} {advice}"
+    if memory_share > (service.card_share or 1):
+        yield ("args", "--gpu-memory-utilization"), "this is more than card_share. Remove it."
     if service.batch and (settings.count(flags, "--data-parallel-size") or 1) > 1:
         yield ("batch",), "vLLM's offline API refuses data-parallel-size. Use replicas instead."
     if flags.get("--config"):

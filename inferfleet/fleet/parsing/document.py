@@ -37,6 +37,8 @@ class Document:
     likely_typos: dict[KeyPath, str] = field(default_factory=dict)
     # Settings that another file has given, each with that file and its key there.
     included: dict[KeyPath, tuple["Document", str]] = field(default_factory=dict)
+    # The file that it extends.
+    base: "Document | None" = None
 
     @property
     def warnings(self) -> list[str]:
@@ -48,11 +50,22 @@ class Document:
         for prefix, (other, key) in self.included.items():
             if keys[: len(prefix)] == prefix:
                 return other.message((key, *keys[len(prefix) :]), text)
-        known = (keys[:length] for length in range(len(keys), 0, -1))
-        line = next((self.lines[prefix] for prefix in known if prefix in self.lines), 1)
+        if self.base and self.base._depth(keys) > self._own_depth(keys):
+            return self.base.message(keys, text)
+        line = self.lines.get(keys[: self._own_depth(keys)], 1)
         name = "".join(f"[{key}]" if isinstance(key, int) else f".{key}" for key in keys)
         text = f"{text} {self.likely_typos[keys]}" if keys in self.likely_typos else text
         return f"{self.path}:{line}: {name[1:] + ': ' if name else ''}{text}"
+
+    def _own_depth(self, keys: KeyPath) -> int:
+        """How many of `keys` this file has."""
+        return next(
+            (length for length in range(len(keys), 0, -1) if keys[:length] in self.lines), 0
+        )
+
+    def _depth(self, keys: KeyPath) -> int:
+        inherited = self.base._depth(keys) if self.base else 0
+        return max(self._own_depth(self._as_written(keys)), inherited)
 
     def _as_written(self, keys: KeyPath) -> KeyPath:
         """Engines know a flag as --max-model-len, which the file may spell max_model_len."""

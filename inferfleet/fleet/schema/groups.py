@@ -5,8 +5,9 @@ from typing import Annotated, Self
 
 from pydantic import AfterValidator, Field, ValidationInfo, model_validator
 
-from inferfleet.errors import SettingError
+from inferfleet.errors import SettingError, suggest
 from inferfleet.fleet.schema import values
+from inferfleet.fleet.schema.cards import CardList
 from inferfleet.fleet.schema.hosts import MAX_FLEET_HOSTS, expand_hosts
 from inferfleet.fleet.schema.sources import FileSetting, Url
 
@@ -75,6 +76,12 @@ class Accelerator(values.Section):
         return self
 
 
+def _reason(text: str) -> str:
+    if text.lower() in ("true", "false", "yes", "no", "on", "off"):
+        raise ValueError("this is no switch. Give the reason, or remove the key.")
+    return text
+
+
 def _hosts(patterns: list[str], info: ValidationInfo) -> list[str]:
     """Counted as the groups are read, so that a file of huge ranges is refused at once."""
     tally = {} if info.context is None else info.context
@@ -84,6 +91,21 @@ def _hosts(patterns: list[str], info: ValidationInfo) -> list[str]:
     if tally["hosts"] > MAX_FLEET_HOSTS:
         raise ValueError(f"a fleet may hold {MAX_FLEET_HOSTS:,} hosts at most. Split the file.")
     return hosts
+
+
+class Override(values.Section):
+    skip_cards: CardList = []
+    """[GPUs](gpus.md#which-gpus-a-replica-gets) that no service may use, such as `[7]`."""
+    ssh: Ssh = Ssh()
+    """Keys that replace those of the group's `ssh`."""
+    env: dict[values.Variable, values.EnvValue] = {}
+    """Variables that are laid over the `env` of every service on this host."""
+    out: Annotated[values.Text, AfterValidator(_reason)] | None = None
+    """Why the host is [out of service](../tasks/maintain-a-host.md). Commands do not connect to
+    it, unless `--limit` gives its name."""
+
+
+_NO_OVERRIDE = Override.model_construct()
 
 
 class Group(values.Section):
@@ -96,3 +118,27 @@ class Group(values.Section):
     """The hosts' GPUs."""
     proxy: Annotated[Proxy, values.short_for("url")] | None = None
     """The [HTTP proxy](hosts.md#a-proxy-for-downloads) through which the hosts download."""
+    overrides: dict[values.Text, Override] = {}
+    """Settings for single hosts, by the host's name."""
+
+    def override(self, host: str) -> Override:
+        return self.overrides.get(host, _NO_OVERRIDE)
+
+    def for_host(self, host: str) -> Self:
+        """With that host's own `ssh`."""
+        if host not in self.overrides:
+            return self
+        own = self.overrides[host].ssh
+        ssh = self.ssh.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
+        return self.model_copy(update={"ssh": ssh})
+
+    @model_validator(mode="after")
+    def _overrides_its_hosts(self) -> Self:
+        for host, override in self.overrides.items():
+            if host not in self.hosts:
+                message = f"{host} is not in this group. {suggest(host, self.hosts[:50])}"
+                raise SettingError(message, "overrides", host)
+            if override.skip_cards and self.accelerator.kind == "cpu":
+                message = "the group has no cards. Set its accelerator, or remove this key."
+                raise SettingError(message, "overrides", host, "skip_cards")
+        return self

@@ -1,12 +1,19 @@
 """A service's `rollout`: how a change reaches its hosts."""
 
-import re
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
 from inferfleet.errors import SettingError
-from inferfleet.fleet.schema.values import NULL_MEANS_OFF, Many, Section, Text, as_switch, matching
+from inferfleet.fleet.schema.values import (
+    NULL_MEANS_OFF,
+    Many,
+    Section,
+    Text,
+    as_switch,
+    matching,
+    percent_as_fraction,
+)
 
 Share = Annotated[str, BeforeValidator(str), matching(r"\d{1,4}%?", "Write a count, or 25%.")]
 
@@ -14,8 +21,7 @@ Share = Annotated[str, BeforeValidator(str), matching(r"\d{1,4}%?", "Write a cou
 def _fraction(value: Any) -> Any:
     if as_switch(value) is not None:
         raise ValueError("write a share, such as 0.10 or 10%, or null to turn the gate off.")
-    percent = isinstance(value, str) and re.fullmatch(r"(\d{1,2}(\.\d+)?) ?%", value)
-    return float(percent[1]) / 100 if percent else value
+    return percent_as_fraction(value)
 
 
 class Rollout(Section):
@@ -34,7 +40,10 @@ class Rollout(Section):
     drain_timeout: Annotated[float, Field(ge=0, le=86_400)] = 300
     """Seconds to wait for a host's running requests before its engines are stopped."""
     max_unreachable: Annotated[int, Field(ge=0)] = 0
-    """How many unreachable hosts of the group a rollout may skip."""
+    """How many unreachable hosts of the service a rollout may skip."""
+    keep: Annotated[int, Field(ge=1, le=20)] = 1
+    """How many earlier releases each host keeps for [`rollback --to`](../tasks/roll-back.md), with
+    their runtimes and models."""
     allow_garbled: bool = False
     """Turns off the gate on [garbled output](rollouts.md#garbled-output)."""
     drops_routes: Annotated[list[Literal["chat", "completions", "embeddings"]], Many] = []

@@ -1,17 +1,30 @@
-"""A service: one model on one engine, on each host of a group."""
+"""A service: one model on one engine, on each of its hosts."""
 
 import ipaddress
 import os
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, PrivateAttr, field_validator, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PlainValidator,
+    PrivateAttr,
+    WithJsonSchema,
+    WrapValidator,
+    field_validator,
+    model_validator,
+)
 
 from inferfleet.errors import SettingError
 from inferfleet.fleet.schema import values
 from inferfleet.fleet.schema.benchmarks import Bench, Tune
+from inferfleet.fleet.schema.cards import CardList
 from inferfleet.fleet.schema.endpoints import Endpoint
 from inferfleet.fleet.schema.gateway import Gateway
+from inferfleet.fleet.schema.hosts import expand_hosts
 from inferfleet.fleet.schema.rollout import Rollout
 from inferfleet.fleet.schema.runtime import Runtime
 from inferfleet.fleet.schema.workloads import Batch, Check, Workload
@@ -24,9 +37,41 @@ def _task(value: Any) -> str:
     return "rerank" if word == "score" else word
 
 
+def _groups(value: Any) -> str | list[str]:
+    names = values.one_or_many(value)
+    if not names or not all(name and isinstance(name, str) for name in names):
+        raise ValueError("write a group's name, or a list of names.")
+    return str(value) if isinstance(value, str) else list(dict.fromkeys(map(str, names)))
+
+
+class Fill(int):
+    """`replicas: fill`. It counts as one replica until a host's cards are known."""
+
+
+def _count_or_fill(value: Any, as_count: Callable[[Any], int]) -> int:
+    if isinstance(value, Fill) or str(value).lower() == "fill":
+        return Fill(1)
+    if isinstance(value, str) and value.isalpha():
+        raise ValueError(f'expected a whole number or fill, found "{value[:60]}".')
+    return as_count(value)
+
+
+_Replicas = Annotated[
+    values.Replicas,
+    WrapValidator(_count_or_fill),
+    WithJsonSchema({"type": ["integer", "string"], "minimum": 1, "maximum": values.MAX_REPLICAS}),
+]
+_Hosts = Annotated[
+    list[values.Text], Field(min_length=1), values.Many, AfterValidator(expand_hosts)
+]
+_CardShare = Annotated[float, Field(ge=0.01, le=1), BeforeValidator(values.percent_as_fraction)]
+
+
 class Service(values.Section):
-    group: values.Text
-    """The group of hosts. The service runs on each of them."""
+    group: Annotated[str | list[str], PlainValidator(_groups)]
+    """The group of hosts, or a list of groups. The service runs on each of their hosts."""
+    hosts: _Hosts = []
+    """Narrows `group` to these hosts. Ranges such as `"node[01-04]"` are allowed."""
     engine: values.Choice
     """`vllm`, `fastdeploy`, `tgi`, `llamacpp` or `command`. See [Engines](engines.md)."""
     model: values.ModelSetting
@@ -58,10 +103,17 @@ class Service(values.Section):
     `gateway`, also leaves the replicas' API ports open."""
     tensor_parallel: values.Count | None = None
     """The number of GPUs that each layer is split over. By default, a replica's share of the host's
-    GPUs. Must be 1 on the CPU."""
-    replicas: values.Replicas = 1
-    """The number of engines on each host, up to 64, each with its own GPUs. On the CPU, replicas
-    share the cores, so limit their threads."""
+    GPUs; 1 with `replicas: fill` or `card_share`. Must be 1 on the CPU."""
+    replicas: _Replicas = 1
+    """The number of engines on each host, up to 64, each with its own GPUs. `fill` starts [as many
+    as the host's GPUs allow](gpus.md#filling-a-host). On the CPU, replicas share the cores, so
+    limit their threads."""
+    cards: CardList = []
+    """The only [GPUs](gpus.md#which-gpus-a-replica-gets) that the service may use, such as `[0-3]`.
+    By default, any."""
+    card_share: _CardShare | None = None
+    """The fraction of a GPU's memory that each replica takes, so that small models can [share a
+    GPU](gpus.md#sharing-a-gpu). NVIDIA only."""
     workload: Workload = Workload()
     """The load that the service is sized for, warmed up with and benchmarked with."""
     args: Annotated[dict[str, Any], AfterValidator(values.spelled_flags)] = {}
@@ -106,6 +158,21 @@ class Service(values.Section):
         return self._folder
 
     @property
+    def groups(self) -> list[str]:
+        return [self.group] if isinstance(self.group, str) else self.group
+
+    @property
+    def fills(self) -> bool:
+        return isinstance(self.replicas, Fill)
+
+    def on_cards(self, replicas: int) -> Self:
+        """With `fill` replaced by the number of replicas that have got cards."""
+        if not self.fills:
+            return self
+        parallel = self.tensor_parallel or 1
+        return self.model_copy(update={"replicas": replicas, "tensor_parallel": parallel})
+
+    @property
     def ports(self) -> range:
         return range(self.port, self.port + self.replicas)
 
@@ -145,6 +212,8 @@ class Service(values.Section):
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
+        if self.fills and self.port + values.MAX_REPLICAS > 65536:
+            raise SettingError(f"fill may need {values.MAX_REPLICAS} ports. Lower it.", "port")
         if self.ports[-1] > 65535:
             raise SettingError(f"{self.replicas} replicas would pass 65535. Lower it.", "port")
         if self.gateway and not ipaddress.ip_address(self.bind).is_unspecified:

@@ -6,7 +6,7 @@ from pydantic import Field, model_validator
 
 from inferfleet.errors import SettingError, suggest
 from inferfleet.fleet.schema.gateway import Gateway
-from inferfleet.fleet.schema.groups import Group
+from inferfleet.fleet.schema.groups import Group, Override
 from inferfleet.fleet.schema.service import Service
 from inferfleet.fleet.schema.values import FormatVersion, LocalPath, Many, Name, Section, Text
 
@@ -17,6 +17,8 @@ _RESERVED_GROUPS = ("all", "inventory", "names_data", "override_data", "self")
 class Fleet(Section):
     version: FormatVersion = 1
     """The version of the file's format."""
+    extends: Text | None = None
+    """A fleet file whose settings this file [starts from](#sharing-settings-between-files)."""
     name: Name | None = None
     """The name by which [hosts know this fleet](fleets.md), even if the file moves. Fleets that
     share a host must have different names."""
@@ -34,14 +36,47 @@ class Fleet(Section):
     @property
     def hosts(self) -> dict[str, Group]:
         """Every host with its group, in the file's order."""
-        return {host: group for group in self.groups.values() for host in group.hosts}
+        return {host: one.for_host(host) for one in self.groups.values() for host in one.hosts}
+
+    @property
+    def out(self) -> dict[str, str]:
+        """The hosts that are out of service, each with the reason."""
+        overrides = (pair for group in self.groups.values() for pair in group.overrides.items())
+        return {host: override.out for host, override in overrides if override.out}
+
+    def group_of(self, host: str) -> str:
+        return next(name for name, group in self.groups.items() if host in group.hosts)
+
+    def override(self, host: str) -> Override:
+        return self.groups[self.group_of(host)].override(host)
+
+    def hosts_of(self, name: str) -> list[str]:
+        """A service's hosts, those that are out included."""
+        service = self.services[name]
+        return service.hosts or [h for group in service.groups for h in self.groups[group].hosts]
 
     def services_on(self, host: str) -> dict[str, Service]:
-        return {
-            name: service
-            for name, service in self.services.items()
-            if host in self.groups[service.group].hosts
-        }
+        """Each with the host's own `env`."""
+        here = {name: one for name, one in self.services.items() if host in self.hosts_of(name)}
+        if env := here and self.override(host).env:
+            return {name: s.model_copy(update={"env": s.env | env}) for name, s in here.items()}
+        return here
+
+    def first_alike(self) -> dict[str, str]:
+        """For each host, the first that the file gives the same services, cards and variables."""
+        narrowed = [set(service.hosts) for service in self.services.values() if service.hosts]
+        firsts: dict[object, str] = {}
+        alike = {}
+        for name, group in self.groups.items():
+            for host in group.hosts:
+                override = group.override(host)
+                is_own = bool(override.skip_cards or override.env)
+                kind = (name, is_own and host, *(host in hosts for hosts in narrowed))
+                alike[host] = firsts.setdefault(kind, host)
+        return alike
+
+    def unlike_hosts(self) -> list[str]:
+        return list(dict.fromkeys(self.first_alike().values()))
 
     def gateways_on(self, host: str) -> dict[str, Gateway]:
         """The gateways that run on `host`, by the names of their services."""
@@ -68,17 +103,25 @@ class Fleet(Section):
 
     @model_validator(mode="after")
     def _services_have_a_place(self) -> Self:
-        owners: dict[tuple[str, int], str] = {}
         for name, service in self.services.items():
-            if service.group not in self.groups:
-                message = f'there is no group "{service.group}". '
-                message += suggest(service.group, self.groups)
+            for group in (group for group in service.groups if group not in self.groups):
+                message = f'there is no group "{group}". {suggest(group, self.groups)}'
                 raise SettingError(message, "services", name, "group")
-            for port in service.ports:
-                owner = owners.setdefault((service.group, port), name)
-                if owner != name:
-                    message = f'service "{owner}" has port {port} on these hosts. Choose another.'
-                    raise SettingError(message, "services", name, "port")
+            members = dict.fromkeys(h for group in service.groups for h in self.groups[group].hosts)
+            for host in (host for host in service.hosts if host not in members):
+                message = f"{host} is not in the service's group. {suggest(host, [*members][:50])}"
+                raise SettingError(message, "services", name, "hosts")
+        return self
+
+    @model_validator(mode="after")
+    def _ports_are_distinct(self) -> Self:
+        for host in self.unlike_hosts():
+            owners: dict[int, str] = {}
+            for name, service in self.services_on(host).items():
+                for port in service.ports:
+                    if (owner := owners.setdefault(port, name)) != name:
+                        message = f'service "{owner}" has port {port} on these hosts. '
+                        raise SettingError(f"{message}Choose another.", "services", name, "port")
         return self
 
     @model_validator(mode="after")
@@ -91,9 +134,12 @@ class Fleet(Section):
                 message = f'"{gateway.host}" is a group. Name one host.'
                 raise SettingError(message, "services", name, "gateway")
             if gateway.host not in self.hosts:
-                group = self.groups[service.group]
+                group = self.groups[service.groups[0]]
                 own = Group(hosts=[gateway.host], ssh=group.ssh, proxy=group.proxy)
                 self.groups[f"{name}:gateway"] = own
+            if gateway.host in self.out:
+                message = f"{gateway.host} is out. Move the gateway to a host that is in service."
+                raise SettingError(message, "services", name, "gateway")
             ports = {other: s.ports for other, s in self.services_on(gateway.host).items()}
             listeners = {o: [g.front_port] for o, g in self.gateways_on(gateway.host).items()}
             del listeners[name]

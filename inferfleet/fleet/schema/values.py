@@ -22,6 +22,8 @@ from pydantic import (
 from inferfleet.errors import SettingError, suggest
 from inferfleet.fleet.parsing.document import Bare
 
+MAX_REPLICAS = 64
+
 _JSON_NUMBER = re.compile(r"-?(0|[1-9][0-9]{0,30}|(?=\.[0-9]))(\.[0-9]+)?([eE][-+]?[0-9]+)?")
 _SWITCHES = {
     **dict.fromkeys(("true", "yes", "on"), True),
@@ -142,6 +144,11 @@ def _address(text: str) -> str:
         raise ValueError(f'"{text}" is not an IP address such as 127.0.0.1 or 0.0.0.0.') from None
 
 
+def percent_as_fraction(value: Any) -> Any:
+    percent = isinstance(value, str) and re.fullmatch(r"(\d{1,3}(\.\d+)?) ?%", value)
+    return float(percent[1]) / 100 if percent else value
+
+
 def _format_version(version: int) -> int:
     if version != 1:
         raise ValueError(f"this inferfleet reads version 1, not {version}. Upgrade it.")
@@ -163,7 +170,7 @@ Variable = Annotated[
     str, matching(r"[A-Za-z_][A-Za-z0-9_]*", "A variable's name has letters, digits and _ only.")
 ]
 Count = Annotated[int, Field(ge=1, le=10_000_000)]
-Replicas = Annotated[int, Field(ge=1, le=64)]
+Replicas = Annotated[int, Field(ge=1, le=MAX_REPLICAS)]
 FormatVersion = Annotated[int, AfterValidator(_format_version)]
 Port = Annotated[int, Field(ge=1, le=65535)]
 Address = Annotated[str, AfterValidator(_address)]
@@ -181,6 +188,8 @@ class Secret(Section):
     @model_validator(mode="before")
     @classmethod
     def _refuse_literal(cls, data: Any) -> Any:
+        if isinstance(data, list):
+            raise ValueError("this takes one secret, not a list. Keep one.")
         if not isinstance(data, dict | Secret):
             raise ValueError("keep the secret out of this file: write {env: NAME} or {file: PATH}.")
         return data

@@ -8,9 +8,11 @@ from inferfleet.accelerators import ACCELERATORS, Hardware
 from inferfleet.accelerators.listing import MIB
 from inferfleet.accelerators.system import Package, System
 from inferfleet.accelerators.vendor import Recipe, Source, Vendor
-from inferfleet.errors import SettingError
+from inferfleet.errors import Problem, SettingError
 from inferfleet.fleet import Accelerator
+from inferfleet.fleet.schema.cards import gpu_of, is_instance
 from inferfleet.fleet.versions import agree, is_release_of, parse_version
+from inferfleet.plan.host.placement import all_cards
 from inferfleet.plan.host.survey import Survey
 from inferfleet.probe import layout
 from inferfleet.probe.devices.cards import table
@@ -23,6 +25,8 @@ class Driver:
     host: Survey
     # Whether a service runs from an image on these cards.
     uses_image: bool = False
+    # The host's skip_cards.
+    skipped: Sequence[int] = ()
 
     @property
     def system(self) -> System:
@@ -158,10 +162,29 @@ class Driver:
         """The same host, as if the fleet file said this."""
         return replace(self, accelerator=self.accelerator.model_copy(update=settings))
 
+    @property
+    def card_problems(self) -> list[Problem]:
+        return [one for one in self.vendor.problems(self.system) if one.card is not None]
+
     def hardware(self) -> Hardware:
         """As it will be once the driver is in. Raises SettingError."""
+        shown = {int(row.get("module_id") or row["index"]) for row in self.listed}
+        # A skipped card may be dead, or gone for repair.
+        gone = {card for card in self.skipped if card not in shown and not is_instance(card)}
+        count = self.accelerator.count
+        count = max(1, count - len(gone)) if count and shown and len(shown) < count else count
+        hardware = self.asking(count=count)._all_cards().without(self.skipped)
+        causes = {one.card: str(one) for one in self.card_problems if one.is_error}
+        failed = ((card, causes[gpu_of(card)]) for card in hardware.ids if gpu_of(card) in causes)
+        return replace(hardware, failed=tuple(failed))
+
+    def _all_cards(self) -> Hardware:
         kind = ACCELERATORS[self.accelerator.kind]
-        machine = self.host.machine | {"processes": self.system.output("processes")}
+        machine = self.host.machine | {
+            "processes": self.system.output("processes"),
+            "instances": self.system.output("instances"),
+            "held": all_cards(*self.host.held_cards.values()),
+        }
         if not self.needs_install:
             return kind.hardware(self.accelerator, machine)
         if self.listed:

@@ -61,7 +61,7 @@ class Ownership:
         if not record:
             return bool(gateway) or not seen.enabled
         if gateway and not is_name(record.fleet):
-            hosts = self.fleet.groups[self.fleet.services[name].group].hosts
+            hosts = self.fleet.hosts_of(name)
             is_same = record.front.port == gateway.front_port and {*record.members} <= {*hosts}
             is_ours = record.fleet == self.path or (self.by_likeness and is_same)
             if is_ours or self.may_replace(record.fleet):

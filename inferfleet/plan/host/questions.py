@@ -7,6 +7,7 @@ from inferfleet.accelerators import ACCELERATORS
 from inferfleet.engines import ENGINES
 from inferfleet.engines.settings import plain_env
 from inferfleet.fleet import Gateway, Service
+from inferfleet.fleet.schema.values import MAX_REPLICAS
 from inferfleet.plan.software.companions import companions
 
 
@@ -20,7 +21,7 @@ def questions(
     vendor, images = ACCELERATORS[kind].vendor, [s.runtime.image for s in services.values()]
     return {
         "paths": models + [f"{s.runtime.path}/bin" for s in services.values() if s.runtime.path],
-        "ports": [(s.bind, port) for s in services.values() for port in s.ports]
+        "ports": [(s.bind, port) for s in services.values() for port in _possible_ports(s)]
         + [(gateway.bind, gateway.front_port) for gateway in gateways],
         "models": models,
         "card_query": ACCELERATORS[kind].query,
@@ -45,3 +46,7 @@ def questions(
         "names": list(services),
         "firewall": any(ENGINES[s.engine].opens_ports or s.gateway for s in services.values()),
     }
+
+
+def _possible_ports(service: Service) -> range:
+    return range(service.port, service.port + MAX_REPLICAS) if service.fills else service.ports

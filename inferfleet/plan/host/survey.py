@@ -1,5 +1,6 @@
 """The probe's survey of a host, as planning reads it."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -17,7 +18,8 @@ from inferfleet.fleet.lock import RuntimePin
 from inferfleet.fleet.versions import agree
 from inferfleet.plan.gateway.routing import Routing
 from inferfleet.plan.software.model_files import ModelFolder
-from inferfleet.probe.layout import SUPERVISOR_PREFIX, Layout
+from inferfleet.plan.software.versions import Versions
+from inferfleet.probe.layout import LAST, SUPERVISOR_PREFIX, Layout
 from inferfleet.probe.records import Manifest, Proof, items_of
 
 
@@ -70,6 +72,22 @@ class Checkpoint(BaseModel, defer_build=True):
     # The run that has stopped a server of the user's, and which of our ports that had.
     replaced_in: str | None = None
     replaced_ports: list[int] = []
+    # Its name on the host.
+    which: str = LAST
+
+    @property
+    def revision(self) -> str | None:
+        return self.state.get("revision")
+
+    @property
+    def pin(self) -> RuntimePin | None:
+        with suppress(ValidationError):
+            return RuntimePin.model_validate(self.state.get("pin"))
+        return None
+
+    @property
+    def versions(self) -> Versions:
+        return Versions(self.release, self.manifest, self.pin)
 
     def has_changed(self, release: str | None, proof: Proof | None) -> bool:
         """Whether a service with this release and proof has been installed or changed since."""
@@ -122,6 +140,10 @@ class ObservedService(BaseModel, defer_build=True):
     # Its checkpoints: that of a rollout that has not ended, and that of the last to change it.
     before: Checkpoint | None = None
     last: Checkpoint | None = None
+    # Those before the last, as far as rollout.keep asks.
+    older: list[Checkpoint] = []
+    # What the releases of unequal hosts share, if they come from the same settings.
+    revision: str | None = None
     # The kind and id of the last rollout that it has seen succeed.
     ended: tuple[str, str] | None = None
     # The release's latest verification record, which may be from an earlier start.
@@ -138,6 +160,10 @@ class ObservedService(BaseModel, defer_build=True):
         return [pin for pin in (self.pin, self.previous_pin) if pin]
 
     @property
+    def versions(self) -> Versions:
+        return Versions(self.current, self.manifest, self.pin)
+
+    @property
     def is_batch(self) -> bool:
         return bool(self.manifest.get("batch"))
 
@@ -145,6 +171,10 @@ class ObservedService(BaseModel, defer_build=True):
     def cards(self) -> tuple[tuple[int, ...], ...]:
         """What each replica holds, or will take again when its supervisor restarts it."""
         return () if self.stopped else tuple(map(tuple, self.manifest.get("cards", [])))
+
+    @property
+    def card_share(self) -> float:
+        return self.manifest.get("card_share") or 1
 
     @property
     def ports(self) -> list[int]:
@@ -198,6 +228,15 @@ class ObservedService(BaseModel, defer_build=True):
         return "serving" if self.proof else "unproven"
 
 
+class DrainMark(BaseModel, defer_build=True):
+    reason: str
+    operator: str | None = None
+    since: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.reason} ({self.operator}, {self.since})" if self.since else self.reason
+
+
 class Survey(BaseModel, defer_build=True):
     root: Path
     supervisor: str
@@ -235,6 +274,8 @@ class Survey(BaseModel, defer_build=True):
     damaged: dict[str, str] = {}
     # By their names in the root folder, which is "" itself.
     folders: dict[str, ObservedFolder] = {}
+    # By service, or under WHOLE_HOST.
+    drained: dict[str, DrainMark] = {}
 
     @property
     def layout(self) -> Layout:
@@ -267,3 +308,7 @@ class Survey(BaseModel, defer_build=True):
     @property
     def held_cards(self) -> dict[str, tuple[tuple[int, ...], ...]]:
         return {name: seen.cards for name, seen in self.services.items() if seen.cards}
+
+    @property
+    def held_shares(self) -> dict[str, float]:
+        return {name: seen.card_share for name, seen in self.services.items()}

@@ -8,6 +8,7 @@ from inferfleet.engines import Launch
 from inferfleet.plan.host.survey import ObservedService, Survey
 from inferfleet.plan.ids import content_id, sha256
 from inferfleet.plan.release.spec import Release, ReleaseSpec
+from inferfleet.plan.software.versions import Versions
 from inferfleet.probe.files import exports
 from inferfleet.probe.records import items_of
 
@@ -31,6 +32,10 @@ class Deployment:
     @cached_property
     def launches(self) -> list[Launch]:
         return self.spec.launches(self.host.layout)
+
+    @property
+    def versions(self) -> Versions:
+        return Versions(self.release.id, self.spec.manifest(), self.spec.environment.pin)
 
     @property
     def secrets_file(self) -> str:
@@ -98,9 +103,14 @@ class Deployment:
             }
         )
 
-    def needs_proof(self, steps: Iterable[str]) -> bool:
-        """An engine that has just started is cold, whatever its release has passed before."""
+    def needs_proof(self, steps: Iterable[str], code: Mapping[str, str] | None = None) -> bool:
+        """An engine that has just started is cold, whatever its release has passed before.
+
+        `code` has a hash for each of the `steps` that is the user's own.
+        """
         proof = self.seen.proof
         if self.start_reason or proof is None:
+            return True
+        if (code or {}).items() - proof.get("code", {}).items():
             return True
         return proof["key"] != self.proof_key or not set(steps) <= set(proof["steps"])

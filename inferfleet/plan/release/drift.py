@@ -7,7 +7,7 @@ from inferfleet.fleet.versions import agree
 from inferfleet.plan.host.survey import ObservedService
 from inferfleet.plan.release.confinement import strays
 from inferfleet.plan.release.deployments import Deployment
-from inferfleet.plan.release.launch_text import changed_lines, settings_of
+from inferfleet.plan.release.launch_text import changed_lines, hide_secrets, settings_of
 from inferfleet.probe.files import digest_of
 from inferfleet.probe.layout import MARKER
 from inferfleet.probe.masking import mask
@@ -56,13 +56,18 @@ def file_drift(wanted: Deployment, knows_secrets: bool) -> Iterator[Drift]:
 
 
 def differences(wanted: Deployment) -> list[str]:
-    """The flags, variables, secrets and files that a switch would change, with secrets masked."""
+    """The versions, flags, variables, secrets and files that a switch would change, masked."""
     seen, files = wanted.seen, wanted.release.files
     script = files["launch-0.sh"].content
     if not seen.current or not isinstance(script, bytes):
         return []
-    old, new = settings_of(seen.launch), settings_of(script.decode(errors="replace"))
-    lines = [mask(line, wanted.secrets.values()) for line in changed_lines(old, new)]
+    old = settings_of(seen.versions.renamed_in(seen.launch, wanted.versions))
+    new = settings_of(script.decode(errors="replace"))
+    lines = [
+        *map(hide_secrets, seen.versions.changes_to(wanted.versions)),
+        *changed_lines(old, new),
+    ]
+    lines = [mask(line, wanted.secrets.values()) for line in lines]
     lines += [f"~ secret {name}" for name in _changed_secrets(seen, wanted.secrets)]
     digests = {name: file.digest for name, file in files.items()}
     for name in sorted({*digests, *seen.digests} - {MARKER}):

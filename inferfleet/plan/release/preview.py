@@ -27,18 +27,29 @@ def hardware_of(file: FleetFile, group: str, machine: Mapping[str, Any]) -> Hard
         return ACCELERATORS[accelerator.kind].hardware(accelerator, machine)
 
 
+def stated_hardware(file: FleetFile, host: str) -> Hardware:
+    group = file.fleet.group_of(host)
+    with file.at("groups", group, "overrides", host, "skip_cards"):
+        return hardware_of(file, group, {}).without(file.fleet.override(host).skip_cards)
+
+
 def preview(
     file: FleetFile,
     name: str,
     attachments: Mapping[str, File],
     model: Model | None,
     here: Mapping[str, Model] | None = None,
+    host: str | None = None,
 ) -> ReleaseSpec:
     """`model` is None when only a host or the hub could say what it is.
 
     `here` holds those of its companions that have been found on this machine.
+    `host` is by default the service's first.
     """
-    service = file.fleet.services[name]
+    fleet = file.fleet
+    host = host or fleet.hosts_of(name)[0]
+    neighbours = fleet.services_on(host)
+    service = neighbours[name]
     engine, source = ENGINES[service.engine], service.model
     shape = published_shape(source.name)
     if model is None and source.where == "host":
@@ -47,13 +58,12 @@ def preview(
     elif model is None:
         entry = CONVERTED_FILE if engine.model_format == "gguf" else ""
         model = Model(f"{source.name}-ID", Selection((), entry), shape=shape)
-    hardware = hardware_of(file, service.group, {})
+    hardware = stated_hardware(file, host)
     environment = plan_environment(service, engine, _USUAL_MACHINE)
-    neighbours = {n: s for n, s in file.fleet.services.items() if s.group == service.group}
     with file.at("services"):
         cards = place(neighbours, hardware, held={})[name]
     unseen = {text: _unseen(one.source) for text, one in companions(service).items()}
-    parts = (name, service, hardware, environment, model, attachments, cards)
+    parts = (name, service.on_cards(len(cards)), hardware, environment, model, attachments, cards)
     return ReleaseSpec(
         *parts,
         templates=Templates.of(file.path),
@@ -61,6 +71,11 @@ def preview(
         # Wheels are how a bare host gets its engine.
         toolchain=Toolchain(nvcc=bool(service.runtime.image) or not service.runtime.has_wheels),
     )
+
+
+def on_host(file: FleetFile, spec: ReleaseSpec, host: str) -> ReleaseSpec:
+    """The same preview, for another of the service's hosts."""
+    return preview(file, spec.name, spec.attachments, spec.model, spec.companions, host)
 
 
 def _unseen(source: ModelSource) -> Model:

@@ -2,30 +2,41 @@
 
 import ipaddress
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from inferfleet.errors import SettingWarning
 from inferfleet.fleet import LOCAL, FleetFile
+from inferfleet.plan.host.survey import Survey
 from inferfleet.plan.release.preview import preview
 from inferfleet.plan.release.spec import ReleaseSpec
+from inferfleet.probe.layout import WHOLE_HOST
 from inferfleet.probe.service.endpoint import authority
 
 _OWN_PORT = "--metrics-port"
 
 
 def scrape_targets(
-    file: FleetFile, addresses: Mapping[str, str]
+    file: FleetFile, addresses: Mapping[str, str], surveys: Mapping[str, Survey] | None = None
 ) -> tuple[list[dict[str, Any]], list[str]]:
-    """For the hosts of `addresses`, with warnings. One that is down stays in, to raise an alert."""
+    """For the hosts of `addresses`, with warnings.
+
+    One that is down stays in, to raise an alert. One that is drained does not.
+    """
     targets, warnings = [], []
     for name, service in file.fleet.services.items():
-        spec, bind = preview(file, name, {}, None), ipaddress.ip_address(service.bind)
-        hosts = [host for host in file.fleet.groups[service.group].hosts if host in addresses]
+        bind = ipaddress.ip_address(service.bind)
+        hosts = [host for host in file.fleet.hosts_of(name) if host in addresses]
         for host in hosts:
+            spec, seen = preview(file, name, {}, None, host=host), (surveys or {}).get(host)
+            if seen and seen.drained.keys() & {name, WHOLE_HOST}:
+                continue
+            if service.fills and seen and (cards := seen.service(name).cards):
+                spec = replace(spec, service=service.on_cards(len(cards)), cards=cards)
             address = "127.0.0.1" if host == LOCAL else addresses[host]
             address = address if bind.is_unspecified or bind.is_loopback else service.bind
             for replica, launch in enumerate(spec.usual_launches):
-                port = launch.internal_ports.get(_OWN_PORT, service.ports[replica])
+                port = launch.internal_ports.get(_OWN_PORT, spec.service.ports[replica])
                 labels = {"service": name, "host": host, "replica": str(replica)}
                 labels["engine"] = service.engine
                 if launch.tls:

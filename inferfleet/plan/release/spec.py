@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import cast
+from typing import Self, cast
 
 from inferfleet.accelerators import ACCELERATORS, Cards, Hardware
 from inferfleet.engines import ENGINES, Engine, Launch, Placement
@@ -57,6 +57,11 @@ class ReleaseSpec:
     # By the words that name them in `args`. Of those on the host, only what an image must mount.
     companions: Mapping[str, Model] = field(default_factory=dict)
     toolchain: Toolchain = field(default_factory=Toolchain)
+
+    def on_cards(self, hardware: Hardware, cards: tuple[Cards, ...]) -> Self:
+        """With a replica for each group of `cards`, and the hardware as those cards see it."""
+        own = hardware.seen_from({card for replica in cards for card in replica})
+        return replace(self, service=self.service.on_cards(len(cards)), hardware=own, cards=cards)
 
     @property
     def engine(self) -> Engine:
@@ -237,6 +242,7 @@ class ReleaseSpec:
         # Keys that say nothing are left out, so that a new one changes no release's id.
         optional: Manifest = {
             "cards": [list(cards) for cards in self.cards],
+            "card_share": self.service.card_share,
             "internal_ports": [port for one in launches for port in one.internal_ports.values()],
             "closed_ports": self.closed_ports,
             "gateway": bool(self.service.gateway),

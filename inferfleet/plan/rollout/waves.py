@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from itertools import chain, zip_longest
 from typing import TypeVar
 
-from inferfleet.fleet import Rollout
+from inferfleet.fleet import Fleet, Rollout
 
 Server = TypeVar("Server")
 
@@ -19,13 +19,28 @@ def waves(
 
 
 def sizes(settings: Iterable[Rollout], hosts: int) -> tuple[int, int]:
-    """The canary and the wave in a group of so many hosts. The most careful service decides."""
-    asked = [(_count(one.canary, hosts), max(1, _count(one.wave, hosts))) for one in settings]
+    """The canary and the wave among so many hosts."""
+    return most_careful(
+        [(_count(s.canary, hosts), max(1, _count(s.wave, hosts))) for s in settings]
+    )
+
+
+def most_careful(asked: Sequence[tuple[int, int]]) -> tuple[int, int]:
     return min((canary for canary, _ in asked if canary), default=0), min(w for _, w in asked)
 
 
+def pool_of(fleet: Fleet, group: str) -> frozenset[str]:
+    """The groups that share a service with this one, directly or through another."""
+    pool = {group}
+    while (
+        more := {g for s in fleet.services.values() if pool & {*s.groups} for g in s.groups} - pool
+    ):
+        pool |= more
+    return frozenset(pool)
+
+
 def side_by_side(groups: Iterable[list[list[Server]]]) -> list[list[Server]]:
-    """Groups share no service, so each one's first wave can go with the others'."""
+    """Pools share no service, so each one's first wave can go with the others'."""
     return [list(chain(*filter(None, parts))) for parts in zip_longest(*groups)]
 
 

@@ -2,16 +2,18 @@
 
 import ipaddress
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 
 from inferfleet.accelerators import ACCELERATORS, Hardware
 from inferfleet.engines import ENGINES
-from inferfleet.errors import SettingError, SettingWarning, check_choice, one_of
+from inferfleet.errors import Failure, SettingError, SettingWarning, check_choice, one_of
 from inferfleet.fleet import FleetFile, Service
 from inferfleet.plan.gateway.routing import NO_KEY, Backend, Listener, Routing, unit_of
-from inferfleet.plan.host.placement import uses_cards
+from inferfleet.plan.host.placement import all_cards, shares_of, uses_cards
 from inferfleet.plan.host.survey import ObservedService, Survey
-from inferfleet.plan.release.preview import hardware_of, preview
+from inferfleet.plan.release.preview import preview, stated_hardware
 from inferfleet.plan.release.spec import ReleaseSpec
 from inferfleet.plan.software.companions import companion_warnings, companions
 from inferfleet.plan.software.runtimes import wanted_packages
@@ -25,20 +27,40 @@ from inferfleet.probe.service.endpoint import in_use
 _OPT_IN = "If the network is trusted or firewalled, set open_internal_ports: true."
 # The one key of Launch.internal_ports whose port no setting can move.
 _FIXED_PORT = "DeepSpeed"
+# The rest is for the CUDA contexts.
+_ROOMY_SHARES = 0.95
 
 
 def check_fleet(file: FleetFile) -> list[str]:
     """Raise Failure for a setting that no host could run, and return the warnings."""
-    services = file.fleet.services
-    hardware = {group: hardware_of(file, group, {}) for group in file.fleet.groups}
-    for name, service in services.items():
-        with file.at("services", name):
-            check_service(service, hardware[service.group])
     templates = Templates.of(file.path)
-    warnings, specs = list(templates.check()), []
+    warnings = list(templates.check())
+    for host in file.fleet.unlike_hosts():
+        with naming_overrides(file, host):
+            warnings += _check_host(file, host, templates)
+    return list(dict.fromkeys(warnings))
+
+
+@contextmanager
+def naming_overrides(file: FleetFile, host: str) -> Iterator[None]:
+    """A setting may be right for all hosts but this one."""
+    try:
+        yield
+    except Failure as failure:
+        if host not in file.fleet.groups[file.fleet.group_of(host)].overrides:
+            raise
+        raise Failure(f"{failure}\nThis is for {host}, which has overrides.") from None
+
+
+def _check_host(file: FleetFile, host: str, templates: Templates) -> list[str]:
+    services, hardware = file.fleet.services_on(host), stated_hardware(file, host)
     for name, service in services.items():
         with file.at("services", name):
-            specs.append(preview(file, name, {}, None))
+            check_service(service, hardware)
+    warnings, specs = [], []
+    for name, service in services.items():
+        with file.at("services", name):
+            specs.append(preview(file, name, {}, None, host=host))
             found = [
                 *_warnings(service),
                 *_shell_leftovers(service),
@@ -48,10 +70,24 @@ def check_fleet(file: FleetFile) -> list[str]:
         warnings += file.warnings(name, found)
         if templates.folder:
             _try_templates(specs[-1])
-    for group in file.fleet.groups:
-        with file.at("services"):
-            check_sharing(one for one in specs if one.service.group == group)
-    return warnings
+    with file.at("services"):
+        check_sharing(specs)
+    return warnings + crowding_warnings(file, specs)
+
+
+def crowding_warnings(file: FleetFile, specs: Sequence[ReleaseSpec]) -> list[str]:
+    """For the services of one host."""
+    sharing = [spec for spec in specs if (spec.service.card_share or 1) < 1]
+    loads: Counter[int] = Counter()
+    for spec in sharing:
+        loads.update(shares_of(spec.cards, spec.service.card_share))
+    full = {card for card, load in loads.items() if round(load, 6) > _ROOMY_SHARES}
+    text = (
+        "each engine takes some memory beyond its share, so the last to start on a full card may "
+        f"fail. Keep the shares of a card to {_ROOMY_SHARES} in all."
+    )
+    crowded = [spec.name for spec in sharing if full & all_cards(spec.cards)]
+    return file.warnings(crowded[-1], [(("card_share",), text)]) if crowded else []
 
 
 def _try_templates(spec: ReleaseSpec) -> None:
@@ -75,9 +111,12 @@ def check_service(service: Service, hardware: Hardware) -> None:
     if (service.tensor_parallel or 1) > 1 and not uses_cards(service, kind):
         what = kind if kind == "cpu" else service.engine
         raise SettingError(f"{what} has no cards to span. Remove it.", "tensor_parallel")
+    _check_card_keys(service, kind)
     for name in ACCELERATORS[kind].card_variables:
         if name in service.env and uses_cards(service, kind):
-            message = "each replica is given its cards. Remove this, and set tensor_parallel."
+            message = (
+                "each replica is given its cards. Remove this, and set tensor_parallel or cards."
+            )
             raise SettingError(message, "env", name)
     if service.task not in engine.tasks:
         able = [name for name, other in ENGINES.items() if service.task in other.tasks]
@@ -101,7 +140,20 @@ def check_service(service: Service, hardware: Hardware) -> None:
     engine.card_groups(service)
 
 
+def _check_card_keys(service: Service, kind: str) -> None:
+    keys = {"replicas": service.fills, "cards": service.cards, "card_share": service.card_share}
+    for key in (key for key, is_set in keys.items() if is_set and not uses_cards(service, kind)):
+        what = kind if kind == "cpu" else service.engine
+        advice = "Write a number." if key == "replicas" else "Remove this key."
+        raise SettingError(f"{what} has no cards. {advice}", key)
+    if service.card_share and not ACCELERATORS[kind].can_share:
+        raise SettingError(f"one process holds a {kind} card alone. Remove this key.", "card_share")
+
+
 def _warnings(service: Service) -> Iterator[SettingWarning]:
+    is_told = any("{card_share}" in word for word in service.command)
+    if service.card_share and service.engine == "command" and not is_told:
+        yield ("card_share",), 'nothing holds the program to this. Pass "{card_share}" in command.'
     if service.gateway and not service.api_key:
         yield ("gateway",), "anyone who can reach it can use the model. Set api_key."
     is_guarded = service.gateway and not service.open_internal_ports

@@ -1,6 +1,7 @@
 """What is wrong with a host itself, whichever service is to run on it."""
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from inferfleet.accelerators import ACCELERATORS
 from inferfleet.errors import Problem, SettingError
@@ -46,7 +47,13 @@ def driver_problems(driver: Driver, takes_over: bool = False) -> Iterator[Proble
     system, found = driver.system, list(driver.vendor.problems(driver.system))
     # This run installs the driver, or completes it, which solves these.
     solved = {"driver": driver.needs_install, "fabric": driver.needs_install or driver.is_unsettled}
-    yield from (problem for problem in found if not solved.get(problem.check))
+    for problem in found:
+        if problem.card is None and not solved.get(problem.check):
+            yield problem
+        elif problem.card is not None and problem.card not in driver.skipped:
+            # Placement refuses a service that cannot do without the card.
+            unused = " Until then, no replica is given this card." if problem.is_error else ""
+            yield replace(problem, fix=problem.fix + unused, is_error=False)
     if system.closed_devices:
         yield Problem(
             "permissions",
@@ -95,7 +102,7 @@ def _missing_cards(driver: Driver) -> Iterator[Problem]:
 def _other_processes(driver: Driver, is_error: bool) -> Iterator[Problem]:
     try:
         # All of them: a process on any card keeps the module loaded.
-        hardware = driver.asking(count=None).hardware()
+        hardware = replace(driver, skipped=()).asking(count=None).hardware()
     except SettingError:
         return
     held = all_cards(*driver.host.held_cards.values(), *driver.system.taken_cards.values())

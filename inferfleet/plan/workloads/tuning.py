@@ -10,6 +10,7 @@ from typing import Any
 
 from inferfleet.errors import SettingError
 from inferfleet.fleet import Secret, Service
+from inferfleet.fleet.schema.service import Fill
 from inferfleet.plan.host.placement import all_cards, place
 from inferfleet.plan.host.survey import Survey
 from inferfleet.plan.release.spec import ReleaseSpec
@@ -112,11 +113,19 @@ def trial_of(
     held = {other: cards for other, cards in host.held_cards.items() if other != name + TUNE_SUFFIX}
     busy = set(current.hardware.busy) - all_cards(left_over.cards)
     hardware = replace(current.hardware, busy=tuple(busy))
+    others = [other for other in neighbours if other != name]
+    refills = (
+        name in neighbours and neighbours[name].fills and ("replicas",) not in candidate.settings
+    )
+    placed = service.model_copy(update={"replicas": Fill(1)}) if refills else service
+    cards = place({**neighbours, name: placed}, hardware, held, host.held_shares, others)[name]
+    if refills:
+        service = Candidate(_changes(service, {("replicas",): len(cards)})).applied_to(service)
     parts = {part.name: getattr(current, part.name) for part in fields(current)}
     parts |= {
         "name": name + TUNE_SUFFIX,
         "service": set_apart(service).model_copy(update={"bind": "127.0.0.1"}),
-        "cards": place({**neighbours, name: service}, hardware, held)[name],
+        "cards": cards,
     }
     trial = TrialSpec(**parts)
     check_sharing([trial])

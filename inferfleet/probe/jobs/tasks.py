@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from inferfleet.probe.errors import Failure, ReplicaFailure
 from inferfleet.probe.jobs.bench import bench, harness
+from inferfleet.probe.jobs.own_gates import run_command, send_request
 from inferfleet.probe.jobs.target import Target
 from inferfleet.probe.layout import ServiceFolder
 from inferfleet.probe.llm.ready import wait_until_generating
@@ -133,7 +134,7 @@ TASKS: dict[str, Callable[..., Awaitable[Any]]] = {
     task.__name__: task
     for task in (
         *(ready, ask, examine, sample, try_routes, try_without_key, account_for),
-        *(warm_up, benchmark, verify, bench, harness),
+        *(warm_up, benchmark, verify, bench, harness, send_request, run_command),
     )
 }
 

@@ -56,6 +56,7 @@ def show_checkpoint(service: ServiceFolder, which: str) -> dict[str, Any] | None
         key = None
     return {
         **record,
+        "which": which,
         "has_same_secrets": service.saved_secrets(which) == service.secrets(),
         "proof": service.read_proof(key) or None,
         "manifest": manifest,

@@ -1,4 +1,4 @@
-"""Who has deployed what on a host, and who is deploying now."""
+"""Who has deployed what on a host, who is deploying now, and who has drained it."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from inferfleet.probe.files import read_json, read_text
-from inferfleet.probe.layout import Layout
+from inferfleet.probe.layout import WHOLE_HOST, Layout
 
 
 def read_history(layout: Layout) -> list[dict[str, Any]]:
@@ -27,3 +27,11 @@ def deploying(layout: Layout) -> str | None:
         except BlockingIOError:
             return str(read_json(layout.lock_file).get("operator", "someone"))
     return None
+
+
+def drained(layout: Layout) -> dict[str, Any]:
+    """The marks, by service. A damaged file still keeps the host out of service."""
+    if not layout.maintenance_file.exists():
+        return {}
+    marks = read_json(layout.maintenance_file).get("drained")
+    return dict(marks or {WHOLE_HOST: {"reason": f"{layout.maintenance_file} is damaged"}})

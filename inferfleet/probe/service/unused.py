@@ -1,4 +1,4 @@
-"""What no current or previous release needs any more."""
+"""What no current or kept release needs any more."""
 
 from __future__ import annotations
 
@@ -27,6 +27,7 @@ def leftovers(
     for service in layout.services():
         kept = {link_name(service.current), link_name(service.previous)}
         kept |= {read_checkpoint(service, OPEN).get(key) for key in ("release", "previous")}
+        kept |= {read_checkpoint(service, w).get("release") for w in service.older_checkpoints()}
         for release in finished_items(service.path / "releases"):
             is_old = service.name in names and release not in kept
             (dropped if is_old else needed).update(_uses(service, release))

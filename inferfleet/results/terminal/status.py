@@ -1,6 +1,7 @@
 """The reports of `status` and `history`, as tables or as JSON."""
 
 import json
+from collections import Counter
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -41,6 +42,22 @@ class ReplicaStatus:
     deploying: str | None = None
     # The owner, where that is not this fleet: its name, or the path of a file without one.
     other_fleet: str | None = None
+    # Why the host is drained or out. It is then not expected to serve.
+    out: str | None = None
+    # The engine with its version, and the releases that `rollback --to` can name here.
+    engine: str | None = None
+    kept: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class CardStatus:
+    host: str
+    # None for a fault that names no card by its number.
+    card: str | None
+    # "healthy", "warning", "failed" or "skipped".
+    state: str
+    services: list[str] = field(default_factory=list)
+    problems: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -59,6 +76,7 @@ class GatewayStatus:
 class Status:
     replicas: list[ReplicaStatus] = field(default_factory=list)
     gateways: list[GatewayStatus] = field(default_factory=list)
+    cards: list[CardStatus] = field(default_factory=list)
 
     @property
     def rows(self) -> list[ReplicaStatus | GatewayStatus]:
@@ -69,10 +87,14 @@ class Status:
         """What is not serving, by host."""
         texts: dict[str, dict[str, None]] = {}
         for row in self.rows:
-            if row.is_wanted and (row.other_fleet or row.state != "serving"):
+            is_out = isinstance(row, ReplicaStatus) and row.out
+            if row.is_wanted and not is_out and (row.other_fleet or row.state != "serving"):
                 owner = row.other_fleet
                 fault = f"belongs to {describe(owner)}" if owner else f"is {row.state}"
                 texts.setdefault(row.host, {})[f"{_described(row)} {fault}"] = None
+        for card in (card for card in self.cards if card.state == "failed"):
+            for service in card.services:
+                texts.setdefault(card.host, {})[f"{service} is on failed card {card.card}"] = None
         return {host: ", ".join(some) + "." for host, some in texts.items()}
 
     @property
@@ -109,7 +131,7 @@ def print_status(console: Console, status: Status, grouped: bool = False) -> Non
         place = (Text(gateway.host), Text(_name(gateway)), "gateway", state_cell(gateway.state))
         table.add_row(*place, f"{gateway.replicas_up}/{gateway.replicas}")
     console.print(table)
-    for line in _remarks(status):
+    for line in (*_card_lines(status.cards), *_remarks(status)):
         console.print(line, soft_wrap=True)
 
 
@@ -119,6 +141,24 @@ def _name(row: ReplicaStatus | GatewayStatus) -> str:
 
 def _described(row: ReplicaStatus | GatewayStatus) -> str:
     return row.service if isinstance(row, ReplicaStatus) else f"the gateway of {row.service}"
+
+
+def _card_lines(cards: Sequence[CardStatus]) -> Iterator[str]:
+    """For each host: how many cards are in each state, and what is wrong with any."""
+    by_host: dict[str, list[CardStatus]] = {}
+    for card in cards:
+        by_host.setdefault(card.host, []).append(card)
+
+    def account(own: Sequence[CardStatus]) -> str:
+        counts = Counter(card.state for card in own if card.card)
+        states = (
+            f"{count} {state}".replace("warning", "with a warning")
+            for state, count in counts.items()
+        )
+        problems = dict.fromkeys(plain(text) for card in own for text in card.problems)
+        return "\n".join([f"cards: {', '.join(states) or 'none listed'}", *problems])
+
+    yield from failure_lines({host: account(own) for host, own in by_host.items()})
 
 
 def _remarks(status: Status) -> Iterator[str]:
@@ -131,6 +171,8 @@ def _remarks(status: Status) -> Iterator[str]:
             texts.append(f"{who}, replica {row.replica}: {row.error}")
         if isinstance(row, ReplicaStatus) and row.deploying:
             texts.append(f"{row.deploying} is deploying now")
+        if isinstance(row, ReplicaStatus) and row.out:
+            texts.append(f"{who} is out of service: {plain(row.out)}")
         for text in texts:
             hosts.setdefault(text, {})[row.host] = text
     for sharing in hosts.values():
@@ -140,7 +182,8 @@ def _remarks(status: Status) -> Iterator[str]:
 
 
 def print_history(console: Console, entries: Sequence[Mapping[str, Any]]) -> None:
-    keys = ("time", "host", "service", "release", "event", "operator", "run", "detail")
+    keys = ["time", "host", "service", "release", "event", "operator", "run", "detail"]
+    keys += [key for key in ("engine", "commit", "message") if any(e.get(key) for e in entries)]
     table = new_table(*(Column(key, overflow="fold") for key in keys))
     for entry in entries:
         table.add_row(*(Text(plain(str(entry.get(key) or "-"))) for key in keys))

@@ -32,6 +32,7 @@ def announce(plan: HostPlan, descriptions: Sequence[str]) -> None:
     if plan.run.previews:
         for description in descriptions:
             plan.host.log(f"will {description}")
+            plan.run.actions.setdefault(plan.host.name, []).append(description)
 
 
 def add_operation(
@@ -55,7 +56,8 @@ def add_operation(
             yield FunctionCommand(act, (action,), {})
 
     # A step that has failed is undone, and --retry would only repeat its verdict.
-    return step(name=name, _retries=0)
+    plan.run.operations.append(added := step(name=name, _retries=0))
+    return added
 
 
 def together(plan: HostPlan, name: str, drive: Action, takes_part: bool = True) -> OperationMeta:

@@ -47,6 +47,8 @@ class Owned:
         """What a run with this goal would act on, and another fleet has."""
         fleet = self.config.file.fleet
         for name, service in fleet.services_on(self.host).items():
+            if not self.config.selects(name):
+                continue
             if goal == "run a batch":
                 used = [name + BATCH_SUFFIX] if service.batch else []
             elif goal == "tune":
@@ -58,7 +60,7 @@ class Owned:
                     yield self._clash(name, f'"{one}" on this host', owner)
         if goal in ("run a batch", "tune"):
             return
-        for name in fleet.gateways_on(self.host):
+        for name in filter(self.config.selects, fleet.gateways_on(self.host)):
             if owner := self.other_gateway_owner(name):
                 yield self._clash(name, f'the gateway of "{name}" on this host', owner)
 

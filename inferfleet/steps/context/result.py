@@ -32,6 +32,11 @@ class RunResult:
     worth_recording: bool = False
     # The run's folder, once it is written and read again.
     results: "RunResults | None" = None
+    # Under --dry, for each host: what would be done, and what each service would go from and to.
+    actions: dict[str, list[str]] = field(default_factory=dict)
+    switches: dict[str, list[dict[str, Any]]] = field(default_factory=dict)
+    # The operations that are steps. Any other is the playbook's own.
+    operations: list[object] = field(default_factory=list)
     # What to say below the closing table.
     notes: list[str] = field(default_factory=list)
     # How `check` reports, "table" or "json", and what it has found on each host.

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import ClassVar, Literal
 
 from pyinfra.api import Host
@@ -11,9 +12,12 @@ from pyinfra.api.exceptions import PyinfraError
 
 from inferfleet.errors import Failure
 from inferfleet.fleet import Accelerator, Gateway, Service
+from inferfleet.fleet.schema.groups import Override
 from inferfleet.plan.host.ownership import Ownership
 from inferfleet.plan.host.survey import Survey
+from inferfleet.probe.layout import WHOLE_HOST
 from inferfleet.results.service_result import ServiceResult
+from inferfleet.results.terminal.table import failure_lines, plain
 from inferfleet.results.timeline import Span, span
 from inferfleet.steps.console import Report, progress
 from inferfleet.steps.context.agent_client import Agent
@@ -26,6 +30,7 @@ Goal = Literal[
     "serve",
     "restart",
     "roll back",
+    "drain",
     "stop",
     "remove",
     "run a batch",
@@ -40,6 +45,8 @@ Goal = Literal[
 ]
 # These touch no service, so they may meet one of another fleet's.
 _HARMLESS = ("collect", "install drivers", "check", "report status", "report history", "show logs")
+# These start nothing, so they need not pass over a host that is drained.
+_FOR_DRAINED_HOSTS = (*(goal for goal in _HARMLESS if goal != "check"), "drain", "stop", "remove")
 
 
 class PreflightError(PyinfraError):
@@ -54,6 +61,8 @@ class Run(RunConfig, RunResult, Tasks):
     # Gateways' hosts that --limit has left out.
     outsiders: list["HostPlan"] = field(default_factory=list)
     goal: Goal | None = None
+    # Whether it serves the drained hosts, and no others.
+    undrains: bool = False
     _ownerships: dict[bool, Ownership] = field(default_factory=dict)
 
     @property
@@ -78,6 +87,18 @@ class Run(RunConfig, RunResult, Tasks):
         self.goal = goal
         if goal not in _HARMLESS:
             self.call_once(self._refuse_clashes)
+        if goal not in _FOR_DRAINED_HOSTS and not self.undrains:
+            self.call_once(self._name_passed_over)
+
+    def _name_passed_over(self) -> None:
+        notes = {host: f"passed over, as it is out: {why}" for host, why in self.out.items()}
+        for host, plan in self.plans.items():
+            names = [name for name in plan.listed if self.selects(name) and plan.why_out(name)]
+            if names:
+                state, why = plan.why_out(names[0]) or ("", "")
+                notes[host] = f"passed over for {', '.join(names)}, as it is {state}: {why}"
+        for line in failure_lines(notes):
+            self.say(plain(line))
 
     def _refuse_clashes(self) -> None:
         clashes = {plan: list(plan.owned.clashes(self.goal)) for plan in self.plans.values()}
@@ -109,25 +130,57 @@ class HostPlan:
     def owned(self) -> Owned:
         return Owned(self.run, self.run.ownership, self.host.name, self.seen)
 
-    @property
-    def services(self) -> dict[str, Service]:
+    @cached_property
+    def listed(self) -> dict[str, Service]:
+        """All the services that the fleet file gives the host."""
         return self.run.file.fleet.services_on(self.host.name)
 
     @property
+    def services(self) -> dict[str, Service]:
+        """Those that this run acts on."""
+        return {name: service for name, service in self.listed.items() if self.acts_on(name)}
+
+    def acts_on(self, name: str) -> bool:
+        run = self.run
+        return run.selects(name) and (run.goal in _FOR_DRAINED_HOSTS or self.may_serve(name))
+
+    def may_serve(self, name: str) -> bool:
+        out = self.why_out(name)
+        return bool(out and out[0] == "drained") if self.run.undrains else not out
+
+    def why_out(self, name: str) -> tuple[str, str] | None:
+        """The state, "out" by the fleet file or "drained" by the host's mark, and the reason."""
+        if reason := self.run.file.fleet.out.get(self.host.name):
+            return "out", reason
+        mark = self.seen.drained.get(WHOLE_HOST) or self.seen.drained.get(name)
+        return ("drained", str(mark)) if mark else None
+
+    @property
+    def is_passed_over(self) -> bool:
+        """Then the run leaves its driver and its files alone too."""
+        if self.listed:
+            return not (self.services or self.dropped)
+        return self.run.goal not in _FOR_DRAINED_HOSTS and not self.may_serve(WHOLE_HOST)
+
+    @property
     def gateways(self) -> dict[str, Gateway]:
-        return self.run.file.fleet.gateways_on(self.host.name)
+        gateways = self.run.file.fleet.gateways_on(self.host.name)
+        return {name: gateway for name, gateway in gateways.items() if self.run.selects(name)}
 
     @property
     def dropped(self) -> list[str]:
         """Services that this fleet file has started here, and no longer has here."""
         ours = ((name, self.seen.service(name)) for name in self.owned.services)
         running = (name for name, seen in ours if not seen.stopped and not seen.is_batch)
-        return [name for name in running if name not in self.services]
+        return [name for name in running if name not in self.listed and self.acts_on(name)]
 
     @property
     def group(self) -> str:
-        groups = self.run.file.fleet.groups
-        return next(name for name, group in groups.items() if self.host.name in group.hosts)
+        return self.run.file.fleet.group_of(self.host.name)
+
+    @property
+    def override(self) -> Override:
+        return self.run.file.fleet.override(self.host.name)
 
     @property
     def accelerator(self) -> Accelerator:

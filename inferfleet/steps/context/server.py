@@ -1,18 +1,39 @@
 """One service on one host, as the rollout and the gates see it."""
 
 import json
+from base64 import b64decode, b64encode
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 from inferfleet.errors import Failure
 from inferfleet.fleet import Service
 from inferfleet.plan.host.survey import Checkpoint
 from inferfleet.plan.release.deployments import Deployment
-from inferfleet.probe.jobs import tasks
+from inferfleet.probe.jobs import own_gates, tasks
 from inferfleet.probe.quality.flaws import Reading
 from inferfleet.probe.records import Proof
+from inferfleet.probe.service.endpoint import authority, own_address
 from inferfleet.results.service_result import ServiceResult
 from inferfleet.steps.context.jobs import Jobs
 from inferfleet.steps.context.run import HostPlan
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    headers: Mapping[str, str]
+    content: bytes
+
+    @property
+    def text(self) -> str:
+        return self.content.decode(errors="replace")
+
+    def json(self) -> Any:
+        try:
+            return json.loads(self.content)
+        except ValueError:
+            raise Failure(f"HTTP {self.status} came without JSON: {self.text[:200]!r}") from None
 
 
 @dataclass(eq=False)
@@ -42,9 +63,24 @@ class Server:
         return self.deployment.spec.name
 
     @property
+    def host(self) -> str:
+        return self.plan.host.name
+
+    @property
+    def urls(self) -> list[str]:
+        """Each replica's, as a command on the host reaches it."""
+        scheme, address = "https" if self.deployment.launches[0].tls else "http", self.service.bind
+        return [f"{scheme}://{authority(own_address(address), p)}" for p in self.service.ports]
+
+    @property
+    def model(self) -> str:
+        """The id that requests must name."""
+        return str(self.proof["dialect"]["model"])
+
+    @property
     def service_name(self) -> str:
         """Its service's name in the fleet file, which for a batch or a trial is not its own."""
-        return self.name if self.name in self.plan.services else self.name.rpartition(".")[0]
+        return self.name if self.name in self.plan.listed else self.name.rpartition(".")[0]
 
     @property
     def service(self) -> Service:
@@ -68,6 +104,30 @@ class Server:
     def embed(self, text: str) -> list[list[float]]:
         """Each replica's embedding, for a service with that task."""
         return [json.loads(vector) for vector in self.ask(text)]
+
+    def request(
+        self,
+        route: str,
+        body: Any = None,
+        method: str | None = None,
+        headers: Mapping[str, str | None] | None = None,
+        timeout: float = 600,
+    ) -> list[Reply]:
+        """Each replica's reply, with any status. A `body` that is not bytes is sent as JSON."""
+        if body is not None and not isinstance(body, bytes):
+            body, headers = (
+                json.dumps(body).encode(),
+                {"Content-Type": "application/json", **(headers or {})},
+            )
+        send = self.jobs.remote(own_gates.send_request, "asking")
+        method, encoded = method or ("GET" if body is None else "POST"), b64encode(body or b"")
+        replies = send(method, route, encoded.decode(), {**(headers or {})}, timeout)
+        return [Reply(r["status"], r["headers"], b64decode(r["content"])) for r in replies]
+
+    def run(self, command: str | Sequence[str], timeout: float = 600) -> str:
+        """The output of a command on the host. Text goes to `sh`. Fails unless it exits with 0."""
+        argv = ["sh", "-c", command] if isinstance(command, str) else list(command)
+        return self.jobs.remote(own_gates.run_command, "running a command")(argv, timeout)
 
     @property
     def jobs(self) -> Jobs:

@@ -42,6 +42,7 @@ def survey_fleet() -> Run:
                 f"Leave out {flag}: hosts must all be staged before any is switched."
             )
     run.call_once(_survey_all, run)
+    run.call_once(_refuse_unknown_services, run)
     return run
 
 
@@ -89,8 +90,9 @@ def _first_look(run: Run, target: Host) -> HostPlan:
 
 def _look(run: Run, agent: Agent) -> Survey:
     fleet, name = run.file.fleet, agent.host.name
-    kind = fleet.hosts[name].accelerator.kind
+    kind = fleet.groups[fleet.group_of(name)].accelerator.kind
     asked = questions(fleet.services_on(name), kind, fleet.gateways_on(name).values())
+    asked["names"] = list(filter(run.selects, asked["names"]))
     return Survey.model_validate(agent.remote(host_survey.survey)(**asked))
 
 
@@ -107,7 +109,7 @@ def _survey_all(run: Run) -> None:
     run.clock.begin("survey")
     state.add_callback_handler(_Timekeeper())
     for name in run.hosts:
-        for service in run.file.fleet.services_on(name):
+        for service in filter(run.selects, run.file.fleet.services_on(name)):
             run.service_results[name, service] = ServiceResult(name, service)
     connected = [target for target in state.inventory if target in state.active_hosts]
     plans = run.each(lambda target: _survey(run, target), connected)
@@ -115,12 +117,21 @@ def _survey_all(run: Run) -> None:
     run.clock.begin("plan and confirm" if run.will_prompt else "plan")
 
 
+def _refuse_unknown_services(run: Run) -> None:
+    """One that has left the fleet file can still be named, while a host has it."""
+    found = (name for plan in run.plans.values() for name in plan.seen.services)
+    known = dict.fromkeys([*run.file.fleet.services, *found])
+    for name in (name for name in run.chosen_services if name not in known):
+        advice = f"Choose from: {', '.join(known)}."
+        raise PreflightError(f'There is no service "{name}". {advice}')
+
+
 def _survey(run: Run, target: Host) -> HostPlan | None:
     began = run.clock.now
     try:
         plan = _first_look(run, target)
         seen = plan.seen
-        if hidden := [name for name in seen.system_services if name in plan.services]:
+        if hidden := [name for name in seen.system_services if name in plan.listed]:
             raise Failure(
                 f"{hidden[0]} runs under systemd from {SYSTEM_ROOT}, which requires root. "
                 "Log in as root, or as a user with passwordless sudo, or set ssh.sudo_password."
@@ -129,7 +140,7 @@ def _survey(run: Run, target: Host) -> HostPlan | None:
         run.failures[target.name] = f"cannot survey it: {failure}"
         return None
     plan.note_time("survey", began)
-    for name in [*plan.services, *seen.services]:
+    for name in filter(run.selects, [*plan.listed, *seen.services]):
         _note_result(plan, name)
     if seen.supervisor != "systemd" and target.name != LOCAL and not seen.installed:
         logger.warning(
@@ -145,3 +156,5 @@ def _note_result(plan: HostPlan, name: str) -> None:
     result.state, result.release, result.previous = seen.state, seen.current, seen.previous
     result.manifest, result.proof = seen.manifest, seen.proof or {}
     result.results = find_results(result)
+    if seen.stopped and name in plan.listed and (out := plan.why_out(name)):
+        result.state = out[0]

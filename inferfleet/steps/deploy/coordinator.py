@@ -83,7 +83,8 @@ class Coordinator:
         self.gateways = [
             gateway
             for name, gateway in gateways(run).items()
-            if self.faults.get(gateway) or any(name in plan.services for plan in busy)
+            if self.faults.get(gateway)
+            or any(name in (*plan.services, *plan.dropped) for plan in busy)
         ]
         self.dropped = {plan: dropped_gateways(plan) if run.serves else [] for plan in plans}
         # A gateway's host may be outside the run, and then one of those behind it stands in.
@@ -115,7 +116,11 @@ class Coordinator:
         for number, wave in enumerate(planned, 1):
             when = f", in wave {number} of {len(planned)}" if len(planned) > 1 else ""
             for plan in wave:
-                announce(plan, [action.description + when for action in self.updates[plan].actions])
+                actions = self.updates[plan].actions
+                announce(plan, [action.description + when for action in actions])
+                if self.run.dry:
+                    switches = [action.as_json() | {"wave": number} for action in actions]
+                    self.run.switches[plan.host.name] = switches
 
     def drive(self, state: State) -> None:
         run = self.run
@@ -223,7 +228,7 @@ def _claim(plan: HostPlan) -> None:
     plan.agent.persevere()
     now = survey_services(plan)
     changed = (facts(now.service(name)) != facts(plan.seen.service(name)) for name in plan.services)
-    if plan.host.name in plan.run.plans and any(changed):
+    if plan.host.name in plan.run.plans and (any(changed) or now.drained != plan.seen.drained):
         raise Failure(OVERTAKEN)
     plan.seen.gateways = now.gateways
 

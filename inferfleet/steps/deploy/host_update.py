@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from inferfleet.agent.service import lifecycle
 from inferfleet.errors import Failure
 from inferfleet.fleet import Rollout
-from inferfleet.plan.rollout.waves import side_by_side, sizes, waves
+from inferfleet.plan.rollout.waves import most_careful, pool_of, side_by_side, sizes, waves
+from inferfleet.plan.software.versions import Versions
 from inferfleet.steps.context.gate_failure import GateFailure, gate
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.gateway.controller import GatewayController
@@ -37,6 +39,25 @@ class ServiceAction(ABC):
         is_cut_short = seen.before and not seen.proof
         return any(replica.answers for replica in seen.replicas) and not is_cut_short
 
+    @property
+    def goal_versions(self) -> Versions | None:
+        """What it leaves running."""
+        return self.control.seen.versions
+
+    @property
+    def changes(self) -> list[str]:
+        goal = self.goal_versions
+        return list(self.control.seen.versions.changes_to(goal)) if goal else []
+
+    def as_json(self) -> dict[str, Any]:
+        seen, goal = self.control.seen, self.goal_versions
+        return {
+            "service": self.control.name,
+            "from": seen.versions.as_json() if seen.current else None,
+            "to": goal and goal.as_json(),
+            "changes": self.changes,
+        }
+
     def withdraw(self) -> None:
         self.control.drain()
 
@@ -60,7 +81,7 @@ class HostUpdate:
 
     def take(self, begin: Callable[[ServiceControl], None]) -> None:
         """One after another, so that none is measured while another loads. Stops at a failure."""
-        controls = {name: control_of(self.plan, name) for name in self.plan.services}
+        controls = {name: control_of(self.plan, name) for name in self.plan.listed}
         controls |= {action.control.name: action.control for action in self.actions}
         try:
             for control in controls.values():
@@ -95,17 +116,26 @@ class HostUpdate:
 
 
 def in_waves(controls: Mapping[HostPlan, Sequence[ServiceControl]]) -> list[list[HostPlan]]:
-    """Cut hosts into waves, group by group, as the services in `controls` allow."""
-    groups: dict[str, list[HostPlan]] = {}
+    """Cut hosts into waves, pool by pool, as the services in `controls` allow."""
+    if not controls:
+        return []
+    run = next(iter(controls)).run
+    fleet, pools = run.file.fleet, dict[frozenset[str], list[HostPlan]]()
     for plan in controls:
-        groups.setdefault(plan.group, []).append(plan)
+        pools.setdefault(pool_of(fleet, plan.group), []).append(plan)
+
+    def in_service(name: str) -> int:
+        plans = run.plans.items()
+        drained = (host for host, plan in plans if plan.why_out(name) and plan not in controls)
+        return len({*fleet.hosts_of(name)} - {*fleet.out, *drained})
 
     def cut(plans: list[HostPlan]) -> list[list[HostPlan]]:
-        everyone = plans[0].run.file.fleet.groups[plans[0].group].hosts
-        settings = [s.settings for plan in plans for s in controls[plan] if s.name in plan.services]
-        return waves(plans, *sizes(settings or [Rollout()], len(everyone)))
+        names = {s.name for plan in plans for s in controls[plan] if s.name in fleet.services}
+        asked = [sizes([fleet.services[name].rollout], in_service(name)) for name in names]
+        asked = asked or [sizes([Rollout()], len(fleet.groups[plans[0].group].hosts))]
+        return waves(plans, *most_careful(asked))
 
-    return side_by_side(map(cut, groups.values()))
+    return side_by_side(map(cut, pools.values()))
 
 
 def on_each(work: Callable[[HostPlan], object], plans: Iterable[HostPlan]) -> None:

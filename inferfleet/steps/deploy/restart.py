@@ -6,19 +6,24 @@ from functools import partial
 
 from pyinfra.api.operation import OperationMeta
 
+from inferfleet.accelerators.base import listed
 from inferfleet.agent.service import secret_names
 from inferfleet.agent.service.checkpoints import check_return, require_key
 from inferfleet.errors import Failure
+from inferfleet.plan.host.placement import all_cards
 from inferfleet.plan.host.survey import Checkpoint, ObservedService
-from inferfleet.plan.rollout.rollback import RollbackPlan, ended, plan_rollback
+from inferfleet.plan.rollout.rollback import RollbackPlan, clash, ended, plan_return, plan_rollback
+from inferfleet.plan.software.versions import Versions
 from inferfleet.plan.validate.host_problems import install_problems
 from inferfleet.probe.layout import LAST, OPEN
 from inferfleet.steps.context.operations import Change, apply
 from inferfleet.steps.context.run import HostPlan, PreflightError, Run
 from inferfleet.steps.deploy.coordinator import coordinate
 from inferfleet.steps.deploy.host_update import HostUpdate, ServiceAction
+from inferfleet.steps.deploy.release_copy import ReleaseCopy, copy_for
+from inferfleet.steps.deploy.start import Decommission
 from inferfleet.steps.driver.upgrade import driver_to_return_to, prepare_return
-from inferfleet.steps.resolve.servers import require_hosts
+from inferfleet.steps.resolve.servers import require_hosts, unfit_cards
 from inferfleet.steps.rpc.typed import ServiceHandler
 from inferfleet.steps.service.control import ServiceControl, control_of, unfinished
 
@@ -47,6 +52,10 @@ class Restart(ServiceAction):
         return not self.is_there and super().interrupts
 
     @property
+    def goal_versions(self) -> Versions:
+        return (self.goal or self.control.seen).versions
+
+    @property
     def description(self) -> str:
         name, current = self.control.name, self.control.seen.current
         if not self.goal:
@@ -69,10 +78,43 @@ class Restart(ServiceAction):
         assert target, "an update opens the checkpoint first"
         if not self.is_there:
             control.await_room(target.manifest)
-            control.start_from(target, LAST if self.goal else OPEN)
+            # A goal that was open has been closed by now.
+            which = (LAST if self.goal.which == OPEN else self.goal.which) if self.goal else OPEN
+            control.start_from(target, which)
             control.check_key(target)
             control.note("rolled back" if self.goal else "restarted")
         control.enable()
+
+
+@dataclass(frozen=True)
+class _Join(ServiceAction):
+    """For a host that never ran the earlier release. Without a copy of that, it is stopped."""
+
+    copy: ReleaseCopy
+
+    @property
+    def _action(self) -> ServiceAction:
+        if self.copy.goal:
+            return Restart(self.control, self.copy.goal)
+        return Decommission(self.control, "has no earlier release here")
+
+    @property
+    def control(self) -> ServiceControl:
+        return self.copy.control
+
+    @property
+    def description(self) -> str:
+        return self._action.description
+
+    @property
+    def goal_versions(self) -> Versions | None:
+        return self._action.goal_versions
+
+    def stop(self) -> None:
+        self._action.stop()
+
+    def start(self) -> None:
+        self._action.start()
 
 
 def restart(plan: HostPlan) -> OperationMeta:
@@ -84,13 +126,15 @@ def restart(plan: HostPlan) -> OperationMeta:
 
 
 def roll_back(plan: HostPlan) -> OperationMeta:
-    """Undo the newest rollout, in waves. Secrets stay as they are."""
+    """Undo the newest rollout, or go to the release of --data to, in waves. Secrets stay."""
     run = plan.run
     run.pursue("roll back")
     rollback = run.call_once(_find_rollback, run)
     version = _old_driver(rollback, plan)
     fetch = Change(f"download driver {version}", partial(_driver_change, plan, version))
     apply(plan, "Stage the driver", [fetch] if version else [])
+    copies = (copy_for(rollback, plan, name) for name in _lacking(rollback, plan))
+    apply(plan, "Copy releases", [change for copy in copies for change in copy.changes])
     return coordinate(plan, "Roll back", "rollback", partial(_rollback_update, rollback), rollback)
 
 
@@ -103,7 +147,12 @@ def _rollback_update(rollback: RollbackPlan, plan: HostPlan) -> HostUpdate:
     # A change of driver stops the host's other services too.
     bystanders = [name for name in plan.services if _is_bystander(plan.seen.service(name), version)]
     names = dict.fromkeys([*goals, *bystanders])
-    actions = [Restart(control_of(plan, name), goals.get(name), bool(version)) for name in names]
+    actions = [
+        _Join(copy_for(rollback, plan, name))
+        if name in _lacking(rollback, plan)
+        else Restart(control_of(plan, name), goals.get(name), bool(version))
+        for name in names
+    ]
 
     def meanwhile() -> None:
         if swap := _driver_change(plan, version):
@@ -122,6 +171,10 @@ def _goals(rollback: RollbackPlan, plan: HostPlan) -> dict[str, Checkpoint | Non
     return {name: goal for (host, name), goal in rollback.goals.items() if host == plan.host.name}
 
 
+def _lacking(rollback: RollbackPlan, plan: HostPlan) -> list[str]:
+    return [name for name, goal in _goals(rollback, plan).items() if not goal]
+
+
 def _old_driver(rollback: RollbackPlan, plan: HostPlan) -> str | None:
     """The one to go back to, if the host has another."""
     versions = (goal.driver for goal in _goals(rollback, plan).values() if goal)
@@ -136,9 +189,13 @@ def _find_rollback(run: Run) -> RollbackPlan:
     wanted = [(host, name) for host, plan in run.plans.items() for name in plan.services]
     ours = [(host, one.name) for host, plan in run.plans.items() for one in unfinished(plan)]
     seen = {place: run.plans[place[0]].seen.service(place[1]) for place in (*wanted, *ours)}
-    rollback = plan_rollback(seen, wanted)
+    release = run.data.get("to")
+    try:
+        rollback = plan_return(seen, release) if release else plan_rollback(seen, wanted)
+    except Failure as failure:
+        raise PreflightError(str(failure)) from None
     _refuse_faults(run, partial(_check_rollback, rollback))
-    is_done = ("rollback", rollback.rollout) in ended(seen.values())
+    is_done = release or ("rollback", rollback.rollout) in ended(seen.values())
     stay = [f"{name} has no earlier release that has passed." for name in rollback.newcomers]
     if not (rollback.goals or rollback.is_cut_short or is_done):
         advice = "To undo the last rollout, undo the change in the fleet file and serve."
@@ -152,8 +209,11 @@ def _find_rollback(run: Run) -> RollbackPlan:
             )
     if rollback.goals or rollback.is_cut_short:
         run.notes.append("Undo the change in the fleet file too, or serve will make it again.")
+    elif release:
+        run.notes.append(f"These hosts run release {release} already.")
     else:
-        run.notes.append("The last rollout has been rolled back already. serve goes forward again.")
+        advice = "rollback --to RELEASE goes further back, and serve goes forward again."
+        run.notes.append(f"The last rollout has been rolled back already. {advice}")
     return rollback
 
 
@@ -178,6 +238,8 @@ def _check_restart(plan: HostPlan) -> None:
             raise Failure(f"{name} has a damaged file: {damage[0]}. Run serve, which repairs it.")
         if not (seen.proof or (seen.before and seen.before.proof)):
             raise Failure(f"{name} has not passed its gates here. Run serve.")
+        if unfit := listed(sorted(all_cards(seen.manifest.get("cards", [])) & unfit_cards(plan))):
+            raise Failure(f"{name} is on card {unfit}, which is failed or skipped. Run serve.")
         if not seen.before:
             plan.agent.remote(secret_names.require_secrets)(name=name)
 
@@ -193,17 +255,23 @@ def _check_rollback(rollback: RollbackPlan, plan: HostPlan) -> None:
         seen = plan.seen.service(name)
         _require_no_batch(name, seen)
         if not goal:
-            advice = "Leave this host out with --exclude."
-            raise Failure(f"{name} has no earlier release here. {advice}")
-        _require(control_of(plan, name), check_return, OPEN if goal is seen.before else LAST)
+            continue
+        _require(control_of(plan, name), check_return, goal.which)
+        if unfit := listed(sorted(all_cards(goal.manifest.get("cards", [])) & unfit_cards(plan))):
+            cause = (
+                f"release {goal.release} of {name} needs card {unfit}, which is failed or skipped."
+            )
+            raise Failure(
+                f"{cause} Drain this host, or undo the change in the fleet file and serve."
+            )
         if seen.manifest.get("gateway") and not goal.manifest.get("gateway"):
             plan.run.warn(
                 [f"{name} returns to a release without a gateway. Its gateway will be empty."]
             )
         for other, holder in plan.seen.services.items():
-            if other not in goals and (clash := _clash(goal, holder)):
+            if other not in goals and (held := clash(goal, holder)):
                 release = f"release {goal.release} of {name}"
-                raise Failure(f'{release} needs {clash}, which "{other}" has.')
+                raise Failure(f'{release} needs {held}, which "{other}" has.')
     if old := driver_to_return_to(plan, _old_driver(rollback, plan)):
         for problem in install_problems(old, plan.services):
             raise Failure(str(problem))
@@ -215,13 +283,6 @@ def _require(control: ServiceControl, check: ServiceHandler[[str], None], which:
     except Failure as failure:
         advice = "Undo the change in the fleet file, and serve."
         raise Failure(f"{control.name}: {failure} {advice}") from None
-
-
-def _clash(goal: Checkpoint, holder: ObservedService) -> str | None:
-    cards = {card for replica in goal.manifest.get("cards", []) for card in replica}
-    clashes = [f"card {card}" for replica in holder.cards for card in replica if card in cards]
-    clashes += [f"port {port}" for port in holder.ports if port in goal.manifest.get("ports", [])]
-    return next(iter(clashes), None)
 
 
 def _require_no_batch(name: str, seen: ObservedService) -> None:

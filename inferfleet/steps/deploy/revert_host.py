@@ -11,6 +11,7 @@ from inferfleet.agent.host import reserve
 from inferfleet.agent.service import takeover
 from inferfleet.errors import Failure
 from inferfleet.plan.host.survey import Checkpoint, ObservedService
+from inferfleet.plan.rollout.rollback import clash
 from inferfleet.probe.layout import OPEN
 from inferfleet.results.storage.folder import find_results
 from inferfleet.steps.context.gate_failure import GateFailure
@@ -103,8 +104,13 @@ class HostRevert:
             return self._keep if self._is_all_there_is(control) else self._hand_back
         is_first = before.release in (None, now.current)
         # A service that comes back may need its cards and ports.
-        is_in_the_way = any(other.name not in self.plan.services for other in self.before)
-        stays = is_first and not (swaps_driver or is_in_the_way or self.is_alone(control))
+        is_in_the_way = any(
+            other.name not in self.plan.services
+            or (other is not control and earlier.running and clash(earlier, now))
+            for other, earlier in self.before.items()
+        )
+        must_stop = swaps_driver or is_in_the_way or self.plan.run.undrains
+        stays = is_first and not (must_stop or self.is_alone(control))
         return self._keep if stays else self._leave_stopped
 
     def _is_all_there_is(self, control: ServiceControl) -> bool:

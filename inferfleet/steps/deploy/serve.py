@@ -5,6 +5,8 @@ from functools import partial
 
 from pyinfra.api.operation import OperationMeta
 
+from inferfleet.plan.host.placement import all_cards, shares_of
+from inferfleet.plan.release.deployments import Deployment
 from inferfleet.plan.release.drift import differences
 from inferfleet.results.terminal.grouping import name_hosts
 from inferfleet.results.terminal.table import plain
@@ -41,7 +43,22 @@ def _update(prove: Sequence[Gate], plan: HostPlan) -> HostUpdate:
     # First, as the others may need their cards and ports.
     leaving = [Decommission(control_of(plan, name)) for name in plan.dropped]
     swaps = any(deploy.server.deployment.new_driver for deploy in deploys)
-    return HostUpdate(plan, [*leaving, *deploys], partial(_swap_if_due, plan) if swaps else None)
+    # With work to do in between, all stop before any starts.
+    stops_all = swaps or _trade_cards([deploy.server.deployment for deploy in deploys])
+    return HostUpdate(
+        plan, [*leaving, *deploys], partial(_swap_if_due, plan) if stops_all else None
+    )
+
+
+def _trade_cards(deployments: Sequence[Deployment]) -> bool:
+    """Whether one is to get room on a card that another gives up."""
+    for one in deployments:
+        had = shares_of(one.seen.cards, one.seen.card_share)
+        has = shares_of(one.spec.cards, one.spec.service.card_share)
+        wanted = all_cards(*(other.spec.cards for other in deployments if other is not one))
+        if any(had[card] > has.get(card, 0) for card in wanted & had.keys()):
+            return True
+    return False
 
 
 def _swap_if_due(plan: HostPlan) -> None:

@@ -5,11 +5,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 
+from pyinfra.context import ctx_host
+
 from inferfleet.agent.service import lifecycle, takeover
 from inferfleet.agent.service.lifecycle import StartRequest
 from inferfleet.errors import Failure
 from inferfleet.plan.host.survey import Checkpoint
 from inferfleet.plan.release.confinement import obstacle, strays
+from inferfleet.plan.release.drift import differences
+from inferfleet.plan.software.versions import Versions
 from inferfleet.plan.validate.checks import takes_over
 from inferfleet.probe.devices import usage
 from inferfleet.probe.jobs import tasks
@@ -21,6 +25,8 @@ from inferfleet.steps.driver.upgrade import running_driver
 from inferfleet.steps.install.staging import supervisord_item, write_release
 from inferfleet.steps.quality import baselines
 from inferfleet.steps.quality.gates import check_after_load
+from inferfleet.steps.quality.own_gates import code_hash
+from inferfleet.steps.resolve.servers import revision_of
 from inferfleet.steps.service.api_keys import check_api_key
 from inferfleet.steps.service.control import ServiceControl, control_of
 
@@ -46,13 +52,29 @@ class Deploy(ServiceAction):
         return [step.__name__ for step in self.prove]
 
     @property
+    def code(self) -> dict[str, str]:
+        run = self.server.plan.run
+        hashes = {step.__name__: code_hash(run, step) for step in self.prove}
+        return {name: digest for name, digest in hashes.items() if digest}
+
+    @property
+    def goal_versions(self) -> Versions:
+        return self.server.deployment.versions
+
+    @property
+    def changes(self) -> list[str]:
+        return differences(self.server.deployment)
+
+    @property
     def start_reason(self) -> str | None:
         deployment = self.server.deployment
         return deployment.start_reason or strays(deployment.host, self.server.name)
 
     @property
     def needs_proof(self) -> bool:
-        return bool(self.start_reason) or self.server.deployment.needs_proof(self.step_names)
+        return bool(self.start_reason) or self.server.deployment.needs_proof(
+            self.step_names, self.code
+        )
 
     @property
     def is_due(self) -> bool:
@@ -178,7 +200,7 @@ class Deploy(ServiceAction):
         with gate("start"):
             request = start_request(server)
             server.result.previous = server.plan.agent.remote(lifecycle.switch)(**request)
-        control.started(deployment.release.id, manifest)
+        control.started(deployment.release.id, manifest, deployment.spec.environment.pin)
         control.note("started", self.start_reason)
 
     def _begin_proof(self) -> None:
@@ -197,14 +219,17 @@ class Deploy(ServiceAction):
             caveats=deployment.launches[0].caveats,
             ready_timeout=server.service.rollout.ready_timeout,
         )
+        if self.code:
+            server.proof["code"] = self.code
         server.result.proof, server.result.results = server.proof, None
 
 
 @dataclass(frozen=True)
 class Decommission(ServiceAction):
-    """A service that has left the fleet file. It is stopped, and stays installed."""
+    """A service that is stopped, and stays installed."""
 
     place: ServiceControl
+    why: str = "has left the fleet file"
 
     @property
     def control(self) -> ServiceControl:
@@ -212,18 +237,24 @@ class Decommission(ServiceAction):
 
     @property
     def description(self) -> str:
-        return f"stop {self.control.name}, which has left the fleet file"
+        return f"stop {self.control.name}, which {self.why}"
+
+    @property
+    def goal_versions(self) -> None:
+        return None
 
     def stop(self) -> None:
         self.control.halt(for_good=True)
 
     def start(self) -> None:
-        self.control.note("stopped", "it has left the fleet file")
+        self.control.note("stopped", f"it {self.why}")
 
 
 def _pass_through(step: Gate, server: Server) -> None:
     try:
-        step(server)
+        # As in the playbook itself, `from pyinfra import host` gives this host.
+        with ctx_host.use(server.plan.host):
+            step(server)
     except Failure:
         raise
     except Exception:
@@ -257,6 +288,7 @@ def start_request(server: Server) -> StartRequest:
         "origin": {
             "fleet": server.plan.run.origin,
             "supervisord": tool,
+            "revision": revision_of(server),
             "pin": pin and pin.model_dump(exclude_defaults=True),
         },
     }

@@ -7,7 +7,7 @@ from functools import partial
 import gevent
 
 from inferfleet.agent.host import kernel
-from inferfleet.errors import Failure
+from inferfleet.errors import Failure, counted
 from inferfleet.fleet import LOCAL
 from inferfleet.fleet.versions import agree
 from inferfleet.plan.host.drivers import Driver
@@ -105,4 +105,4 @@ def _load(plan: HostPlan, driver: Driver) -> None:
                 raise Failure(f"the driver shows {len(now.listed)} of {count} cards. See dmesg.")
             report("up", len(now.listed), count)
             gevent.sleep(2)
-    plan.host.log(f"driver {now.loaded} is loaded, and shows {len(now.listed)} cards")
+    plan.host.log(f"driver {now.loaded} is loaded, and shows {counted(len(now.listed), 'card')}")

@@ -9,6 +9,7 @@ from typing import Any
 import gevent
 from gevent.lock import RLock
 
+from inferfleet.agent.host.lock import OVERTAKEN
 from inferfleet.agent.service import lifecycle
 from inferfleet.agent.service.gateways import set_gateway
 from inferfleet.errors import Failure
@@ -26,6 +27,7 @@ from inferfleet.probe.layout import GatewayFolder
 from inferfleet.probe.service import gateways
 from inferfleet.steps.console import progress
 from inferfleet.steps.context.run import HostPlan
+from inferfleet.steps.context.survey import survey_services
 from inferfleet.steps.rpc.connection import ConnectionLost
 from inferfleet.steps.rpc.typed import P, R, ServiceHandler, stub
 
@@ -102,6 +104,18 @@ class GatewayController:
                 self._require_reach(backend)
         self._change(lambda _: routing)
 
+    def claim(self) -> None:
+        """For a run that is no rollout: take the host's lock, and go by the routing that it has."""
+        self.plan.agent.lock()
+        self.plan.seen.gateways = survey_services(self.plan).gateways
+        if not self.seen.record:
+            raise Failure(OVERTAKEN)
+        self.routing = self.seen.record
+
+    def forget(self, host: str) -> None:
+        if host in self.routing.members:
+            self._change(lambda routing: routing.with_member(host, None))
+
     def drain(self, host: str, timeout: float) -> int:
         """Keep new requests from a host, wait for the others, and return how many are left."""
         if not self.routing.members.get(host):
@@ -112,7 +126,7 @@ class GatewayController:
         with progress(f"[{host}] {self.name}: draining") as report:
             streams = self._remote(gateways.streams)
             while (left := streams(server)) and time.monotonic() < deadline:
-                report(f"{left} requests left")
+                report(f"requests left: {left}")
                 gevent.sleep(POLL_SECONDS)
         return int(left)
 
@@ -124,6 +138,10 @@ class GatewayController:
         self._change(lambda routing: routing.with_member(host, backend))
 
     def settle(self, has_succeeded: bool) -> None:
+        run = self.plan.run
+        for host in self.routing.members.keys() - run.file.fleet.hosts.keys():
+            advice = f"To remove what it runs: inferfleet remove --limit {host}"
+            run.warn([f"{host} has left the fleet file. {advice}"])
         self._change(lambda routing: self._settled(routing, has_succeeded))
         if has_succeeded and self.wanted:
             for plan in self._hosts:
@@ -165,8 +183,8 @@ class GatewayController:
         if not self.wanted:
             return routing
         if has_succeeded:
-            group = run.file.fleet.groups[run.file.fleet.services[self.name].group].hosts
-            members = {host: one for host, one in routing.members.items() if host in group}
+            hosts = set(run.file.fleet.hosts_of(self.name)) - set(run.file.fleet.out)
+            members = {host: one for host, one in routing.members.items() if host in hosts}
             routing = routing.having(front=self.wanted.front, members=members)
         absent = [host for host in run.hosts if host not in run.plans]
         return routing.without_old_keys(absent, self.wanted.digest)

@@ -26,9 +26,12 @@ def gateways(run: Run) -> dict[str, GatewayController]:
 def gateway_of(run: Run, name: str, follows_file: bool) -> GatewayController | None:
     """Unless it `follows_file`, a gateway is taken as it is, and is None when it does not run."""
     service = run.file.fleet.services[name]
-    hosts = [plan for plan in run.plans.values() if name in plan.services]
-    if not (gateway := service.gateway) or not (hosts or gateway.host in run.plans):
+    hosts = [plan for plan in run.plans.values() if name in (*plan.services, *plan.dropped)]
+    gateway = service.gateway if run.selects(name) else None
+    if not gateway or not (hosts or gateway.host in run.plans):
         return None
+    # Only a host that may be sent requests needs a route.
+    hosts = [one for one in hosts if one.may_serve(name) and (follows_file or name in one.listed)]
     with run.file.at("services", name):
         plan = _host_of(run, gateway)
         if owner := plan.owned.other_gateway_owner(name):
@@ -48,7 +51,7 @@ def gateway_problems(run: Run) -> Iterator[tuple[str, Problem]]:
             _planned_gateway(run, name)
         except Failure as failure:
             assert service.gateway, "only a gateway can fail here"
-            own = [host for host, plan in run.plans.items() if name in plan.services]
+            own = [h for h, plan in run.plans.items() if name in (*plan.services, *plan.dropped)]
             host = service.gateway.host if service.gateway.host in run.plans else own[0]
             yield host, Problem.of("gateway", str(failure))
 
@@ -56,7 +59,7 @@ def gateway_problems(run: Run) -> Iterator[tuple[str, Problem]]:
 def dropped_gateways(plan: HostPlan) -> list[str]:
     """Those that this fleet file has set up on the host, and no longer has there."""
     ours = (name for name in plan.owned.gateways if plan.seen.gateways[name].record)
-    return [name for name in ours if name not in plan.gateways]
+    return [name for name in ours if name not in plan.gateways and plan.run.selects(name)]
 
 
 def _planned_gateway(run: Run, name: str) -> GatewayController | None:
@@ -69,7 +72,8 @@ def _controllers(run: Run) -> Iterator[tuple[str, GatewayController]]:
             gateway = _planned_gateway(run, name) if run.serves else gateway_of(run, name, False)
         except Failure as failure:
             # In an emergency, a gateway that is down must not stand in the way of a rollback.
-            if run.serves or not service.gateway or service.gateway.host in run.hosts:
+            is_needed = service.gateway and service.gateway.host in run.hosts
+            if run.serves or (is_needed and run.goal in ("restart", "roll back")):
                 raise PreflightError(str(failure)) from None
             run.warn([f"{failure} Going on without draining."])
         else:

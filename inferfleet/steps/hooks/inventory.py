@@ -2,20 +2,26 @@
 
 import os
 import sys
-from fnmatch import fnmatch
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import click
 
-from inferfleet.errors import Failure, suggest
-from inferfleet.fleet import LOCAL, Fleet, FleetFile, fleet_path, load_fleet
+from inferfleet.errors import Failure, SettingError
+from inferfleet.fleet import LOCAL, FleetFile, fleet_path, load_fleet
 from inferfleet.fleet.access import read_access
 from inferfleet.plan.validate.checks import check_fleet
 from inferfleet.results.terminal.streams import guard_streams
+from inferfleet.steps.context.config import data_of
 from inferfleet.steps.context.run import Run
 from inferfleet.steps.deadline import deadline
+from inferfleet.steps.hooks.selection import RETIRED, select_hosts
 from inferfleet.steps.hooks.shutdown import guard
 from inferfleet.steps.ssh import allow_connections, host_data
+
+# Every line of a host's history repeats it.
+MAX_NOTE = 500
 
 
 def load_inventory() -> dict[str, list[Any]]:
@@ -28,7 +34,8 @@ def load_inventory() -> dict[str, list[Any]]:
     try:
         file = load_fleet(fleet_path())
         warnings = check_fleet(file)
-        run = Run(file, context.params, _selected_hosts(file.fleet, context.params))
+        selection = select_hosts(file.fleet, context.params)
+        run = Run(file, context.params, selection.hosts, out=selection.out)
         # Known from the start, so that `check` reports even when no host answers.
         run.report = run.asks_for("problems")
         # Likewise from the start, as pyinfra connects before it reads a playbook.
@@ -38,47 +45,45 @@ def load_inventory() -> dict[str, list[Any]]:
         _refuse_prompt_without_terminal(run)
         _refuse_bad_options(run.options)
         allow_connections(len(run.hosts))
-        everyone = [(name, _data(file, name, run)) for name in file.fleet.hosts]
+        shown = (name for name in file.fleet.hosts if name not in selection.hidden)
+        everyone = [(name, _data(file, name, run)) for name in shown]
     except Failure as failure:
         raise SystemExit(str(failure)) from None
     Run.current = run
     run.clock.begin("connect")
     context.with_resource(guard(run))
     run.warn(warnings)
-    return {"all": everyone} | {name: group.hosts for name, group in file.fleet.groups.items()}
+    if retired := file.fleet.groups.get(RETIRED):
+        text = "is not in the fleet file. Only what this fleet has put there is touched."
+        run.warn(f"{host} {text}" for host in retired.hosts)
+    return {"all": everyone} | {
+        name: [host for host in group.hosts if host not in selection.hidden]
+        for name, group in file.fleet.groups.items()
+    }
 
 
 def _data(file: FleetFile, host: str, run: Run) -> dict[str, Any]:
     if not (host in run.hosts or file.fleet.gateways_on(host)):
         return {}
-    name, group = next(pair for pair in file.fleet.groups.items() if host in pair[1].hosts)
-    with file.at("groups", name):
+    name = file.fleet.group_of(host)
+    group, own = file.fleet.groups[name].for_host(host), file.fleet.override(host).ssh
+
+    @contextmanager
+    def blaming_its_keys(*keys: str) -> Iterator[None]:
+        with file.at("groups", name):
+            try:
+                yield
+            except SettingError as error:
+                error.keys = (*keys, *error.keys)
+                if error.keys[0] == "ssh" and own.model_fields_set & {*error.keys[1:2]}:
+                    error.keys = ("overrides", host, *error.keys)
+                raise
+
+    with blaming_its_keys():
         # Not among the host's data, which pyinfra prints on request.
         run.access[host] = read_access(group)
-    with file.at("groups", name, "ssh"):
+    with blaming_its_keys("ssh"):
         return {} if host == LOCAL else host_data(host, group.ssh)
-
-
-def _selected_hosts(fleet: Fleet, options: dict[str, Any]) -> list[str]:
-    """pyinfra only warns of a pattern that matches nothing, and then succeeds in doing nothing."""
-    groups = {"all": list(fleet.hosts)} | {name: g.hosts for name, g in fleet.groups.items()}
-
-    def matching(option: str) -> set[str]:
-        hosts: set[str] = set()
-        for pattern in options[option]:
-            found = groups.get(pattern) or [h for h in fleet.hosts if fnmatch(h, pattern)]
-            if not found:
-                advice = suggest(pattern, [*fleet.groups, *list(fleet.hosts)[:50]])
-                if "," in pattern:
-                    advice = f"Give --{option} once for each."
-                raise Failure(f"--{option} {pattern} matches no host or group. {advice}")
-            hosts.update(found)
-        return hosts
-
-    chosen = (matching("limit") or set(fleet.hosts)) - matching("exclude")
-    if not chosen:
-        raise Failure("--exclude leaves no host. Exclude fewer.")
-    return [host for host in fleet.hosts if host in chosen]
 
 
 def _refuse_bad_options(options: dict[str, Any]) -> None:
@@ -87,6 +92,11 @@ def _refuse_bad_options(options: dict[str, Any]) -> None:
         raise Failure(f"--key {key} is not a file. Paths start at {os.getcwd()}.")
     if not 0 <= (port := options["ssh_port"] or 0) < 65536:
         raise Failure(f"--port {port} is no port. Write 1 to 65535.")
+    data = data_of(options)
+    if "exit_code" in data and not options["dry"]:
+        raise Failure("--exit-code tells whether a run has something to do. Add --dry.")
+    for name in (name for name in ("message", "reason") if len(data.get(name, "")) > MAX_NOTE):
+        raise Failure(f"The {name} may have {MAX_NOTE} characters at most. Shorten it.")
     if (options["parallel"] or 0) < 0:
         raise Failure("--parallel counts hosts. Write 1 or more.")
 

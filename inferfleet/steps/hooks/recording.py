@@ -25,6 +25,7 @@ def record_run(run: Run, failed: bool) -> None:
         "fleet": str(run.file.path),
         "playbooks": [Path(playbook).name for playbook in run.options["operations"]],
         "operator": operator(),
+        **run.provenance,
         "started": run.started.isoformat(timespec="seconds"),
         "seconds": seconds,
         "phases": run.clock.phases(until=seconds),

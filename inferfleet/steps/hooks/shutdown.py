@@ -15,6 +15,7 @@ from pyinfra.api.exceptions import PyinfraError
 from pyinfra.api.state import StateStage
 
 from inferfleet.errors import Failure
+from inferfleet.results.terminal.status import DRIFTED
 from inferfleet.steps.console import Log, clear_bars, take_over_log
 from inferfleet.steps.context.run import PreflightError, Run
 from inferfleet.steps.hooks import summary
@@ -25,7 +26,10 @@ from inferfleet.steps.ssh.connections import share_bastions
 UNCHANGED = "No host was changed."
 _AFTER_INTERRUPTION: dict[str | None, str] = {
     "benchmark": "The benchmark goes on to its end on the hosts: fetch it with collect.",
-    "tune": "Within a minute each host ends its trial by itself, and starts what was paused.",
+    "tune": (
+        "Within a minute each host ends its trial by itself, and starts what was paused. "
+        "Behind a gateway, run serve then to send it requests again."
+    ),
 }
 
 
@@ -111,7 +115,18 @@ def _conclude(run: Run, log: Log, ending: BaseException | None) -> int:
     summary.show_problems(run, verdict)
     if unexpected and ending:
         raise ending
-    return exit_status
+    return (
+        DRIFTED if not exit_status and run.is_set("exit_code") and _has_work(run) else exit_status
+    )
+
+
+def _has_work(run: Run) -> bool:
+    """Fetching results is none, or a new controller would always have some."""
+    operations = (
+        one.operation_meta for host in state.active_hosts for one in state.ops[host].values()
+    )
+    ours = set(map(id, run.operations))
+    return bool(run.actions) or any(one.will_change for one in operations if id(one) not in ours)
 
 
 def _verdict(run: Run, cause: object, executed: bool) -> tuple[str | None, bool]:

@@ -60,9 +60,14 @@ def show_status(run: Run) -> int:
     fleet, found = run.file.fleet, run.status or Status()
     replicas, gateways = list(found.replicas), list(found.gateways)
     for host in (host for host in run.hosts if host in run.failures):
-        replicas += [ReplicaStatus(host, n, None, "unreachable") for n in fleet.services_on(host)]
-        gateways += [GatewayStatus(host, name) for name in fleet.gateways_on(host)]
-    status = Status(sorted(replicas, key=lambda row: run.hosts.index(row.host)), gateways)
+        names = filter(run.selects, fleet.services_on(host))
+        replicas += [ReplicaStatus(host, name, None, "unreachable") for name in names]
+        gateways += [GatewayStatus(host, n) for n in fleet.gateways_on(host) if run.selects(n)]
+    replicas.sort(key=lambda row: run.hosts.index(row.host))
+    for host, reason in run.out.items():
+        names = filter(run.selects, fleet.services_on(host))
+        replicas += [ReplicaStatus(host, name, None, "out", out=reason) for name in names]
+    status = Status(replicas, gateways, found.cards)
     if run.asks_for("status") == "json":
         print(status.as_json(), file=_output(run).file)
     else:
@@ -79,8 +84,10 @@ def _write_targets(run: Run, path: Path) -> str | None:
     # Imported here so that other runs do not pay for it.
     from inferfleet.plan.release.prometheus import scrape_targets
 
+    surveys = {host: plan.seen for host, plan in run.plans.items()}
+    addresses = {host: address_of(host) for host in run.hosts}
     try:
-        targets, warnings = scrape_targets(run.file, {host: address_of(host) for host in run.hosts})
+        targets, warnings = scrape_targets(run.file, addresses, surveys)
         save_text(path.expanduser(), json.dumps(targets, indent=2) + "\n")
     except Failure as failure:
         return str(failure)
@@ -105,10 +112,16 @@ def show_summary_as_json(run: Run, verdict: str | None, exit_status: int) -> Non
         | {"other_fleet": _other_fleet(run, row)}
         for row in _in_order(run)
     ]
+    fleet_hosts = run.file.fleet.hosts if run.dry else ()
     summary = {
         "succeeded": not exit_status,
         "dry": run.dry,
         "services": rows,
+        "plan": [
+            {"host": host, "actions": actions, "services": run.switches.get(host, [])}
+            for host in fleet_hosts
+            if (actions := run.actions.get(host))
+        ],
         "drivers": run.drivers,
         "tuning": [tuning.as_json() for tuning in run.tunings],
         "report": run.results and str(run.results.folder / REPORT),
@@ -167,13 +180,14 @@ def _advice(run: Run, service_results: list[ServiceResult]) -> Iterator[str]:
     for name, service in fleet.services.items():
         if not (example := next((row for row in serving if row.service == name), None)):
             continue
-        ssh = fleet.groups[service.group].ssh
+        ssh = fleet.hosts[example.host].ssh
         yield ""
         yield from table.proof_lines(example, run.id)
         address = address_of(service.gateway.host if service.gateway else example.host)
         yield f"\nTry it:\n  {curl_line(example, service, ssh, address)}"
     if any(row.service in fleet.services for row in serving):
         limits = [f"--{key}={value}" for key in ("limit", "exclude") for value in run.options[key]]
+        limits += [f"--service={name}" for name in run.chosen_services]
         yield f"\nStop it:\n  {shlex.join([_our_command(), 'stop', str(run.file.path), *limits])}"
 
 

@@ -11,10 +11,10 @@ from inferfleet.steps.rpc.connection import ConnectionLost
 
 
 def prune(plan: HostPlan) -> OperationMeta:
-    """Keep each service's current and previous release, with all that these need."""
+    """Keep each service's current and kept releases, with all that these need."""
     will_switch = any(server.deployment.start_reason for server in servers(plan))
     has_old = any(server.deployment.seen.current for server in servers(plan))
-    is_due = bool(plan.seen.leftovers) or (will_switch and has_old)
+    is_due = bool(plan.seen.leftovers and plan.services) or (will_switch and has_old)
     if is_due:
         announce(plan, ["delete what neither the new release nor the one before needs"])
     return add_operation(plan, "Prune", lambda: [lambda: _prune(plan)] if is_due else [])

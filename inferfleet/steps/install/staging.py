@@ -11,6 +11,7 @@ from inferfleet.agent.storage import images
 from inferfleet.agent.storage import runtimes as host_runtimes
 from inferfleet.agent.storage.runtimes import build_runtime
 from inferfleet.errors import Failure, SettingError
+from inferfleet.fleet.lock import RuntimePin
 from inferfleet.plan.release.confinement import confinement_problems, strays
 from inferfleet.plan.software.locks import target_of
 from inferfleet.plan.software.runtimes import check_trial
@@ -172,14 +173,22 @@ def _build(server: Server, item: str) -> None:
         wanted = environment.packages or ["python"]
         deliver(plan, server.name, artifacts.conda_artifact(plan, service, item, wanted, pin))
         return
-    target = target_of(plan.seen.machine)
-    deliver(plan, "", run.call_once(artifacts.uv_artifact, target, key=target.arch))
     wheels = run.call_once(artifacts.wheels_artifact, run.file, service, item, pin, key=item)
     deliver(plan, server.name, wheels)
+    build_from_wheels(plan, server.name, item, pin, environment.base, environment.image)
+
+
+def build_from_wheels(
+    plan: HostPlan, name: str, item: str, pin: RuntimePin, base: str | None, image: str | None
+) -> None:
+    """The host has them already."""
+    assert pin.python, "wheels are for a Python"
+    target = target_of(plan.seen.machine)
+    deliver(plan, "", plan.run.call_once(artifacts.uv_artifact, target, key=target.arch))
     rounds = [[wheel.name for wheel in pin.dependencies], *([wheel.name] for wheel in pin.wheels)]
     with plan.progress(item) as report:
         plan.agent.remote(build_runtime, report)(
-            item, server.name, artifacts.UV, pin.python, rounds, environment.base, environment.image
+            item, name, artifacts.UV, pin.python, rounds, base, image
         )
 
 

@@ -66,7 +66,8 @@ def measure_baseline(control: ServiceControl, before: Checkpoint, for_speed: boo
 
     Unless it is `for_speed`, the replies to a warm-up are enough.
     """
-    service, proof = control.plan.services[control.name], before.proof
+    replicas, proof = len(before.manifest.get("ports", [])), before.proof
+    service = control.plan.services[control.name].on_cards(replicas)
     if not proof:
         return
     dialect = {**proof["dialect"], "extra": service.request}

@@ -99,7 +99,8 @@ def _pin(run: Run, name: str, companion: str | None) -> ModelPin | None:
 
 def _needs_shape(run: Run, name: str) -> bool:
     service = run.file.fleet.services[name]
-    return is_fitted(service, run.file.fleet.groups[service.group].accelerator.kind)
+    groups = run.file.fleet.groups
+    return any(is_fitted(service, groups[group].accelerator.kind) for group in service.groups)
 
 
 def _model_that_hosts_have(run: Run, name: str, companion: str | None) -> models.Model | None:

@@ -1,6 +1,7 @@
 """Works out every host's servers at once, so that any fault is found before any change."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
@@ -8,26 +9,31 @@ from typing import TypeVar
 from inferfleet.accelerators import ACCELERATORS, Hardware
 from inferfleet.artifacts.local import attachments
 from inferfleet.engines import ENGINES
-from inferfleet.errors import Failure, Problem
+from inferfleet.errors import Failure, Problem, SettingError
 from inferfleet.fleet import Accelerator
-from inferfleet.fleet.secrets import read_secrets
+from inferfleet.fleet.secrets import read_secret_variables, read_secrets
 from inferfleet.plan.host.drivers import Driver
 from inferfleet.plan.host.placement import Placing, place, uses_cards
+from inferfleet.plan.ids import content_id
 from inferfleet.plan.release.deployments import Deployment
-from inferfleet.plan.release.preview import hardware_of
+from inferfleet.plan.release.preview import hardware_of, preview
 from inferfleet.plan.release.spec import ReleaseSpec
+from inferfleet.plan.software.locks import runtime_request
 from inferfleet.plan.software.runtimes import plan_environment
 from inferfleet.plan.validate import checks
 from inferfleet.plan.validate.toolchain import check_toolchain, toolchain_for
+from inferfleet.probe.layout import Layout
 from inferfleet.results.terminal.grouping import name_hosts
 from inferfleet.steps.context.run import HostPlan, PreflightError, Run
 from inferfleet.steps.context.server import Server
-from inferfleet.steps.resolve.lockfile import accelerator_of, runtime_pin
+from inferfleet.steps.resolve.lockfile import accelerator_of, locked_pins, runtime_pin
 from inferfleet.steps.resolve.models import find_companions, find_model
 
 T = TypeVar("T")
 
-_ALL_MUST_ANSWER = "Every host must answer. Leave one out with --exclude HOST."
+_ALL_MUST_ANSWER = (
+    "Every host must answer. Leave one out with --exclude HOST, or set out in its overrides."
+)
 _TOO_MANY_ABSENT = "More hosts are unreachable than rollout.max_unreachable allows."
 
 
@@ -67,7 +73,7 @@ def planned(run: Run) -> dict[str, Planned]:
 
 
 def _plan_fleet(run: Run) -> dict[str, list[Server]]:
-    if not any(plan.services or plan.gateways or plan.dropped for plan in run.plans.values()):
+    if not any(plan.listed or plan.gateways or plan.dropped for plan in run.plans.values()):
         raise PreflightError("The fleet file gives these hosts no service.")
     require_hosts(run)
     refuse(run, {host: found.problems for host, found in planned(run).items()})
@@ -90,18 +96,23 @@ def refuse(run: Run, problems: Mapping[str, Sequence[Problem]]) -> None:
 
 
 def require_hosts(run: Run) -> None:
-    """Refuse the run if more of a group are unreachable than any of its services allows."""
+    """Refuse the run if more of a service's hosts are unreachable than it allows."""
     fleet, absent = run.file.fleet, [host for host in run.hosts if host not in run.plans]
     for host in absent:
-        allowed = [service.rollout.max_unreachable for service in fleet.services_on(host).values()]
-        if sum(other in fleet.hosts[host].hosts for other in absent) > min(allowed, default=0):
-            raise PreflightError(_ALL_MUST_ANSWER if not any(allowed) else _TOO_MANY_ABSENT)
+        names = filter(run.selects, fleet.services_on(host))
+        allowed = {name: fleet.services[name].rollout.max_unreachable for name in names}
+        if not any(allowed.values()):
+            raise PreflightError(_ALL_MUST_ANSWER)
+        if any(len({*absent} & {*fleet.hosts_of(name)}) > most for name, most in allowed.items()):
+            raise PreflightError(_TOO_MANY_ABSENT)
     if absent:
         run.warn([f"Going on without {name_hosts(absent)}, as rollout.max_unreachable allows."])
 
 
 def _plan_host(plan: HostPlan) -> Planned:
     run, found = plan.run, Planned()
+    if plan.is_passed_over:
+        return found
     try:
         hardware = hardware_on(plan)
     except Failure as failure:
@@ -121,6 +132,8 @@ def _plan_host(plan: HostPlan) -> Planned:
             found.servers.append(server)
             found.problems += plan.owned.lookalike(name, server.deployment.release.id)
             found.problems += [Problem.of("service", text, is_error=False) for text in warnings]
+    crowding = checks.crowding_warnings(run.file, [one.deployment.spec for one in found.servers])
+    found.problems += [Problem.of("service", text, is_error=False) for text in crowding]
     return found
 
 
@@ -134,7 +147,8 @@ def replan(plan: HostPlan) -> None:
             hardware = hardware_on(plan)
             with run.file.at("services"):
                 cards = _place(plan, hardware)[server.name]
-            spec = replace(server.deployment.spec, hardware=hardware, cards=cards)
+            spec = replace(server.deployment.spec, service=plan.services[server.name])
+            spec = spec.on_cards(hardware, cards)
             server.become(server_of(plan, server.name, spec))
 
 
@@ -156,10 +170,11 @@ def for_services(
 
 def driver_of(plan: HostPlan, accelerator: Accelerator | None = None) -> Driver | None:
     accelerator = accelerator or accelerator_of(plan)
-    if not (vendor := ACCELERATORS[accelerator.kind].vendor):
+    if plan.is_passed_over or not (vendor := ACCELERATORS[accelerator.kind].vendor):
         return None
-    on_cards = (s for s in plan.services.values() if uses_cards(s, accelerator.kind))
-    return Driver(vendor, accelerator, plan.seen, any(s.runtime.image for s in on_cards))
+    on_cards = (s for s in plan.listed.values() if uses_cards(s, accelerator.kind))
+    uses_image = any(service.runtime.image for service in on_cards)
+    return Driver(vendor, accelerator, plan.seen, uses_image, plan.override.skip_cards)
 
 
 def require_driver(plan: HostPlan) -> None:
@@ -174,7 +189,7 @@ def missing_driver(plan: HostPlan) -> str | None:
 
 def is_serving(plan: HostPlan) -> bool:
     """Or was, until a rollout that has yet to end stopped it."""
-    own = map(plan.seen.service, plan.services)
+    own = map(plan.seen.service, plan.listed)
     has_own = any(not seen.stopped or (seen.before and seen.before.running) for seen in own)
     return has_own or bool(plan.dropped) or is_taken_over(plan)
 
@@ -189,7 +204,8 @@ def _place(plan: HostPlan, hardware: Hardware) -> Placing:
     held = plan.seen.held_cards
     freed = {card for name in plan.dropped for cards in held.pop(name, ()) for card in cards}
     busy = () if is_taken_over(plan) else tuple(set(hardware.busy) - freed)
-    return place(plan.services, replace(hardware, busy=busy), held)
+    untouched = plan.listed.keys() - plan.services.keys()
+    return place(plan.listed, replace(hardware, busy=busy), held, plan.seen.held_shares, untouched)
 
 
 def hardware_on(plan: HostPlan) -> Hardware:
@@ -197,6 +213,14 @@ def hardware_on(plan: HostPlan) -> Hardware:
         return hardware_of(plan.run.file, plan.group, plan.seen.machine)
     with plan.run.file.at("groups", plan.group, "accelerator"):
         return driver.hardware()
+
+
+def unfit_cards(plan: HostPlan) -> set[int]:
+    """Those that have failed or are skipped. In an emergency no lock file has a say."""
+    vendor = ACCELERATORS[plan.accelerator.kind].vendor
+    problems = vendor.problems(plan.seen.system) if vendor else ()
+    failed = (one.card for one in problems if one.is_error and one.card is not None)
+    return {*failed, *plan.override.skip_cards}
 
 
 def spec_of(plan: HostPlan, name: str, on_empty_host: bool = False) -> ReleaseSpec:
@@ -211,7 +235,7 @@ def _spec(
     checks.check_runtime(service, seen)
     with run.file.at("services"):
         if on_empty_host:
-            placing = place(plan.services, replace(hardware, busy=()), held={})
+            placing = place(plan.listed, replace(hardware, busy=()), held={})
         else:
             placing = _place(plan, hardware)
     engine, pin = ENGINES[service.engine], runtime_pin(plan, name)
@@ -222,11 +246,28 @@ def _spec(
     parts = (name, service, hardware, environment, model, files, placing[name], container)
     toolchain = toolchain_for(environment, seen.toolchains.get(name))
     own = ReleaseSpec(*parts, run.templates, find_companions(plan, name), toolchain)
+    own = own.on_cards(hardware, own.cards)
     # Equal hosts share one, and so what is worked out from it.
     known: list[ReleaseSpec] = run.call_once(lambda: [], key=name)
     if own not in known:
         known.append(own)
     return known[known.index(own)]
+
+
+def revision_of(server: Server) -> str | None:
+    """Names the settings that a release comes from. Unequal hosts share this, unlike an id."""
+    run, spec = server.plan.run, server.deployment.spec
+
+    def work_out() -> str | None:
+        service, pins = run.file.fleet.services[spec.name], locked_pins(run, spec.name)
+        model = None if service.model.where == "host" else spec.model
+        # The group's stated hardware may not take a model that this host takes.
+        with suppress(Failure, SettingError):
+            usual = preview(run.file, spec.name, spec.attachments, model).release(Layout())
+            return content_id([usual.id, runtime_request(service), pins and pins.model_dump()])
+        return None
+
+    return run.call_once(work_out, key=spec.name) if spec.name in server.plan.listed else None
 
 
 def server_of(plan: HostPlan, name: str, spec: ReleaseSpec) -> Server:
@@ -237,7 +278,12 @@ def server_of(plan: HostPlan, name: str, spec: ReleaseSpec) -> Server:
 
 def _server(plan: HostPlan, name: str, spec: ReleaseSpec) -> tuple[Server, list[str]]:
     run, variable = plan.run, spec.engine.key_variable
-    secrets = run.call_once(read_secrets, spec.service, variable, key=name)
+    host, own_env = plan.host.name, plan.override.env
+    with run.file.at("groups", plan.group, "overrides", host):
+        read_secret_variables(own_env)
+    secrets = run.call_once(
+        read_secrets, spec.service, variable, key=(name, host if own_env else "")
+    )
     warnings = [*checks.check_spec(spec), *checks.check_ports(spec, plan.seen, plan.dropped)]
     warnings += check_toolchain(spec, plan.seen)
     deployment = Deployment(spec, secrets, plan.seen, missing_driver(plan))

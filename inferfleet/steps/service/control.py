@@ -12,9 +12,12 @@ from inferfleet.accelerators.base import listed
 from inferfleet.agent.host import history
 from inferfleet.agent.service import checkpoints, draining, lifecycle
 from inferfleet.engines import ENGINES
-from inferfleet.errors import Failure, SettingError
+from inferfleet.errors import Failure, SettingError, counted
 from inferfleet.fleet import Accelerator, Rollout
+from inferfleet.fleet.lock import RuntimePin
+from inferfleet.plan.host.placement import all_cards
 from inferfleet.plan.host.survey import Checkpoint, ObservedReplica, ObservedService
+from inferfleet.plan.software.versions import Versions
 from inferfleet.probe.jobs import live_status, tasks
 from inferfleet.probe.layout import OPEN
 from inferfleet.probe.records import Manifest
@@ -41,7 +44,7 @@ def control_of(plan: HostPlan, name: str) -> "ServiceControl":
 def unfinished(plan: HostPlan) -> list["ServiceControl"]:
     """This fleet's services on the host that a rollout has begun on, and not finished."""
     names = dict.fromkeys([*plan.owned.services, *plan.services])
-    controls = (control_of(plan, name) for name in names)
+    controls = (control_of(plan, name) for name in names if plan.acts_on(name))
     return [control for control in controls if control.checkpoint]
 
 
@@ -55,11 +58,13 @@ class ServiceControl:
     restarts: list[int] | None = None
     # What a command of the user's has said against itself.
     complaint: str = ""
+    # What its runtime is pinned to.
+    pin: RuntimePin | None = field(init=False)
     # When it stopped taking requests, on the run's clock.
     _out_since: float | None = None
 
     def __post_init__(self) -> None:
-        self.checkpoint = self.seen.before
+        self.checkpoint, self.pin = self.seen.before, self.seen.pin
 
     @property
     def seen(self) -> ObservedService:
@@ -72,12 +77,12 @@ class ServiceControl:
     @property
     def settings(self) -> Rollout:
         """The defaults, for a service that has left the fleet file."""
-        service = self.plan.services.get(self.name)
+        service = self.plan.run.file.fleet.services.get(self.name)
         return service.rollout if service else Rollout()
 
     @property
     def gateway(self) -> GatewayController | None:
-        return gateways(self.plan.run).get(self.name) if self.name in self.plan.services else None
+        return gateways(self.plan.run).get(self.name)
 
     def remote(self, handler: ServiceHandler[P, R], report: Report | None = None) -> Callable[P, R]:
         return partial(self.plan.agent.remote(handler, report), self.name)
@@ -90,7 +95,11 @@ class ServiceControl:
 
     def note(self, event: str, detail: str | None = None) -> None:
         """Add to the host's history."""
-        self.remote(history.note)(event=event, release=self.result.release, detail=detail)
+        release = self.result.release
+        engine = Versions(release, self.result.manifest, self.pin).engine
+        self.remote(history.note)(
+            event, release, detail, {"engine": engine, **self.plan.run.provenance}
+        )
 
     def open(self, kind: str, rollout: str, driver: str | None) -> None:
         is_running = not self.seen.stopped
@@ -98,11 +107,12 @@ class ServiceControl:
         self.checkpoint = Checkpoint.model_validate(opened)
 
     def close(self, keep: bool = False, ended: tuple[str, str] | None = None) -> None:
-        self.remote(checkpoints.close_checkpoint)(keep=keep, ended=ended)
+        self.remote(checkpoints.close_checkpoint)(keep, ended, earlier=self.settings.keep)
         self.checkpoint = None
 
     def drain(self) -> None:
-        timeout, service = self.settings.drain_timeout, self.plan.services.get(self.name)
+        timeout = 0 if self.plan.run.is_set("now") else self.settings.drain_timeout
+        service = self.plan.services.get(self.name)
         # Before a takeover, the user's own server may have the ports.
         ports = self.seen.manifest.get("ports") or list(service.ports if service else ())
         if self.gateway:
@@ -113,7 +123,8 @@ class ServiceControl:
                 with self.plan.progress(f"{self.name}: draining") as report:
                     left = self.remote(draining.await_requests, report)(ports, timeout)
         if left:
-            text = f"{left} requests outlasted rollout.drain_timeout, {timeout:g} s, and are cut."
+            cause = f" that outlasted rollout.drain_timeout, {timeout:g} s" if timeout else ""
+            text = f"cutting {counted(left, 'request')}{cause}."
             self.plan.warn(f"{self.name}: {text}")
 
     def halt(self, for_good: bool = False) -> None:
@@ -127,6 +138,11 @@ class ServiceControl:
     def await_room(self, manifest: Manifest) -> None:
         """See that the cards and the ports of the release that is to start are free."""
         cards = {card for replica in manifest.get("cards", []) for card in replica}
+        if manifest.get("card_share"):
+            others = (
+                s for name, s in survey_services(self.plan).services.items() if name != self.name
+            )
+            cards -= all_cards(*(seen.cards for seen in others))
         deadline = time.monotonic() + min(FREE_SECONDS, self.settings.ready_timeout)
         with gate("cards"), self.plan.progress(f"{self.name}: freeing") as report:
             while cards and (busy := sorted(cards & self._busy_cards())):
@@ -140,8 +156,10 @@ class ServiceControl:
             if problem := self.plan.agent.remote(lifecycle.await_ports)(manifest, patience):
                 raise Failure(f"{problem} after the stop. {self.complaint or 'Free it.'}")
 
-    def started(self, release: str | None, manifest: Manifest) -> None:
-        self.restarts = [0] * len(manifest["ports"])
+    def started(
+        self, release: str | None, manifest: Manifest, pin: RuntimePin | None = None
+    ) -> None:
+        self.restarts, self.pin = [0] * len(manifest["ports"]), pin
         result = self.result
         result.state, result.release, result.manifest = "starting", release, manifest
 
@@ -155,7 +173,7 @@ class ServiceControl:
         with self.plan.timed("switch"), gate("start"):
             self.go_back(which)
             self.remote(lifecycle.start_again)()
-        self.started(checkpoint.release, checkpoint.manifest)
+        self.started(checkpoint.release, checkpoint.manifest, checkpoint.pin)
         self.result.proof, self.result.previous = {}, self.look().previous
         if not (proof := checkpoint.proof):
             self.result.state = "unproven"
@@ -180,7 +198,7 @@ class ServiceControl:
         return Jobs(self.plan, self.name, self.restarts or [], timeout, failures)
 
     def enable(self) -> None:
-        if self.gateway:
+        if self.gateway and self.plan.host.name in self.gateway.routes:
             with self.plan.timed("admit"), gate("gateway"):
                 self.gateway.enable(self.plan.host.name, self.look())
         self.note_outage("until_proved")

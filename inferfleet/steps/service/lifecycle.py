@@ -5,19 +5,21 @@ from functools import partial
 from pyinfra import logger
 from pyinfra.api.operation import OperationMeta
 
-from inferfleet.agent.host import history
 from inferfleet.agent.service import lifecycle
 from inferfleet.agent.service.gateways import remove_gateway, stop_gateway
+from inferfleet.errors import Failure
 from inferfleet.plan.host.ownership import describe
 from inferfleet.steps.context.operations import Change, apply
 from inferfleet.steps.context.run import HostPlan
+from inferfleet.steps.rpc.connection import ConnectionLost
 from inferfleet.steps.rpc.typed import ServiceHandler
+from inferfleet.steps.service.control import ServiceControl, control_of
 
 
 def require_serving(plan: HostPlan) -> None:
     """Make the run fail unless each of the host's services answers, with a verified release."""
     plan.run.pursue("report status")
-    states = {name: plan.result(name).state for name in plan.services}
+    states = {name: plan.result(name).state for name in plan.services if plan.may_serve(name)}
     states |= {name: "another fleet's" for name in states if plan.owned.other_owner(name)}
     if wrong := [f"{name} is {state}" for name, state in states.items() if state != "serving"]:
         plan.fail(", ".join(wrong) + ".")
@@ -39,17 +41,21 @@ def adopt(plan: HostPlan) -> None:
 
 
 def stop(plan: HostPlan) -> OperationMeta:
-    """Stop this fleet's services, and keep them from starting at boot."""
+    """Drain and stop this fleet's services, and keep them from starting at boot."""
     plan.run.pursue("stop")
-    changes = [_stopping(plan, name) for name in _our_services(plan, "stops")]
-    up = [name for name in plan.owned.gateways if plan.seen.gateways[name].enabled]
+    ours = our_services(plan, "stops")
+    # An operation of its own, so that no gateway stops while any host still has requests.
+    apply(plan, "Drain services", draining(plan, ours))
+    changes = [change for name in ours for change in stopping(plan, name)]
+    up = [name for name in _our_gateways(plan) if plan.seen.gateways[name].enabled]
     return apply(plan, "Stop services", _ending_gateways(plan, "stop", up) + changes)
 
 
 def remove(plan: HostPlan) -> OperationMeta:
     """Remove this fleet's services and, unless another fleet's remain, all that they share."""
     plan.run.pursue("remove")
-    ours, gateways = _our_services(plan, "removes"), plan.owned.gateways
+    ours, gateways = our_services(plan, "removes"), _our_gateways(plan)
+    apply(plan, "Drain services", draining(plan, ours))
     changes = _ending_gateways(plan, "remove", gateways) + [
         Change(f"remove {name}", partial(_end, plan, lifecycle.remove, name, "removed"))
         for name in ours
@@ -61,26 +67,56 @@ def remove(plan: HostPlan) -> OperationMeta:
     return apply(plan, "Remove services", changes)
 
 
-def _stopping(plan: HostPlan, name: str) -> Change:
+def draining(plan: HostPlan, names: list[str]) -> list[Change]:
+    running = [name for name in names if plan.seen.service(name).ports]
+    if plan.run.goal != "stop":
+        # A stopped service may still be a member of its gateway.
+        running += [n for n in names if n not in running and control_of(plan, n).gateway]
+    controls = (control_of(plan, name) for name in running)
+    return [Change(f"drain {c.name}", partial(_drain, c)) for c in controls if not c.seen.is_batch]
+
+
+def _drain(control: ServiceControl) -> None:
+    run, gateway = control.plan.run, control.gateway
+    try:
+        if gateway:
+            run.call_once(gateway.claim, key=gateway)
+        control.drain()
+        if gateway and run.goal != "stop":
+            gateway.forget(control.plan.host.name)
+    except ConnectionLost:
+        raise
+    except Failure as failure:
+        # Nothing may stand in the way of a stop.
+        if run.goal == "drain":
+            raise
+        control.plan.warn(f"{control.name} is not drained: {failure}")
+
+
+def stopping(plan: HostPlan, name: str, event: str = "stopped") -> list[Change]:
     """Whatever the survey says: a damaged file can hide a running engine from it."""
     seen = plan.seen.service(name)
     # A batch's job may be at work, or have a service paused, while its engine is not up.
-    if seen.stopped and not seen.is_batch:
-        stop_again = partial(plan.agent.remote(lifecycle.stop), name)
-        return Change(f"see that {name} is stopped", stop_again)
-    return Change(f"stop {name}", partial(_end, plan, lifecycle.stop, name, "stopped"))
+    if not seen.stopped or seen.is_batch:
+        return [Change(f"stop {name}", partial(_end, plan, lifecycle.stop, name, event))]
+    stop_again = partial(plan.agent.remote(lifecycle.stop), name)
+    return [] if plan.run.dry else [Change(f"see that {name} is stopped", stop_again)]
 
 
-def _our_services(plan: HostPlan, verb: str) -> list[str]:
+def our_services(plan: HostPlan, verb: str) -> list[str]:
     """Those that the fleet file names, and those that it named when they were deployed."""
     ours = plan.owned.services
-    for name, seen in plan.seen.services.items():
+    for name in filter(plan.run.selects, plan.seen.services):
         if name in ours:
             plan.run.warn(plan.owned.replacing_warnings(name, verb))
         else:
-            owner = describe(seen.fleet).removeprefix("the fleet file ")
+            owner = describe(plan.seen.service(name).fleet).removeprefix("the fleet file ")
             logger.warning(f"{plan.host.print_prefix}Leaving {name}, which is from {owner}")
-    return ours
+    return list(filter(plan.run.selects, ours))
+
+
+def _our_gateways(plan: HostPlan) -> list[str]:
+    return list(filter(plan.run.selects, plan.owned.gateways))
 
 
 def _ending_gateways(plan: HostPlan, verb: str, names: list[str]) -> list[Change]:
@@ -91,4 +127,4 @@ def _ending_gateways(plan: HostPlan, verb: str, names: list[str]) -> list[Change
 def _end(plan: HostPlan, end: ServiceHandler[[], None], name: str, state: str) -> None:
     plan.agent.remote(end)(name)
     plan.result(name).state = state
-    plan.agent.remote(history.note)(name=name, event=state, release=plan.result(name).release)
+    control_of(plan, name).note(state, plan.run.data.get("reason"))

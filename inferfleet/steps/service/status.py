@@ -1,21 +1,27 @@
 """The steps of status and history. They take no lock and change nothing."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from inferfleet.accelerators import ACCELERATORS
 from inferfleet.errors import Failure, SettingError
+from inferfleet.fleet import Accelerator
+from inferfleet.fleet.schema.cards import card_name, gpu_of
 from inferfleet.fleet.secrets import read_secrets
+from inferfleet.plan.host.drivers import Driver
+from inferfleet.plan.host.placement import all_cards
 from inferfleet.plan.host.survey import ObservedGateway, ObservedReplica, ObservedService
 from inferfleet.plan.release.deployments import Deployment
 from inferfleet.plan.release.drift import Drift, file_drift, host_drift
+from inferfleet.plan.rollout.rollback import kept_releases
 from inferfleet.probe.jobs import live_status
 from inferfleet.probe.records import Proof
 from inferfleet.probe.service import history
 from inferfleet.probe.stats.summary import throughput
-from inferfleet.results.terminal.status import GatewayStatus, ReplicaStatus, Status
+from inferfleet.results.terminal.status import CardStatus, GatewayStatus, ReplicaStatus, Status
 from inferfleet.steps.context.run import HostPlan, Run
 from inferfleet.steps.context.survey import survey_fleet
 from inferfleet.steps.deadline import Overdue, deadline
@@ -43,19 +49,43 @@ def report_history() -> None:
 def _fetch_history(plan: HostPlan) -> None:
     with plan.or_fail():
         entries = plan.agent.remote(history.read_history)()
-        plan.run.history += [{"host": plan.host.name, **entry} for entry in entries]
+        own = (entry for entry in entries if plan.run.selects(str(entry.get("service"))))
+        plan.run.history += [{"host": plan.host.name, **entry} for entry in own]
 
 
 def _gather(run: Run) -> None:
     found = run.each(_examine, run.plans.values())
     replicas = [row for rows, _ in found for row in rows]
-    run.status = Status(replicas, [row for _, rows in found for row in rows])
+    cards = [card for plan in run.plans.values() for card in _cards(plan)]
+    run.status = Status(replicas, [row for _, rows in found for row in rows], cards)
+
+
+def _cards(plan: HostPlan) -> Iterator[CardStatus]:
+    if not (vendor := ACCELERATORS[plan.accelerator.kind].vendor):
+        return
+    host, skipped = plan.host.name, plan.override.skip_cards
+    driver = Driver(vendor, Accelerator(kind=plan.accelerator.kind), plan.seen)
+    problems = [one for one in vendor.problems(driver.system) if one.check == "health"]
+    ours = {name: all_cards(plan.seen.service(name).cards) for name in plan.services}
+    shown: Iterable[int] = ()
+    with suppress(SettingError):
+        shown = driver.hardware().ids
+    for card in sorted({*shown, *skipped}):
+        own = [one for one in problems if one.card == gpu_of(card)]
+        state = "failed" if any(one.is_error for one in own) else "warning" if own else "healthy"
+        users = [name for name, cards in ours.items() if card in cards]
+        is_skipped = {card, gpu_of(card)} & {*skipped} and not users
+        yield CardStatus(
+            host, card_name(card), "skipped" if is_skipped else state, users, [*map(str, own)]
+        )
+    if unnumbered := [str(one) for one in problems if one.card is None]:
+        yield CardStatus(host, None, "warning", problems=unnumbered)
 
 
 def _examine(plan: HostPlan) -> tuple[list[ReplicaStatus], list[GatewayStatus]]:
     with plan.or_fail():
         entries = plan.agent.remote(history.read_history)() if plan.seen.services else []
-        names = dict.fromkeys([*plan.services, *plan.seen.services])
+        names = dict.fromkeys(filter(plan.run.selects, [*plan.services, *plan.seen.services]))
         # All at once, or each service that hangs would use up the others' time.
         work: list[Callable[[], Iterator[Any]]] = [partial(_gateways, plan)]
         work += [partial(_replicas, plan, name, entries) for name in names]
@@ -82,7 +112,14 @@ def _replicas(plan: HostPlan, name: str, entries: list[dict[str, Any]]) -> Itera
         "last_event": next(events, None),
         "deploying": plan.seen.deploying,
         "other_fleet": other_fleet,
+        "engine": seen.versions.engine,
+        "kept": [one.release for one in kept_releases(seen) if one.release != seen.current],
     }
+    if is_wanted and (out := plan.why_out(name)):
+        common["out"] = out[1]
+        if seen.stopped:
+            yield ReplicaStatus(replica=None, state=out[0], **common)
+            return
     if not seen.replicas:
         yield ReplicaStatus(replica=None, state=seen.state, **common)
     figures = (seen.proof or {}).get("benchmark")
@@ -124,7 +161,7 @@ def _drift_in_time(plan: HostPlan, name: str) -> list[Drift]:
 
 def _drift(plan: HostPlan, name: str) -> Iterator[Drift]:
     seen = plan.seen.service(name)
-    if plan.owned.other_owner(name):
+    if plan.owned.other_owner(name) or plan.why_out(name):
         return
     if name in plan.dropped:
         cards = ", ".join(str(card) for replica in seen.cards for card in replica)

@@ -142,7 +142,8 @@ def _bench_host(plan: HostPlan) -> None:
 
 
 def _bench(plan: HostPlan, name: str) -> None:
-    seen, service, result = plan.seen.service(name), plan.services[name], plan.result(name)
+    seen, result = plan.seen.service(name), plan.result(name)
+    service = plan.services[name].on_cards(len(seen.replicas))
     proof = seen.proof or seen.passed
     if not (proof and seen.answers):
         raise Failure(f"it is {seen.state}, so there is nothing to measure. Run serve first.")

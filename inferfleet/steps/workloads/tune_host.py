@@ -26,7 +26,7 @@ from inferfleet.steps.deploy.start import await_ready, start_request
 from inferfleet.steps.install.staging import try_runtime, write_release
 from inferfleet.steps.quality.gates import check_after_load, check_answers, judge_load
 from inferfleet.steps.resolve.servers import server_of
-from inferfleet.steps.service.control import ServiceControl
+from inferfleet.steps.service.control import ServiceControl, control_of
 from inferfleet.steps.service.evidence import fetch
 from inferfleet.steps.workloads.bench import Measuring, user_samples
 
@@ -55,7 +55,7 @@ class TuneLease:
 
     def server(self, candidate: Candidate) -> Server:
         """Raises SettingError if it does not fit."""
-        spec = trial_of(self.current, candidate, self.plan.services, self.plan.seen)
+        spec = trial_of(self.current, candidate, self.plan.listed, self.plan.seen)
         return server_of(self.plan, self.name, spec)
 
     def open(self) -> None:
@@ -68,6 +68,10 @@ class TuneLease:
             try_runtime(server)
         if self.pauses:
             self.plan.host.log(f"pausing {self.name}")
+            paused = control_of(self.plan, self.name)
+            if paused.gateway:
+                self.plan.run.call_once(paused.gateway.claim, key=paused.gateway)
+            paused.drain()
             self.control.remote(tune_lease.pause_for)(service=self.name)
 
     def run(self, candidate: Candidate, repeats: int) -> Trial:
@@ -105,6 +109,7 @@ class TuneLease:
         if job:
             job["failures"] = dict(self.current.engine.failures)
             follow_job(self.plan, self.name, "resuming", job)
+            control_of(self.plan, self.name).enable()
             self.plan.host.log(f"{self.name} is back")
 
     def _make_room(self, server: Server) -> None:

@@ -6,6 +6,7 @@ pyinfra, the playbooks, the agent's handlers and the probe's jobs are real. Each
     process.py  Runs pyinfra's command here, and leaves this process as it was.
     agent.py    The far end of a connection, and what its handlers get in place of a machine.
     host.py     A host's systemd.
+    cards.py    Its NVIDIA cards.
     gateway.py  HAProxy, and its clients.
     engine.py   An engine, and the faults that it can have.
     clock.py    Time that passes only while everything waits.

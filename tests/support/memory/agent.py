@@ -21,11 +21,13 @@ from inferfleet.agent.rpc.registry import MODULES
 from inferfleet.probe import commands, layout
 from inferfleet.probe.devices import drop_ins
 from inferfleet.probe.host import containers, ports, traffic
+from inferfleet.probe.host import system as host_system
 from inferfleet.probe.jobs.tasks import run_job
 from inferfleet.probe.llm import http
 from inferfleet.probe.loadgen import runner, workers
 from inferfleet.probe.service import endpoint, gateways, supervisors
 from inferfleet.steps import ssh
+from inferfleet.steps.context import config
 from inferfleet.steps.rpc import zipapp
 from inferfleet.steps.ssh import connections
 from tests.support.memory.host import LAYOUT
@@ -40,6 +42,8 @@ REAL = {
     *("set_gateway", "stop_gateway", "remove_gateway", "admit_gateway", "streams", "require_reach"),
     *("note", "read_clock", "read_history", "send_evidence", "keep_failure"),
     *("ward_off_needrestart", "keep_reserve", "is_nearly_full", "remove", "uninstall"),
+    *("mark_drained", "unmark_drained", "export_checkpoint", "import_checkpoint"),
+    *("list_cards", "stray_complaint"),
 }
 ROUND_TRIP_SECONDS = 0.001
 
@@ -180,6 +184,7 @@ class Machine:
             connections.connect: lambda connector: self._connect(connector),
             ssh.host_data: lambda name, settings: {},
             ssh.address_of: lambda name: name,
+            config.git_commit: lambda folder: None,
             zipapp.zipapp: lambda: b"code",
             zipapp.first_zipapp: lambda: b"code",
             wire._send: lambda message: self.send(message),
@@ -195,7 +200,8 @@ class Machine:
             account.remove_account: lambda layout: None,
             # Its programs.
             subprocess.run: self._run,
-            commands.ask: lambda argv: {"status": 0, "output": self.host.run(*argv)},
+            commands.ask: lambda argv, *_: {"status": 0, "output": self.host.run(*argv)},
+            host_system._driver_facts: self._driver_facts,
             containers.has_program: lambda name: name in ("haproxy", "nft"),
             supervisors.is_alive: lambda pid: True,
             supervisors.uptime: lambda pid: None,
@@ -220,6 +226,10 @@ class Machine:
 
     def _run(self, argv, **options):
         return subprocess.CompletedProcess(argv, 0, self.host.run(*argv).encode(), b"")
+
+    def _driver_facts(self, layout, manager, commands, **_):
+        asked = {name: argv for name, argv in commands.items() if argv[0] == "nvidia-smi"}
+        return {"answers": {name: {"output": self.host.run(*argv)} for name, argv in asked.items()}}
 
     def _tell(self, gateway, command):
         haproxy = self.host.units.get(gateway.unit)

@@ -2,11 +2,13 @@
 
 import asyncio
 import json
+import re
 import shlex
 from dataclasses import dataclass
 
 from inferfleet.probe.llm.responses import HttpError
 from inferfleet.probe.masking import parse_exports
+from tests.support.memory.cards import can_take
 
 TOKEN_SECONDS = 0.05
 LONG_PROMPT = 20
@@ -48,6 +50,10 @@ class Engine:
         self.note, self.port = self._flag("--note"), int(self._flag("--port"))
         secrets = service.secrets_file.read_text() if str(service.secrets_file) in script else ""
         self.key = parse_exports(secrets).get("API_KEY")
+        self.env = parse_exports("".join(re.findall(r"(?m)^export .*\n", script)))
+        self.cards = [*filter(None, self.env.get("CUDA_VISIBLE_DEVICES", "").split(","))]
+        self.share = float(self._flag("--share")) if "--share" in self.argv else 1
+        self.secrets = parse_exports(secrets)
         self.host, self.service, self.clock = host, service.name, host.clock
         self.exit_status, self.restarts, self.is_running = None, 0, True
         # The bodies of the probe's requests, and when the latest client's stream will end.
@@ -55,6 +61,9 @@ class Engine:
         self.log = []
         self._in_flight, self._has_met_long_prompt = 0, False
         self._print("engine starting")
+        if not all(can_take(host, card, self.share) for card in self.cards):
+            self._print("CUDA out of memory")
+            self.crash()
         if self.behaviour.exits_at_start is not None:
             self._print("error: no card has enough free memory")
             self.crash(self.behaviour.exits_at_start)

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.controller import PROJECT
 from tests.support.memory.agent import Machine
+from tests.support.memory.cards import Card
 from tests.support.memory.clock import Clock
 from tests.support.memory.engine import Behaviour
 from tests.support.memory.host import LAYOUT, Host
@@ -88,6 +89,20 @@ class Fleet:
             **settings,
         }
 
+    def sharing(self, note, share, port, **settings):
+        """A service with no gateway, that takes a share of a card."""
+        service = self.service(note, card_share=share, port=port, gateway=None, **settings)
+        return service | {"command": [*service["command"], "--share", "{card_share}"]}
+
+    def give_cards(self, *counts):
+        """So many to each host."""
+        self.groups["pool"]["accelerator"] = "nvidia"
+        for host, count in zip(self.hosts, counts, strict=True):
+            host.cards = [Card() for _ in range(count)]
+
+    def override(self, host, **settings):
+        self.groups["pool"].setdefault("overrides", {})[host] = settings
+
     def write(self, **services):
         fleet = {"version": 1, "name": self.name, "groups": self.groups, "services": services}
         (self.folder / self.env["FLEET"]).write_text(json.dumps(fleet))
@@ -129,6 +144,17 @@ class Fleet:
 
     def restart(self, *options, status=0):
         return self.pyinfra("restart", "-y", *options, status=status)
+
+    def drain(self, host, *options, status=0):
+        reason = "--data=reason=a new fan"
+        return self.pyinfra("drain", "-y", f"--limit={host}", reason, *options, status=status)
+
+    def undrain(self, *options, status=0):
+        return self.pyinfra("undrain", "-y", *options, status=status)
+
+    def report(self, *options, status=0):
+        """That of `status`."""
+        return self.pyinfra("status", "-y", "--data=status=json", *options, status=status).json
 
     def pyinfra(self, playbook, *options, status=0, stdin=None, shows_traceback=False):
         path = playbook if playbook.endswith(".py") else PROJECT / "deploys" / f"{playbook}.py"

@@ -7,6 +7,7 @@ from fnmatch import fnmatch
 from pathlib import Path
 
 from inferfleet.probe.layout import Layout
+from tests.support.memory.cards import nvidia_smi
 from tests.support.memory.engine import Engine
 from tests.support.memory.gateway import Haproxy
 
@@ -26,7 +27,7 @@ class Host:
         self.taken_ports = set()
         # Every engine that has been started, and the engine or HAProxy that each unit has now.
         self.starts, self.units = [], {}
-        self.connections = []
+        self.connections, self.cards = [], []
 
     @property
     def folder(self):
@@ -43,6 +44,11 @@ class Host:
     def engine_at(self, port):
         engines = (one for one in self.starts if one in self.units.values() and one.is_running)
         return next((engine for engine in engines if engine.port == port), None)
+
+    def placed(self, service="llm"):
+        """What CUDA_VISIBLE_DEVICES is for each replica that runs."""
+        engines = (self.engine(service, replica) for replica in range(64))
+        return [",".join(engine.cards) for engine in engines if engine and engine.is_running]
 
     def link(self, name, service="llm"):
         """The release that `current` or `previous` names."""
@@ -78,6 +84,8 @@ class Host:
     def run(self, program, *arguments):
         """The program's output."""
         match program, *arguments:
+            case "nvidia-smi", *_:
+                return nvidia_smi(self, *arguments)
             case "systemctl", *_:
                 return self._systemctl(*arguments) or ""
             case "journalctl", *_:

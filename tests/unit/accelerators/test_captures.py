@@ -4,10 +4,12 @@ import re
 
 import pytest
 
-from inferfleet.accelerators import gaudi_driver, nvidia_driver, nvidia_health
+from inferfleet.accelerators import ACCELERATORS, gaudi_driver, nvidia_driver, nvidia_health
+from inferfleet.accelerators.base import listed
 from inferfleet.accelerators.listing import MIB, mebibytes
 from inferfleet.accelerators.system import System
 from inferfleet.errors import SettingError
+from inferfleet.fleet import Accelerator
 from inferfleet.probe.devices.cards import table
 from tests.support.controller import PROJECT
 from tests.unit.accelerators.test_cards import read
@@ -70,7 +72,20 @@ def test_nvidia_smis_cards(gpu, state):
     assert (found.model, found.driver, found.memory / MIB, found.capability) == GPUS[gpu]
     assert (found.ids, bool(found.busy)) == ((0,), state == "load" and gpu in FULL)
     causes = [one.cause for one in nvidia_health.problems(answering(health=output))]
-    assert causes == ["card 0 is split by MIG."] * ("mig" in gpu)
+    assert causes == ["card 0 is split by MIG, and shows no instance."] * ("mig" in gpu)
+
+
+def test_nvidia_smis_mig_instances():
+    output = sample("h100-mig-590.query-gpu-idle")
+    listing = sample("h100-mig-590.list")
+    machine = {"cards": {"output": output}, "instances": listing}
+
+    found = ACCELERATORS["nvidia"].hardware(Accelerator(kind="nvidia"), machine)
+
+    assert listed(found.ids) == "0:0,0:1,0:2,0:3"
+    assert [card.memory >> 30 for card in found.found] == [40, 20, 10, 10]
+    assert all(f"(UUID: {card.selector})" in listing for card in found.found)
+    assert not list(nvidia_health.problems(answering(health=output, instances=listing)))
 
 
 @pytest.mark.parametrize("name", PROCESSES)

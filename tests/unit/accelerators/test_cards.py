@@ -18,7 +18,7 @@ def service(cards=None, replicas=1, engine="vllm"):
 
 def read(kind, output, **stated):
     machine = {"cards": {"status": 0, "output": output}}
-    return ACCELERATORS[kind].hardware(Accelerator(kind=kind, **stated), machine)
+    return replace(ACCELERATORS[kind].hardware(Accelerator(kind=kind, **stated), machine), found=())
 
 
 def test_hl_smi_is_read_by_module_and_by_the_memory_in_use():

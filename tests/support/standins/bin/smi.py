@@ -25,6 +25,10 @@ for card in sorted(range(HOST["cards"]), reverse=on_gaudi):
         # Under the name of older drivers alone. The second card is too hot.
         "clocks_throttle_reasons.active": hex(0x20 * (card == 1)),
         "stats.violation.thermal": "0 nsec",
+        "ecc.errors.uncorrected.volatile.total": 0,
+        "mig.mode.current": "Disabled",
+        "remapped_rows.pending": "No",
+        "remapped_rows.failure": "Yes" if card in HOST.get("failed", ()) else "No",
     }
     if set(fields) - set(row):
         sys.exit("a field is not valid")

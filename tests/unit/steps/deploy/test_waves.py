@@ -74,7 +74,7 @@ def test_a_stream_that_outlasts_the_drain_is_cut_with_a_warning(serving):
     fleet.release("new", rollout={"drain_timeout": 1})
     done = fleet.serve("--limit", "node1")
 
-    assert "1 requests outlasted rollout.drain_timeout, 1 s, and are cut" in done.output
+    assert "cutting 1 request that outlasted rollout.drain_timeout, 1 s." in done.output
     assert fleet.lost_requests == ["a stream from node1 was cut"]
     assert (fleet.running(), fleet.admitted()) == (["new", "old"], [True, True])
 
