@@ -33,10 +33,13 @@ def validate(fleet: str | None) -> None:
 def render(fleet: str | None, as_json: bool, out: Path | None) -> None:
     """Print the launch scripts, as they would be on a systemd host."""
     file, specs = _load(fleet)
-    from inferfleet.plan.release.preview import on_host
+    from inferfleet.plan.release.preview import on_host, with_likely_mount
 
     unlike = {
-        host: [on_host(file, specs[name], host) for name in file.fleet.services_on(host)]
+        host: [
+            on_host(file, with_likely_mount(specs[name]), host)
+            for name in file.fleet.services_on(host)
+        ]
         for host in file.fleet.unlike_hosts()
     }
     placed = [(h, spec) for h, first in file.fleet.first_alike().items() for spec in unlike[first]]

@@ -10,7 +10,7 @@ import yaml
 
 from inferfleet.accelerators import ACCELERATORS
 from inferfleet.errors import Failure
-from inferfleet.fleet import Accelerator
+from inferfleet.fleet import LOCAL, Accelerator
 from inferfleet.fleet.schema.hosts import fold_hosts
 from inferfleet.plan.host.drivers import Driver
 from inferfleet.plan.host.survey import Survey
@@ -18,6 +18,11 @@ from inferfleet.plan.host.survey import Survey
 CARD_KINDS = [name for name, kind in ACCELERATORS.items() if kind.vendor]
 
 _USUAL_RECIPES = {"gaudi": "vllm-gaudi", "nvidia": "vllm-first-nvidia"}
+_BIND_NOTE = (
+    "    # Only clients on the host itself can connect. To serve others, add these two:\n"
+    "    # bind: 0.0.0.0\n"
+    "    # api_key: {env: LLM_KEY}\n"
+)
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,11 @@ def usual_recipe(found: Mapping[str, Found]) -> str:
 
 def adapted(recipe: str, found: Mapping[str, Found], ssh: Mapping[str, Any]) -> str:
     """With these hosts in its groups. Those of another kind get a group that serves nothing."""
+    if set(found) != {LOCAL}:
+        # The demo's group is named for this machine.
+        recipe = re.sub(r"(?m)^(  |    group: )here\b", r"\1pool", recipe)
+        if not re.search(r"(?m)^    (bind|gateway):", recipe):
+            recipe = re.sub(r"(?m)^    model: .*\n", lambda line: line[0] + _BIND_NOTE, recipe)
     groups = yaml.safe_load(recipe)["groups"]
     made_for = next(iter(groups.values())).get("accelerator", {"kind": "cpu"})
     by_kind: dict[str, list[str]] = {}

@@ -7,8 +7,9 @@ from tests.support.controller import PROJECT
 GATE = """
 def mine(llm):
     body = {"model": llm.model, "prompt": "Hi", "max_tokens": 1}
+    replies = llm.request("/v1/completions", body)
     seen = {
-        "said": [reply.json()["choices"][0]["text"] for reply in llm.request("/v1/completions", body)],
+        "said": [reply.json()["choices"][0]["text"] for reply in replies],
         "keyless": llm.request("/v1/models", headers={"authorization": None})[0].status,
         "method": llm.request("/v1/models", method="DELETE")[0].status,
         "host": llm.host,

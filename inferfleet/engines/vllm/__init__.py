@@ -162,6 +162,11 @@ def _check(service: Service, known: FlagSet, flags: settings.Flags) -> None:
     if (settings.count(flags, "--nnodes") or 1) > 1:
         message = "a replica cannot span hosts. Remove this flag, and use one host's cards."
         raise SettingError(message, "args", "--nnodes")
+    # entrypoints/openai/cli_args.py, validate_parsed_serve_args.
+    has_parser = flags.get("--tool-call-parser") or flags.get("--config")
+    if flags.get("--enable-auto-tool-choice") and not has_parser:
+        message = "vLLM does not start with this flag alone. Add tool-call-parser."
+        raise SettingError(message, "args", "--enable-auto-tool-choice")
     if flags.get("--ssl-keyfile") and not flags.get("--ssl-certfile"):
         raise SettingError(
             "a key needs its certificate. Add ssl-certfile.", "args", "--ssl-keyfile"

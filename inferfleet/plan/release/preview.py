@@ -1,6 +1,7 @@
 """Release specs made without asking a host or the hub."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import PurePosixPath
 from typing import Any
 
@@ -76,6 +77,14 @@ def preview(
 def on_host(file: FleetFile, spec: ReleaseSpec, host: str) -> ReleaseSpec:
     """The same preview, for another of the service's hosts."""
     return preview(file, spec.name, spec.attachments, spec.model, spec.companions, host)
+
+
+def with_likely_mount(spec: ReleaseSpec) -> ReleaseSpec:
+    """A model on the hosts is a folder, unless it is named as a file. An image gets that alone."""
+    source = spec.service.model
+    if source.where != "host" or source.location.endswith(".gguf"):
+        return spec
+    return replace(spec, model=replace(spec.model, selection=Selection(()), folder=source.location))
 
 
 def _unseen(source: ModelSource) -> Model:

@@ -4,7 +4,8 @@ import ipaddress
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 
 from inferfleet.accelerators import ACCELERATORS, Hardware
 from inferfleet.engines import ENGINES
@@ -13,6 +14,7 @@ from inferfleet.fleet import FleetFile, Service
 from inferfleet.plan.gateway.routing import NO_KEY, Backend, Listener, Routing, unit_of
 from inferfleet.plan.host.placement import all_cards, shares_of, uses_cards
 from inferfleet.plan.host.survey import ObservedService, Survey
+from inferfleet.plan.release.deployments import Deployment
 from inferfleet.plan.release.preview import preview, stated_hardware
 from inferfleet.plan.release.spec import ReleaseSpec
 from inferfleet.plan.software.companions import companion_warnings, companions
@@ -216,6 +218,25 @@ def check_spec(spec: ReleaseSpec, is_preview: bool = False) -> list[SettingWarni
         if unchecked:
             warnings.append((KEYS, unchecked))
     return warnings
+
+
+def shrinking_warnings(deployment: Deployment) -> Iterator[SettingWarning]:
+    """A workload that is made smaller to shorten a benchmark makes the server smaller too."""
+    service, seen = deployment.spec.service, deployment.seen
+    had, sizes = (
+        (seen.proof or {}).get("workload", {}),
+        ("input_tokens", "output_tokens", "concurrency"),
+    )
+    if not (lower := {key: had[key] for key in sizes if had.get(key, 0) > service.load[key]}):
+        return
+    before = service.model_copy(update={"workload": service.workload.model_copy(update=lower)})
+    with suppress(SettingError):
+        if (
+            replace(deployment.spec, service=before).usual_launches[0].argv
+            != deployment.spec.usual_launches[0].argv
+        ):
+            advice = "To keep the server's limits, set them in args. --dry shows them."
+            yield ("workload",), f"it has become smaller, and so will the server. {advice}"
 
 
 def takes_over(service: Service, seen: ObservedService) -> bool:

@@ -287,4 +287,6 @@ def _server(plan: HostPlan, name: str, spec: ReleaseSpec) -> tuple[Server, list[
     warnings = [*checks.check_spec(spec), *checks.check_ports(spec, plan.seen, plan.dropped)]
     warnings += check_toolchain(spec, plan.seen)
     deployment = Deployment(spec, secrets, plan.seen, missing_driver(plan))
+    if spec.name in plan.listed:
+        warnings += checks.shrinking_warnings(deployment)
     return Server(plan, deployment), run.file.warnings(name, warnings)

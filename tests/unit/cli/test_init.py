@@ -102,6 +102,14 @@ def test_a_bare_host_gets_the_recipes_driver():
     assert "driver" not in second["accelerator"]
 
 
+def test_remote_hosts_are_not_called_here_and_are_told_how_to_serve_others():
+    text = adapted(recipe_text("local"), {"a": Found()}, {})
+
+    assert list(groups("local", a=Found())) == ["pool"]
+    assert list(groups("local", **{"@local": Found()})) == ["here"]
+    assert yaml.safe_load(text.replace("# bind", "bind"))["services"]["smol"]["bind"] == "0.0.0.0"
+
+
 def test_a_recipe_for_other_cards_is_refused():
     with pytest.raises(Failure, match="1 or more gaudi hosts, and there are 0"):
         groups("vllm-gaudi", a=H100)
@@ -113,7 +121,8 @@ def test_every_recipe_keeps_its_services_and_has_each_host_once(recipe):
 
     fleet = yaml.safe_load(adapted(recipe_text(recipe), found, {}))
 
-    assert fleet["services"] == yaml.safe_load(recipe_text(recipe))["services"]
+    original = recipe_text(recipe).replace("group: here", "group: pool")
+    assert fleet["services"] == yaml.safe_load(original)["services"]
     assert {service["group"] for service in fleet["services"].values()} <= set(fleet["groups"])
     hosts = sorted(host for group in fleet["groups"].values() for host in group["hosts"])
     assert set(hosts) <= {"n[1-2]", "g[1-2]", *found}

@@ -68,6 +68,7 @@ def test_a_share_becomes_the_engines_own_setting(render, engine, flag, warning, 
         (NVIDIA, {"cards": [0], "tensor_parallel": 2}, "cards: no room for 1 x 2 cards"),
         (NVIDIA, {"replicas": "all"}, "replicas: expected a whole number or fill"),
         (NVIDIA, {"tensor_parallel": 16}, "requires 16 cards, but a host has 8. A replica cannot"),
+        (NVIDIA, {"args": {"enable-auto-tool-choice": True}}, "Add tool-call-parser"),
         (NVIDIA, {"hosts": ["b"]}, "hosts: b is not in the service's group"),
         (NVIDIA, {"group": ["pool", "pol"]}, 'group: there is no group "pol"'),
         (NVIDIA, {"api_key": [{"env": "A"}, {"env": "B"}]}, "api_key: this takes one secret"),
@@ -117,6 +118,14 @@ def test_render_and_validate_go_by_each_host(render, tmp_path):
     assert {one["host"] for one in launches if "NIC" in one["env"]} == {"b"}
     with pytest.raises(Failure, match="This is for b, which has overrides"):
         render.fleet({"groups": groups, "services": {"llm": llm | {"tensor_parallel": 4}}})
+
+
+def test_render_mounts_a_models_own_folder_and_not_its_siblings(render, tmp_path):
+    render("vllm", NVIDIA, runtime={"image": "vllm/vllm-openai:v0.30.0"})
+
+    invoke("render", tmp_path / "fleet.yaml", "--out", tmp_path)
+
+    assert "--volume=/models/m:/models/m:ro" in (tmp_path / "a/llm/container.sh").read_text()
 
 
 @pytest.mark.parametrize(

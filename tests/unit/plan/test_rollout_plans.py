@@ -9,12 +9,15 @@ from hypothesis import strategies as st
 
 from inferfleet.errors import Failure
 from inferfleet.fleet import Rollout
+from inferfleet.fleet.lock import Blob, RuntimePin, Target
 from inferfleet.plan.gateway.routing import Backend, Listener, Routing
 from inferfleet.plan.host.survey import Checkpoint, ObservedService
 from inferfleet.plan.release.deployments import Deployment
 from inferfleet.plan.release.drift import differences
 from inferfleet.plan.rollout.rollback import next_rollout, plan_rollback
 from inferfleet.plan.rollout.waves import side_by_side, sizes, waves
+from inferfleet.plan.software.versions import Versions
+from inferfleet.plan.validate.checks import shrinking_warnings
 from inferfleet.probe.layout import Layout
 from tests.support.certificates import write_certificate
 from tests.support.rendering import CPU
@@ -276,3 +279,35 @@ def test_a_pasted_private_key_is_refused_and_not_repeated(render):
         render("llamacpp", CPU, model="a/b", gateway={"host": "gw", "tls": tls})
 
     assert "hush" not in str(caught.value)
+
+
+def test_a_smaller_workload_warns_if_it_makes_the_server_smaller():
+    def warnings(**settings):
+        old = spec(workload={"concurrency": 8})
+        host = host_serving(old)
+        host.services["llm"].proof = {"workload": old.service.load}
+        return list(shrinking_warnings(Deployment(spec(**settings), {}, host)))
+
+    assert "so will the server" in warnings(workload={"concurrency": 2})[0][1]
+    assert not warnings(workload={"concurrency": 16})
+    assert not warnings(workload={"concurrency": 2}, args={"parallel": 8, "ctx-size": 16384})
+
+
+def test_an_upgrade_is_told_in_versions():
+    def versions(engine, torch):
+        names = (f"vllm-{engine}-py3-none-any.whl", f"torch-{torch}-py3-none-any.whl")
+        wheels = [Blob(name=name, size=1, sha256="0" * 64) for name in names]
+        runtime = {"id": f"vllm-{torch}hash", "installed": {"version": engine}}
+        model = {"id": "m-1", "asked": "org/m", "commit": "c" * 40}
+        manifest = {"engine": "vllm", "runtime": runtime, "model": model, "ports": [1]}
+        return Versions("id", manifest, RuntimePin(asked="x", target=Target(), wheels=wheels))
+
+    old, new = versions("0.29.0", "2.9"), versions("0.30.0", "2.10")
+
+    assert list(old.changes_to(new)) == [
+        "~ engine vllm 0.29.0 -> vllm 0.30.0",
+        "~ package torch 2.9 -> 2.10",
+        "~ package vllm 0.29.0 -> 0.30.0",
+    ]
+    assert old.renamed_in("PATH=/vllm-2.9hash/bin", new) == "PATH=/vllm-2.10hash/bin"
+    assert new.model == "org/m at cccccccccc"
