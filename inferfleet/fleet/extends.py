@@ -10,6 +10,14 @@ from inferfleet.fleet.parsing.document import Document, bare_flag, read_document
 MAX_FILES = 8
 # These say which fleet a file is. Inherited, they would let staging replace production.
 _NOT_INHERITED = ("name", "adopt", "bundle")
+# The key that a mapping's short form gives.
+_SHORT_FOR: dict[str | int, str] = {
+    "accelerator": "kind",
+    "gateway": "host",
+    "proxy": "url",
+    "repository": "url",
+    "tls": "certificate",
+}
 
 
 def read_fleet_document(path: Path, children: tuple[Path, ...] = ()) -> Document:
@@ -41,6 +49,8 @@ def _base_path(document: Document, written: Any, chain: tuple[Path, ...]) -> Pat
 
 def _merged(base: Any, own: Any, keys: KeyPath) -> Any:
     """Mappings are merged key by key. Anything else is replaced, and so is a secret."""
+    if isinstance(base, str) and isinstance(own, dict) and keys[-1] in _SHORT_FOR:
+        base = {_SHORT_FOR[keys[-1]]: base}
     if not (isinstance(base, dict) and isinstance(own, dict)) or _is_secret(own):
         return own
     if keys[-1:] == ("args",):

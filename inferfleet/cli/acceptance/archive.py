@@ -12,7 +12,7 @@ from inferfleet.cli.acceptance.commands import Step
 from inferfleet.cli.acceptance.fleet_copy import as_yaml
 from inferfleet.cli.acceptance.secrets import secrets_of
 from inferfleet.errors import Failure
-from inferfleet.fleet.parsing.document import read_document
+from inferfleet.fleet.extends import read_fleet_document
 from inferfleet.probe.files import read_json
 from inferfleet.probe.masking import mask, masked_blocks
 from inferfleet.results.terminal.table import failure_lines
@@ -72,6 +72,6 @@ def _describe(host: dict[str, Any]) -> str:
 def _fleet_text(fleet: Path) -> str:
     """Written anew, as there is no telling what a comment, or a file that is not YAML, holds."""
     try:
-        return as_yaml(read_document(fleet).data)
+        return as_yaml(read_fleet_document(fleet).data)
     except Failure:
         return "# Left out, because it cannot be read.\n"

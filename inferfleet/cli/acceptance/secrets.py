@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import Secret, load_fleet
-from inferfleet.fleet.parsing.document import read_document
+from inferfleet.fleet.extends import read_fleet_document
 from inferfleet.fleet.secrets import read_secret
 
 # A shorter value is more likely a setting, as in `eos-token: 2`, and would be masked everywhere.
@@ -26,7 +26,7 @@ def secrets_of(fleet: Path) -> list[str]:
     named: list[str] = []
     guessed = [os.environ.get("HF_TOKEN", "")]
     with suppress(Failure):
-        guessed += _written_out(read_document(fleet).data)
+        guessed += _written_out(read_fleet_document(fleet).data)
         file = load_fleet(fleet).fleet
         named += _named(file)
         logins = _named([group.proxy for group in file.groups.values()])

@@ -41,10 +41,10 @@ def place(
     """`held` is what running services have, and `shares` how much of a card each replica has.
 
     They keep it, so that none restarts for another, unless its own settings give a card up.
-    The `untouched` give up nothing. Raises SettingError, with keys that begin at a service's name.
+    The `untouched` stay as they are. Raises SettingError, with keys that begin at a service's name.
     """
     users = {name: s for name, s in services.items() if uses_cards(s, hardware.kind)}
-    host = _Host(users, hardware if hardware.cards else _ample(users, hardware), held)
+    host = _Host(users, hardware if hardware.cards else _ample(users, hardware), held, untouched)
     for name, cards in held.items():
         host.taken[name] = shares_of(cards, (shares or {}).get(name))
         if name in users and name not in untouched:
@@ -79,6 +79,7 @@ class _Host:
     services: Mapping[str, Service]
     hardware: Hardware
     held: Placing
+    untouched: Collection[str]
     # For each service, its share of each card: what it holds now, and what it has been given.
     taken: dict[str, dict[int, float]] = field(default_factory=dict)
     placing: dict[str, tuple[Cards, ...]] = field(default_factory=dict)
@@ -102,7 +103,9 @@ class _Host:
         choose = ACCELERATORS[self.hardware.kind].choose
         while len(chosen) < most and (found := choose(self._free(name, size, chosen), size)):
             chosen.append(tuple(sorted(found)))
-        if len(chosen) < service.replicas:
+        if name in self.untouched and name in self.held:
+            chosen = list(self.held[name])
+        elif len(chosen) < service.replicas and name not in self.untouched:
             raise self._shortage(name, size)
         self.placing[name], before = tuple(chosen), self.taken.get(name, {})
         now = shares_of(chosen, service.card_share)

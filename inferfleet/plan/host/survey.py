@@ -89,6 +89,11 @@ class Checkpoint(BaseModel, defer_build=True):
     def versions(self) -> Versions:
         return Versions(self.release, self.manifest, self.pin)
 
+    def was_moved(self, now: "ObservedService") -> bool:
+        """To other cards by the fleet file, and not by a fault. That changes no release id."""
+        has_other_cards = self.manifest.get("cards") != now.manifest.get("cards")
+        return has_other_cards and self.revision not in (None, now.revision)
+
     def has_changed(self, release: str | None, proof: Proof | None) -> bool:
         """Whether a service with this release and proof has been installed or changed since."""
         driver = (proof or {}).get("driver")

@@ -109,8 +109,27 @@ def plan_rollback(seen: Mapping[Place, ObservedService], wanted: Iterable[Place]
     possible = {place: mark for place, mark in targets.items() if mark and mark.proof}
     going = {service for _, service in (*possible, *arrived)}
     newcomers = sorted({service for _, service in targets} - going)
-    targets = {place: possible.get(place) for place in targets if place[1] in going}
-    return RollbackPlan(newest, targets, newcomers=newcomers, arrived=arrived)
+    goals = {place: _with_the_rest(place, seen, possible) for place in targets if place[1] in going}
+    return RollbackPlan(newest, goals, newcomers=newcomers, arrived=arrived)
+
+
+def _with_the_rest(
+    place: Place, seen: Mapping[Place, ObservedService], marks: Mapping[Place, Checkpoint]
+) -> Checkpoint | None:
+    """The hosts that got the new settings first say what the fleet ran before.
+
+    A host that followed later may have skipped that, as when it was drained.
+    """
+    own = marks.get(place)
+    others = (pair for pair in marks.items() if pair[0][1] == place[1])
+    earlier = [mark for at, mark in others if mark.revision not in (None, seen[at].revision)]
+    first = min((mark.rollout for mark in earlier), default=None)
+    wanted = {name for m in earlier if m.rollout == first for name in (m.revision, m.release)}
+    if not (wanted and own and own.revision) or own.rollout == first:
+        return own
+    return next(
+        (k for k in (own, *kept_releases(seen[place])) if {k.revision, k.release} & wanted), None
+    )
 
 
 def plan_return(seen: Mapping[Place, ObservedService], release: str) -> RollbackPlan:
@@ -129,6 +148,8 @@ def plan_return(seen: Mapping[Place, ObservedService], release: str) -> Rollback
     services = {service for _, service in (*found, *running)}
     revisions = {one.revision for one in found.values()} | {s.revision for s in running.values()}
     revisions -= {None}
+    # For a release from before revisions were recorded.
+    replaced_in = {one.rollout for one in found.values() if not one.revision} - {""}
 
     goals: dict[Place, Checkpoint | None] = {}
     arrived = []
@@ -139,7 +160,7 @@ def plan_return(seen: Mapping[Place, ObservedService], release: str) -> Rollback
         if is_there and not one.before:
             arrived.append(place)
         else:
-            alike = (earlier for earlier in kept[place] if earlier.revision in revisions)
+            alike = (k for k in kept[place] if k.revision in revisions or k.rollout in replaced_in)
             goals[place] = found.get(place) or next(alike, None)
     marks = (mark.rollout for one in seen.values() for mark in (one.before, one.last) if mark)
     return RollbackPlan(max(marks, default=""), goals, arrived=arrived)
@@ -174,5 +195,7 @@ def clash(goal: Checkpoint, holder: ObservedService) -> str | None:
 def _mark(seen: ObservedService) -> Checkpoint | None:
     """What `last` is, or will be once a checkpoint that awaits closing has been closed."""
     before = seen.before
-    is_last = before and before.kind == "serve" and before.has_changed(seen.current, seen.proof)
+    if not before or before.kind != "serve":
+        return seen.last
+    is_last = before.has_changed(seen.current, seen.proof) or before.was_moved(seen)
     return before if is_last else seen.last

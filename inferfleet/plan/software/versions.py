@@ -25,7 +25,9 @@ class Versions:
         packages = ", ".join(runtime.get("packages", ()))
         exact = re.fullmatch(r"\S+ ==(\S+)[^,]*", packages)
         version = (runtime.get("installed") or {}).get("version") or (exact and exact[1])
-        source = packages or (self.pin and self.pin.asked) or runtime.get("path")
+        # A URL's query may hold a token.
+        asked = self.pin and re.sub(r"\?[^\s,;]*", "", self.pin.asked)
+        source = packages or asked or runtime.get("path")
         words = [self.manifest.get("engine"), version or (source and f"({source})")]
         return " ".join(filter(None, words)) or None
 

@@ -3,14 +3,14 @@
 import ipaddress
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
 from inferfleet.accelerators import ACCELERATORS, Hardware
 from inferfleet.engines import ENGINES
 from inferfleet.errors import Failure, SettingError, SettingWarning, check_choice, one_of
-from inferfleet.fleet import FleetFile, Service
+from inferfleet.fleet import FleetFile, Gateway, Service
 from inferfleet.plan.gateway.routing import NO_KEY, Backend, Listener, Routing, unit_of
 from inferfleet.plan.host.placement import all_cards, shares_of, uses_cards
 from inferfleet.plan.host.survey import ObservedService, Survey
@@ -192,6 +192,14 @@ def check_sharing(specs: Iterable[ReleaseSpec]) -> None:
                     message = f"{thing} is wanted by {owner} and by {who}. {advice}"
                     keys = ("args", use) if use in spec.service.args else ("port",)
                     raise SettingError(message, spec.name, *keys)
+
+
+def check_gateway_ports(service: Service, gateways: Mapping[str, Gateway]) -> None:
+    """Those on its own host. Only there does `fill` come to a number of ports."""
+    for name, gateway in gateways.items():
+        if gateway.front_port in service.ports:
+            message = f'the gateway of "{name}" has port {gateway.front_port} here. Choose another.'
+            raise SettingError(message, "port")
 
 
 def check_spec(spec: ReleaseSpec, is_preview: bool = False) -> list[SettingWarning]:

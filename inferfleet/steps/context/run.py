@@ -87,13 +87,13 @@ class Run(RunConfig, RunResult, Tasks):
         self.goal = goal
         if goal not in _HARMLESS:
             self.call_once(self._refuse_clashes)
-        if goal not in _FOR_DRAINED_HOSTS and not self.undrains:
+        if not (goal in ("report status", "report history") or self.undrains):
             self.call_once(self._name_passed_over)
 
     def _name_passed_over(self) -> None:
         notes = {host: f"passed over, as it is out: {why}" for host, why in self.out.items()}
         for host, plan in self.plans.items():
-            names = [name for name in plan.listed if self.selects(name) and plan.why_out(name)]
+            names = [name for name in plan.listed if self.selects(name) and not plan.acts_on(name)]
             if names:
                 state, why = plan.why_out(names[0]) or ("", "")
                 notes[host] = f"passed over for {', '.join(names)}, as it is {state}: {why}"

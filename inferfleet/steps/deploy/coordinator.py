@@ -86,7 +86,8 @@ class Coordinator:
             if self.faults.get(gateway)
             or any(name in (*plan.services, *plan.dropped) for plan in busy)
         ]
-        self.dropped = {plan: dropped_gateways(plan) if run.serves else [] for plan in plans}
+        tidies = run.serves and not run.undrains
+        self.dropped = {plan: dropped_gateways(plan) if tidies else [] for plan in plans}
         # A gateway's host may be outside the run, and then one of those behind it stands in.
         due = [gateway for gateway, faults in self.faults.items() if faults]
         hosts = [d.plan if d.plan in plans else run.plans[min(d.routes)] for d in due]
@@ -237,6 +238,8 @@ def _close(control: ServiceControl, rollout: tuple[str, str]) -> None:
     before, result = control.checkpoint, control.result
     assert before, "it is unfinished"
     has_changed = before.has_changed(result.release, result.proof)
+    if not has_changed and before.manifest.get("cards") != result.manifest.get("cards"):
+        has_changed = before.was_moved(control.look())
     # A rollback leaves its mark even where it did nothing, so that a second does nothing.
     control.close(keep=has_changed or before.kind == "rollback", ended=rollout)
 

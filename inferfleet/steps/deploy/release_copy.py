@@ -104,7 +104,6 @@ def copy_for(rollback: RollbackPlan, plan: HostPlan, name: str) -> ReleaseCopy:
                 changes = {"which": f"{OLDER}{earlier.release}", "driver": None}
                 goal = earlier.model_copy(update={**changes, "proof": cast(Proof, proof)})
                 return ReleaseCopy(copy.control, source, which, goal)
-        copy.give_up("no other host has one that suits its cards, system and image.")
         return copy
 
     return plan.run.call_once(choose, key=(plan, name))

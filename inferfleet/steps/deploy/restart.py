@@ -45,7 +45,8 @@ class Restart(ServiceAction):
         """As after a rollback that was cut short."""
         seen = self.control.seen
         is_well = seen.proof and seen.answers and not self.swaps_driver
-        return bool(self.goal and is_well and seen.current == self.goal.release)
+        goal = self.goal
+        return bool(goal and is_well and seen.current == goal.release and not goal.was_moved(seen))
 
     @property
     def interrupts(self) -> bool:
@@ -255,6 +256,7 @@ def _check_rollback(rollback: RollbackPlan, plan: HostPlan) -> None:
         seen = plan.seen.service(name)
         _require_no_batch(name, seen)
         if not goal:
+            _check_copy(rollback, plan, name)
             continue
         _require(control_of(plan, name), check_return, goal.which)
         if unfit := listed(sorted(all_cards(goal.manifest.get("cards", [])) & unfit_cards(plan))):
@@ -271,10 +273,22 @@ def _check_rollback(rollback: RollbackPlan, plan: HostPlan) -> None:
         for other, holder in plan.seen.services.items():
             if other not in goals and (held := clash(goal, holder)):
                 release = f"release {goal.release} of {name}"
-                raise Failure(f'{release} needs {held}, which "{other}" has.')
+                advice = f"Run stop --service {other} first."
+                raise Failure(f'{release} needs {held}, which "{other}" has. {advice}')
     if old := driver_to_return_to(plan, _old_driver(rollback, plan)):
         for problem in install_problems(old, plan.services):
             raise Failure(str(problem))
+
+
+def _check_copy(rollback: RollbackPlan, plan: HostPlan, name: str) -> None:
+    """A host is stopped to end a bad release, but not to reach one that the operator has named."""
+    copy, cause = copy_for(rollback, plan, name), "no other host has one that suits it."
+    if not copy.goal and plan.run.data.get("to"):
+        raise Failure(
+            f"{name} does not keep that release here, and {cause} Drain or --exclude this host."
+        )
+    if not copy.goal:
+        copy.give_up(cause)
 
 
 def _require(control: ServiceControl, check: ServiceHandler[[str], None], which: str) -> None:

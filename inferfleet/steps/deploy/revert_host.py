@@ -97,6 +97,9 @@ class HostRevert:
         is_same = now.current == before.release and before.has_same_secrets and not swaps_driver
         is_untouched = now.started == before.state.get("started")
         has_passed = now.proof and control.result.state != "failed"
+        if self.plan.run.undrains:
+            # Whatever an unfinished rollout has noted, the host was drained since.
+            return self._leave_stopped
         if before.running and before.release:
             is_well = now.running and (is_untouched or has_passed)
             return self._keep if is_same and is_well else self._restart
@@ -109,8 +112,7 @@ class HostRevert:
             or (other is not control and earlier.running and clash(earlier, now))
             for other, earlier in self.before.items()
         )
-        must_stop = swaps_driver or is_in_the_way or self.plan.run.undrains
-        stays = is_first and not (must_stop or self.is_alone(control))
+        stays = is_first and not (swaps_driver or is_in_the_way or self.is_alone(control))
         return self._keep if stays else self._leave_stopped
 
     def _is_all_there_is(self, control: ServiceControl) -> bool:

@@ -28,7 +28,7 @@ def gateway_of(run: Run, name: str, follows_file: bool) -> GatewayController | N
     service = run.file.fleet.services[name]
     hosts = [plan for plan in run.plans.values() if name in (*plan.services, *plan.dropped)]
     gateway = service.gateway if run.selects(name) else None
-    if not gateway or not (hosts or gateway.host in run.plans):
+    if not gateway or not (hosts or (gateway.host in run.plans and not run.undrains)):
         return None
     # Only a host that may be sent requests needs a route.
     hosts = [one for one in hosts if one.may_serve(name) and (follows_file or name in one.listed)]

@@ -1,7 +1,6 @@
 """Works out every host's servers at once, so that any fault is found before any change."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
@@ -9,20 +8,18 @@ from typing import TypeVar
 from inferfleet.accelerators import ACCELERATORS, Hardware
 from inferfleet.artifacts.local import attachments
 from inferfleet.engines import ENGINES
-from inferfleet.errors import Failure, Problem, SettingError
+from inferfleet.errors import Failure, Problem
 from inferfleet.fleet import Accelerator
 from inferfleet.fleet.secrets import read_secret_variables, read_secrets
 from inferfleet.plan.host.drivers import Driver
 from inferfleet.plan.host.placement import Placing, place, uses_cards
-from inferfleet.plan.ids import content_id
 from inferfleet.plan.release.deployments import Deployment
-from inferfleet.plan.release.preview import hardware_of, preview
+from inferfleet.plan.release.preview import hardware_of
 from inferfleet.plan.release.spec import ReleaseSpec
-from inferfleet.plan.software.locks import runtime_request
+from inferfleet.plan.rollout.revisions import revision
 from inferfleet.plan.software.runtimes import plan_environment
 from inferfleet.plan.validate import checks
 from inferfleet.plan.validate.toolchain import check_toolchain, toolchain_for
-from inferfleet.probe.layout import Layout
 from inferfleet.results.terminal.grouping import name_hosts
 from inferfleet.steps.context.run import HostPlan, PreflightError, Run
 from inferfleet.steps.context.server import Server
@@ -125,6 +122,7 @@ def _plan_host(plan: HostPlan) -> Planned:
                 spec = _spec(plan, name, hardware)
                 with run.file.at("services"):
                     checks.check_sharing([*(one.deployment.spec for one in found.servers), spec])
+                checks.check_gateway_ports(spec.service, run.file.fleet.gateways_on(plan.host.name))
                 server, warnings = _server(plan, name, spec)
         except Failure as failure:
             found.problems.append(Problem.of("service", str(failure)))
@@ -255,19 +253,10 @@ def _spec(
 
 
 def revision_of(server: Server) -> str | None:
-    """Names the settings that a release comes from. Unequal hosts share this, unlike an id."""
     run, spec = server.plan.run, server.deployment.spec
-
-    def work_out() -> str | None:
-        service, pins = run.file.fleet.services[spec.name], locked_pins(run, spec.name)
-        model = None if service.model.where == "host" else spec.model
-        # The group's stated hardware may not take a model that this host takes.
-        with suppress(Failure, SettingError):
-            usual = preview(run.file, spec.name, spec.attachments, model).release(Layout())
-            return content_id([usual.id, runtime_request(service), pins and pins.model_dump()])
+    if spec.name not in server.plan.listed:
         return None
-
-    return run.call_once(work_out, key=spec.name) if spec.name in server.plan.listed else None
+    return revision(run.file.fleet.services[spec.name], spec, locked_pins(run, spec.name))
 
 
 def server_of(plan: HostPlan, name: str, spec: ReleaseSpec) -> Server:

@@ -62,6 +62,10 @@ def remove(plan: HostPlan) -> OperationMeta:
     ]
     is_all = (len(ours), len(gateways)) == (len(plan.seen.services), len(plan.seen.gateways))
     if plan.seen.installed and is_all:
+        if plan.seen.drained:
+            plan.warn(
+                "This ends its drain too. Take it out of the fleet file, or serve installs it."
+            )
         uninstall = plan.agent.remote(lifecycle.uninstall)
         changes.append(Change(f"delete {plan.seen.root}, with its runtimes and models", uninstall))
     return apply(plan, "Remove services", changes)

@@ -46,7 +46,8 @@ def end_undrain(plan: HostPlan) -> OperationMeta:
 
 
 def _marks(plan: HostPlan) -> list[str]:
-    return [name for name in plan.seen.drained if plan.run.selects(name) and plan.may_serve(name)]
+    ours = {WHOLE_HOST, *plan.listed, *plan.owned.services}
+    return [name for name in plan.seen.drained if name in ours and plan.acts_on(name)]
 
 
 def _check_drain(run: Run) -> None:

@@ -1,13 +1,13 @@
 """The steps of status and history. They take no lock and change nothing."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
 from inferfleet.accelerators import ACCELERATORS
-from inferfleet.errors import Failure, SettingError
+from inferfleet.errors import Failure, Problem, SettingError
 from inferfleet.fleet import Accelerator
 from inferfleet.fleet.schema.cards import card_name, gpu_of
 from inferfleet.fleet.secrets import read_secrets
@@ -67,17 +67,18 @@ def _cards(plan: HostPlan) -> Iterator[CardStatus]:
     driver = Driver(vendor, Accelerator(kind=plan.accelerator.kind), plan.seen)
     problems = [one for one in vendor.problems(driver.system) if one.check == "health"]
     ours = {name: all_cards(plan.seen.service(name).cards) for name in plan.services}
-    shown: Iterable[int] = ()
+    shown: Collection[int] = ()
     with suppress(SettingError):
         shown = driver.hardware().ids
-    for card in sorted({*shown, *skipped}):
+    for card in sorted({*shown, *skipped, *all_cards(ours.values())}):
         own = [one for one in problems if one.card == gpu_of(card)]
-        state = "failed" if any(one.is_error for one in own) else "warning" if own else "healthy"
         users = [name for name, cards in ours.items() if card in cards]
-        is_skipped = {card, gpu_of(card)} & {*skipped} and not users
-        yield CardStatus(
-            host, card_name(card), "skipped" if is_skipped else state, users, [*map(str, own)]
-        )
+        if users and card not in shown:
+            own.append(Problem("health", f"the driver no longer shows card {card_name(card)}.", ""))
+        state = "failed" if any(one.is_error for one in own) else "warning" if own else "healthy"
+        if {card, gpu_of(card)} & {*skipped} and not users:
+            state = "skipped"
+        yield CardStatus(host, card_name(card), state, users, [*map(str, own)])
     if unnumbered := [str(one) for one in problems if one.card is None]:
         yield CardStatus(host, None, "warning", problems=unnumbered)
 

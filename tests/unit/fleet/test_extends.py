@@ -2,6 +2,7 @@
 
 import pytest
 
+from inferfleet.cli.acceptance.secrets import secrets_of
 from inferfleet.cli.lock.promotion import promote_lock
 from inferfleet.cli.validation import load_offline
 from inferfleet.errors import Failure
@@ -84,6 +85,20 @@ services:
 )
 def test_a_fault_is_shown_in_the_file_that_has_it(write, own, base, message):
     assert refusal(write(own, base=base)).startswith(message)
+
+
+def test_a_short_form_is_merged_like_its_mapping(write):
+    base = BASE.replace('{kind: nvidia, driver: "580"}', "nvidia")
+
+    path = write("groups: {pool: {accelerator: {count: 4}}}", base=base)
+
+    assert load_fleet(path).fleet.groups["pool"].accelerator.kind == "nvidia"
+
+
+def test_a_hardware_test_masks_what_the_base_has_written_out(write):
+    assert "hunter2hunter2" in secrets_of(
+        write("", base=BASE.replace("seed: 1", "token: hunter2hunter2"))
+    )
 
 
 def test_a_chain_has_a_limit(tmp_path):

@@ -8,10 +8,13 @@ from hypothesis import strategies as st
 
 from inferfleet.accelerators import Hardware
 from inferfleet.errors import Failure, SettingError
-from inferfleet.fleet import Service
+from inferfleet.fleet import Service, load_fleet
 from inferfleet.plan.host.placement import all_cards, place, shares_of
+from inferfleet.plan.workloads.batches import BatchSpec, find_room
+from inferfleet.plan.workloads.tuning import Candidate, trial_of
 from tests.support.commands import invoke
 from tests.support.rendering import CPU, GAUDI, NVIDIA
+from tests.unit.plan.test_rollout_plans import host_serving, spec
 
 VLLM = {"group": "pool", "engine": "vllm", "model": "/models/m"}
 
@@ -102,6 +105,21 @@ def test_two_services_cannot_both_take_what_is_left(render):
         render.services(NVIDIA, a=filling, b=VLLM | {"port": 9000})
     with pytest.raises(Failure, match=r"port 8003 is wanted by replica 3"):
         render.services(NVIDIA, a=filling, b=VLLM | {"port": 8003, "tensor_parallel": 1})
+
+
+def test_a_trial_fills_the_host_again_and_a_batch_has_as_many_replicas(render):
+    rendered = render(
+        "vllm", NVIDIA, replicas="fill", workload={"concurrency": 4}, batch={"prompts": 1}
+    )
+    host = host_serving(spec()).model_copy(update={"services": {}})
+    neighbours = load_fleet(render.folder / "fleet.yaml").fleet.services
+
+    trial = trial_of(rendered.spec, Candidate({("tensor_parallel",): 4}), neighbours, host)
+    batch, _ = find_room(BatchSpec.of(rendered.spec), host)
+
+    assert trial.cards == ((0, 1, 2, 3), (4, 5, 6, 7))
+    assert (trial.service.replicas, trial.service.workload.concurrency) == (2, 16)
+    assert len(batch.cards) == len(batch.usual_launches) == 8
 
 
 def test_render_and_validate_go_by_each_host(render, tmp_path):

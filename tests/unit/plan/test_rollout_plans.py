@@ -310,4 +310,8 @@ def test_an_upgrade_is_told_in_versions():
         "~ package vllm 0.29.0 -> 0.30.0",
     ]
     assert old.renamed_in("PATH=/vllm-2.9hash/bin", new) == "PATH=/vllm-2.10hash/bin"
+    signed = RuntimePin(
+        asked="indexes https://a.example/?token=sesame; python 3.11", target=Target()
+    )
+    assert "sesame" not in Versions("id", {"engine": "command"}, signed).engine
     assert new.model == "org/m at cccccccccc"

@@ -1,5 +1,7 @@
 """rollback --to, and hosts that never ran the release that the others go back to."""
 
+import json
+
 import pytest
 
 from tests.support.memory.fleet import Fleet
@@ -13,6 +15,12 @@ def roll(fleet, *notes, options=(), **settings):
         fleet.serve(*options)
         ids[note] = [host.link("current") for host in fleet.hosts]
     return ids
+
+
+def with_cards(folder, *counts):
+    fleet = Fleet(folder, hosts=len(counts))
+    fleet.give_cards(*counts)
+    return fleet
 
 
 def releases(host):
@@ -43,6 +51,7 @@ def test_any_hosts_id_takes_unequal_hosts_to_the_same_settings(folder, named_by)
     fleet, settings = Fleet(folder, hosts=2), {"replicas": "fill", "rollout": {"keep": 3}}
     fleet.give_cards(2, 1)
     ids = roll(fleet, "a", **settings)["a"]
+    fleet.override("node1", env={"NIC": "eth7"})
     roll(fleet, "b", options=["--limit=node1"], **settings)
     roll(fleet, "b", "c", **settings)
     assert ids[0] != ids[1]
@@ -133,4 +142,64 @@ def test_a_rollback_never_leads_to_the_release_that_was_undone(folder):
     roll(fleet, "old")
 
     assert "no earlier release" in fleet.rollback(status=1).output
+    fleet.assert_whole("old")
+
+
+def test_a_host_that_skipped_a_release_while_drained_goes_back_with_the_rest(serving):
+    fleet = serving(3, gateway=True)
+    fleet.drain("node2")
+    roll(fleet, "two", "three")
+    fleet.undrain()
+
+    fleet.rollback()
+
+    fleet.assert_whole("two")
+
+
+def test_a_host_that_was_reshaped_since_does_not_keep_the_bad_release(folder):
+    fleet = with_cards(folder, 2, 2)
+    roll(fleet, "old", "bad", replicas="fill")
+    for has_failed in (True, False):
+        fleet["node2"].cards[1].has_failed = has_failed
+        fleet.serve()
+
+    fleet.rollback()
+
+    fleet.assert_whole("old")
+
+
+def test_a_change_of_one_hosts_override_is_rolled_back_alone(serving):
+    fleet = serving(2)
+    roll(fleet, "new")
+    fleet.override("node1", env={"NIC": "eth7"})
+    roll(fleet, "new")
+
+    fleet.rollback()
+
+    assert fleet.events == ["node1 stops new", "node1 starts new"]
+
+
+def test_a_change_of_cards_is_rolled_back_and_a_move_off_a_failed_card_is_no_change(folder):
+    fleet = with_cards(folder, 3)
+    roll(fleet, "one", "two", cards=[0])
+    roll(fleet, "two", cards=[1, 2], tensor_parallel=1)
+    fleet["node1"].cards[1].has_failed = True
+    fleet.serve()
+    assert fleet["node1"].placed() == ["2"]
+
+    fleet.rollback()
+
+    assert (fleet.running(), fleet["node1"].placed()) == (["two"], ["0"])
+
+
+def test_releases_from_before_revisions_are_matched_by_their_rollout(folder):
+    fleet = with_cards(folder, 2, 1)
+    to = f"--data=to={roll(fleet, 'old')['old'][0]}"
+    for path in (host.root / "services/llm/state.json" for host in fleet.hosts):
+        path.write_text(json.dumps(json.loads(path.read_text()) | {"revision": None}))
+    assert "Drain or --exclude this host" in fleet.rollback(to, status=1).output
+    roll(fleet, "new")
+
+    fleet.rollback(to)
+
     fleet.assert_whole("old")

@@ -181,3 +181,38 @@ def test_serve_names_a_host_that_has_left_the_file_and_another_fleet_cannot_remo
     fleet.pyinfra("remove", "-y", "--limit=node2")
 
     assert fleet.running() == ["old", "old"]
+
+
+def test_a_failed_undrain_does_not_revive_what_an_unfinished_rollout_noted(serving):
+    fleet = serving(3, gateway=True)
+    fleet.release("new")
+    fleet.at("benchmark", fleet.kill, on="node2")
+    fleet.serve(status=-9)
+    fleet.drain("node2")
+    fleet.serve()
+    fleet.behave("new", garbles="always", only_on="node2")
+
+    fleet.undrain(status=1)
+
+    assert (fleet.running(), fleet.gateway.open) == (["new", None, "new"], ["node1", "node3"])
+
+
+def test_undrain_touches_nothing_but_this_fleets_drained_hosts(serving):
+    fleet = serving(1, gateway=True)
+    fleet.release("old", gateway={"host": "lb", "port": 9090})
+    fleet.undrain()
+    assert ("lb", "set_gateway") not in fleet.requests
+
+    fleet.drain("node1", "--data=service=llm")
+    fleet.name = "other"
+    fleet.write(side=fleet.service("side", port=9000, gateway=None))
+    fleet.undrain()
+    assert (fleet["node1"].root / "maintenance.json").exists()
+
+
+def test_stop_names_the_host_that_it_leaves_out(serving):
+    fleet = serving(2)
+    fleet.override("node2", out="RMA")
+    fleet.release("old")
+
+    assert "node2: passed over, as it is out" in fleet.pyinfra("stop", "-y").output

@@ -177,3 +177,30 @@ def test_narrowing_drains_the_hosts_that_leave_and_narrows_the_waves(serving):
     fleet.release("new", **settings)
     assert "Wave 1 of 2: node1\n" in fleet.serve().output
     assert not fleet.lost_requests
+
+
+def test_a_service_that_the_run_leaves_alone_may_be_on_a_failed_card(fleet):
+    fleet.give_cards(2)
+    for note in ("one", "two"):
+        fleet.write(llm=fleet.service("a", cards=0), side=fleet.service(note, port=9000, cards=1))
+        fleet.serve(*["--data=service=side"] * (note == "two"))
+        fleet["node1"].cards[0].has_failed = True
+
+    assert fleet.events == ["node1 stops one", "node1 starts two"]
+
+
+def test_status_names_a_card_that_has_gone_from_under_a_replica(fleet):
+    fleet.give_cards(2)
+    fleet.release("only", replicas="fill")
+    fleet.serve()
+
+    fleet["node1"].cards.pop()
+
+    assert fleet.report(status=1)["cards"][1]["problems"] == ["the driver no longer shows card 1."]
+
+
+def test_fill_does_not_run_into_a_gateways_port(fleet):
+    fleet.give_cards(2)
+    fleet.release("only", replicas="fill", gateway={"host": "node1", "port": 8001})
+
+    assert 'the gateway of "llm" has port 8001 here' in fleet.serve(status=1).output
