@@ -73,7 +73,7 @@ def _all_problems(plan: HostPlan) -> Iterator[Problem]:
     if driver := servers.driver_of(plan):
         is_taken_over = servers.is_taken_over(plan)
         found += install_problems(driver, [*plan.services, *plan.dropped], is_taken_over)
-        found += driver_problems(driver, is_taken_over)
+        found += driver_problems(driver, is_taken_over, servers.has_room(plan))
         found += [*_key_problems(plan), *_driver_against_lock(plan)]
     yield from found
     host = servers.planned(plan.run)[plan.host.name]

@@ -125,7 +125,7 @@ def test_an_unreachable_host_stops_serve_before_any_change(hosts, fleet_of):
     def assert_refused(*options):
         refused = controller.pyinfra("serve", *options, status=1)
         assert refused.output.count(f"{away.address}: cannot connect:") == 1
-        assert refused.stderr.endswith("--exclude HOST.\nNo host was changed.\n")
+        assert refused.stderr.endswith("HOST, or set out in its overrides.\nNo host was changed.\n")
         assert not hosts[0].path("/opt/inferfleet").exists()
 
     with silent(away):

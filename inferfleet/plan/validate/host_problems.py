@@ -42,18 +42,23 @@ def install_problems(
         yield from _other_processes(driver, is_error=True)
 
 
-def driver_problems(driver: Driver, takes_over: bool = False) -> Iterator[Problem]:
-    """Why an engine could not start on these cards, or might not do well."""
+def driver_problems(
+    driver: Driver, takes_over: bool = False, has_room: bool = False
+) -> Iterator[Problem]:
+    """Why an engine could not start on these cards, or might not do well.
+
+    `has_room` says that the services can do without the cards that have failed.
+    """
     system, found = driver.system, list(driver.vendor.problems(driver.system))
     # This run installs the driver, or completes it, which solves these.
     solved = {"driver": driver.needs_install, "fabric": driver.needs_install or driver.is_unsettled}
     for problem in found:
-        if problem.card is None and not solved.get(problem.check):
-            yield problem
-        elif problem.card is not None and problem.card not in driver.skipped:
-            # Placement refuses a service that cannot do without the card.
-            unused = " Until then, no replica is given this card." if problem.is_error else ""
-            yield replace(problem, fix=problem.fix + unused, is_error=False)
+        if solved.get(problem.check) or problem.card in driver.skipped:
+            continue
+        if problem.card is not None and problem.is_error and has_room:
+            unused = f"{problem.fix} Until then, no replica is given this card."
+            problem = replace(problem, fix=unused, is_error=False)
+        yield problem
     if system.closed_devices:
         yield Problem(
             "permissions",

@@ -8,7 +8,7 @@ from typing import TypeVar
 from inferfleet.accelerators import ACCELERATORS, Hardware
 from inferfleet.artifacts.local import attachments
 from inferfleet.engines import ENGINES
-from inferfleet.errors import Failure, Problem
+from inferfleet.errors import Failure, Problem, SettingError
 from inferfleet.fleet import Accelerator
 from inferfleet.fleet.secrets import read_secret_variables, read_secrets
 from inferfleet.plan.host.drivers import Driver
@@ -204,6 +204,16 @@ def _place(plan: HostPlan, hardware: Hardware) -> Placing:
     busy = () if is_taken_over(plan) else tuple(set(hardware.busy) - freed)
     untouched = plan.listed.keys() - plan.services.keys()
     return place(plan.listed, replace(hardware, busy=busy), held, plan.seen.held_shares, untouched)
+
+
+def has_room(plan: HostPlan) -> bool:
+    """Whether its services can do without its failed cards."""
+    try:
+        if (hardware := hardware_on(plan)).failed:
+            _place(plan, hardware)
+    except (Failure, SettingError):
+        return False
+    return True
 
 
 def hardware_on(plan: HostPlan) -> Hardware:

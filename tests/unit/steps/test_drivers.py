@@ -56,11 +56,11 @@ def reading(field, value):
         (reading("mig.mode.current", "Enabled"), "warning, health: card 0 is split"),
         (reading("ecc.errors.uncorrected.volatile.total", 3), "warning, health: card 0 counts 3"),
         (reading("remapped_rows.pending", "Yes"), "warning, health: card 0 has a memory row"),
-        (reading("remapped_rows.failure", "Yes"), "warning, health: card 0 has run out"),
-        (reading("mig.mode.current", "[Unknown Error]"), "warning, health: card 0 does not answer"),
+        (reading("remapped_rows.failure", "Yes"), "error, health: card 0 has run out"),
+        (reading("mig.mode.current", "[Unknown Error]"), "error, health: card 0 does not answer"),
         (
             {"answers": {"state": "index, pstate\n0, [GPU requires reset]"}},
-            "warning, health: card 0 has faulted",
+            "error, health: card 0 has faulted",
         ),
         (
             {
@@ -69,7 +69,7 @@ def reading(field, value):
                     "recovery": "index, gpu_recovery_action\n0, Reset",
                 }
             },
-            "warning, health: card 0 asks for this: Reset",
+            "error, health: card 0 asks for this: Reset",
         ),
         ({"listing": ""}, "error, driver: no driver is loaded for its 1 cards"),
         ({"listing": "", "pci": [GPU | {"driver": "nouveau"}]}, "error, driver: nouveau has"),
