@@ -557,6 +557,7 @@ RENAMED: dict[str, dict[str, Any]] = {
         "require_steady(slot)": "control",
     },
     "steps.deploy.restart": {
+        "roll_back": "steps.deploy.rollback:roll_back",
         "Revival": "Restart",
         "Restart.slot": "control",
         "Restart.bring_back": "start",

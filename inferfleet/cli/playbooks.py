@@ -1,12 +1,9 @@
 """Commands that are a playbook: each becomes `pyinfra inventory.py deploys/NAME.py`."""
 
-import ast
 import json
 import os
-import shlex
 import sys
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +15,8 @@ from inferfleet.cli.options import (
     choosing_hosts,
     examples,
     json_option,
-    warn,
 )
+from inferfleet.cli.own_playbooks import chosen_playbook, content_of
 from inferfleet.errors import Failure
 from inferfleet.resources import RESOURCES
 
@@ -44,51 +41,14 @@ _PLAYBOOKS = {
         "--limit node02 --reason 'new GPU'",
     ),
     "undrain": ("Bring drained hosts to the fleet's release, through the gates.", "--limit node02"),
-    "stop": ("Drain and stop the services, also after a reboot.", "-y --exclude node01"),
+    "stop": (
+        "Drain and stop the services, and keep them stopped after a reboot.",
+        "-y --exclude node01",
+    ),
     "remove": ("Drain and stop the services, and delete all that was installed.", "--limit node03"),
 }
 # These change nothing. Each has the name by which --data chooses the form of its report.
 _REPORTS = {"check": "problems", "status": "status", "history": "history"}
-
-_CHANGING = [name for name in _PLAYBOOKS if name not in (*_REPORTS, "collect")]
-
-
-def _option(*names: str, text: str, **settings: Any) -> Callable[[click.Command], click.Command]:
-    return click.option(*names, help=text, **settings)
-
-
-# The options that reach a playbook through --data, each with the commands that have it.
-_DATA_OPTIONS = {
-    _option(
-        *("-s", "--service"),
-        multiple=True,
-        metavar="NAME",
-        text="Only this service. May be repeated.",
-    ): [name for name in _PLAYBOOKS if name != "drivers"],
-    _option(
-        "--exit-code", is_flag=True, text="With --dry, exit with 3 if there is something to do."
-    ): _CHANGING,
-    _option("-m", "--message", metavar="TEXT", text="Why, for the history."): _CHANGING,
-    _option("--reason", metavar="TEXT", required=True, text="Why, for status to show."): ["drain"],
-    _option("--to", metavar="RELEASE", text="Go back to this release, of rollout.keep."): [
-        "rollback"
-    ],
-    _option("--now", is_flag=True, text="Cut the requests that are running."): [
-        *("restart", "drain", "stop", "remove")
-    ],
-    _option(
-        "--group", metavar="NAME", text="Log in to a host that has left the file as to this group."
-    ): ["stop", "remove"],
-    _option(
-        "--targets", type=PATH, metavar="FILE", text="Also write Prometheus scrape targets to FILE."
-    ): ["status"],
-    _option(
-        "--timeout",
-        type=click.IntRange(1, 86_400),
-        metavar="SECONDS",
-        text="How long to wait for answers.  [default: 60, or 1 for each host if that is more]",
-    ): ["status"],
-}
 
 Hosts = tuple[str, ...]
 
@@ -103,7 +63,7 @@ def pyinfra_argv(playbook: Path, asks_sudo: bool = False, quiet: bool = False) -
     files = [str(RESOURCES / "inventory.py"), str(playbook)]
     options = ["--same-sudo-password"] if asks_sudo else []
     # pyinfra runs any config.py, which in a model's or a project's folder is another program's.
-    if b"pyinfra" not in _content(Path("config.py")):
+    if b"pyinfra" not in content_of(Path("config.py")):
         options.append(f"--config={os.devnull}")
     module = "inferfleet.steps.hooks.quiet" if quiet else "pyinfra"
     return [sys.executable, "-P", "-m", module, *files, *options]
@@ -112,12 +72,6 @@ def pyinfra_argv(playbook: Path, asks_sudo: bool = False, quiet: bool = False) -
 def pyinfra_env(**settings: str) -> dict[str, str]:
     """pyinfra would put the packages of whichever environment is active before our own."""
     return {name: value for name, value in os.environ.items() if name != "VIRTUAL_ENV"} | settings
-
-
-def _content(path: Path) -> bytes:
-    with suppress(OSError):
-        return path.read_bytes()
-    return b""
 
 
 def _become_pyinfra(
@@ -136,41 +90,32 @@ def _become_pyinfra(
     os.execve(sys.executable, [*pyinfra_argv(playbook, asks_sudo, not verbosity), *options], env)
 
 
-def _edited_copy(name: str, fleet: str | None) -> Path | None:
-    """A playbook of the lab folder that does something else than inferfleet's own."""
-    # A lab folder has its fleet files at the top, or in inventories/.
-    beside = Path(os.path.expanduser(fleet or os.environ.get("FLEET") or "")).parent
-    folders = [Path(), beside.parent if beside.name == "inventories" else beside]
-    ours = _statements((RESOURCES / "deploys" / f"{name}.py").read_bytes())
-    for copy in (folder / "deploys" / f"{name}.py" for folder in folders):
-        if b"inferfleet" in (text := _content(copy)) and _statements(text) != ours:
-            return copy
-    return None
-
-
-def _statements(source: bytes) -> list[str]:
-    """Without comments and the docstring."""
-    try:
-        module = ast.parse(source)
-    except (SyntaxError, ValueError):
-        return []
-    return [ast.dump(node) for node in module.body[bool(ast.get_docstring(module)) :]]
-
-
-def _chosen_playbook(name: str, given: str | None, builtin: bool, fleet: str | None) -> Path:
-    """Someone who has added a gate to their playbook must not think that it runs."""
-    if given and builtin:
-        raise click.UsageError("Give --playbook or --builtin, not both.")
-    if given and not (given.endswith(".py") and os.path.isfile(given)):
-        raise Failure(f"--playbook {given} is not a Python file. Paths start at {os.getcwd()}.")
-    if given:
-        return Path(given).absolute()
-    if not builtin and (copy := _edited_copy(name, fleet)):
-        choice = f"To run it, add --playbook {shlex.quote(str(copy))}. To skip it, add --builtin."
-        if name == "serve":
-            raise Failure(f"{copy} has been edited, and may have gates of its own. {choice}")
-        warn(f"this runs inferfleet's own playbook, and {copy} differs from it. {choice}")
-    return RESOURCES / "deploys" / f"{name}.py"
+def _data_options(name: str) -> Iterator[Callable[[click.Command], click.Command]]:
+    """Those of a command that reach its playbook through --data."""
+    if name != "drivers":
+        text = "Only this service. May be repeated."
+        yield click.option("-s", "--service", multiple=True, metavar="NAME", help=text)
+    if name not in (*_REPORTS, "collect"):
+        text = "With --dry, exit with 3 if there is something to do."
+        yield click.option("--exit-code", is_flag=True, help=text)
+        yield click.option("-m", "--message", metavar="TEXT", help="Why, for the history.")
+    if name == "drain":
+        yield click.option("--reason", metavar="TEXT", required=True, help="Why, for status.")
+    if name == "rollback":
+        yield click.option("--to", metavar="RELEASE", help="Go back to this kept release.")
+    if name in ("restart", "drain", "stop", "remove"):
+        text = "Cut the requests that are running."
+        yield click.option("--now", is_flag=True, help=text)
+    if name in ("stop", "remove"):
+        text = "For a host that has left the fleet file: the group whose login it has."
+        yield click.option("--group", metavar="NAME", help=text)
+    if name == "status":
+        text = "Also write Prometheus scrape targets to FILE."
+        yield click.option("--targets", type=PATH, metavar="FILE", help=text)
+        text = "How long to wait for answers.  [default: 60, or 1 for each host if that is more]"
+        yield click.option(
+            "--timeout", type=click.IntRange(1, 86_400), metavar="SECONDS", help=text
+        )
 
 
 def _command(name: str, summary: str, example: str) -> click.Command:
@@ -196,14 +141,12 @@ def _command(name: str, summary: str, example: str) -> click.Command:
             key: rest.pop(key) for key in ("fleet", "limit", "exclude", "asks_sudo", "verbosity")
         }
         data = {_REPORTS.get(name, "summary"): "json" if as_json else "table", **rest}
-        data["service"] = ",".join(rest.get("service", ()))
-        path = _chosen_playbook(runs, given, builtin, where["fleet"])
+        path = chosen_playbook(runs, given, builtin, where["fleet"])
         if name == "undrain":
             data["playbook"], path = path, RESOURCES / "deploys/undrain.py"
-        # As from a variable that is not set, which must not widen what the command does.
-        if rest.get("to") == "" or "" in rest.get("service", ()):
-            raise click.UsageError("An option is empty. Give it a value, or leave it out.")
-        options = [f"--data={key}={value}" for key, value in data.items() if value]
+        data["service"] = ",".join(rest["service"]) if rest.get("service") else None
+        given_data = (pair for pair in data.items() if pair[1] not in (None, False))
+        options = [f"--data={key}={value}" for key, value in given_data]
         if dry:
             options.append("--dry")
         # --dry asks nothing, and with -y pyinfra would not work out which steps are due.
@@ -211,9 +154,8 @@ def _command(name: str, summary: str, example: str) -> click.Command:
             options.append("-y")
         _become_pyinfra(path, options, **where)
 
-    for option, commands in _DATA_OPTIONS.items():
-        if name in commands:
-            option(playbook)
+    for option in _data_options(name):
+        option(playbook)
     return playbook
 
 

@@ -2,7 +2,8 @@ from inferfleet.errors import Failure
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.context.server import Server
 from inferfleet.steps.context.survey import survey
-from inferfleet.steps.deploy.restart import restart, roll_back
+from inferfleet.steps.deploy.restart import restart
+from inferfleet.steps.deploy.rollback import roll_back
 from inferfleet.steps.deploy.serve import roll_out
 from inferfleet.steps.deploy.stage import stage
 from inferfleet.steps.driver.upgrade import install_driver, stage_driver

@@ -2,8 +2,7 @@
 
 import ipaddress
 import re
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -12,7 +11,7 @@ from inferfleet.engines import ENGINES
 from inferfleet.errors import Failure, SettingError, SettingWarning, check_choice, one_of
 from inferfleet.fleet import FleetFile, Gateway, Service
 from inferfleet.plan.gateway.routing import NO_KEY, Backend, Listener, Routing, unit_of
-from inferfleet.plan.host.placement import all_cards, shares_of, uses_cards
+from inferfleet.plan.host.placement import uses_cards
 from inferfleet.plan.host.survey import ObservedService, Survey
 from inferfleet.plan.release.deployments import Deployment
 from inferfleet.plan.release.preview import preview, stated_hardware
@@ -20,6 +19,7 @@ from inferfleet.plan.release.spec import ReleaseSpec
 from inferfleet.plan.software.companions import companion_warnings, companions
 from inferfleet.plan.software.runtimes import wanted_packages
 from inferfleet.plan.templates import Templates
+from inferfleet.plan.validate.cards import check_card_keys, crowding_warnings
 from inferfleet.plan.validate.fit import Indivisible, check_fit
 from inferfleet.plan.validate.fp8 import KEYS, NotShipped, check_measurements
 from inferfleet.plan.validate.host_problems import host_packages
@@ -29,8 +29,6 @@ from inferfleet.probe.service.endpoint import in_use
 _OPT_IN = "If the network is trusted or firewalled, set open_internal_ports: true."
 # The one key of Launch.internal_ports whose port no setting can move.
 _FIXED_PORT = "DeepSpeed"
-# The rest is for the CUDA contexts.
-_ROOMY_SHARES = 0.95
 
 
 def check_fleet(file: FleetFile) -> list[str]:
@@ -77,21 +75,6 @@ def _check_host(file: FleetFile, host: str, templates: Templates) -> list[str]:
     return warnings + crowding_warnings(file, specs)
 
 
-def crowding_warnings(file: FleetFile, specs: Sequence[ReleaseSpec]) -> list[str]:
-    """For the services of one host."""
-    sharing = [spec for spec in specs if (spec.service.card_share or 1) < 1]
-    loads: Counter[int] = Counter()
-    for spec in sharing:
-        loads.update(shares_of(spec.cards, spec.service.card_share))
-    full = {card for card, load in loads.items() if round(load, 6) > _ROOMY_SHARES}
-    text = (
-        "each engine takes some memory beyond its share, so the last to start on a full card may "
-        f"fail. Keep the shares of a card to {_ROOMY_SHARES} in all."
-    )
-    crowded = [spec.name for spec in sharing if full & all_cards(spec.cards)]
-    return file.warnings(crowded[-1], [(("card_share",), text)]) if crowded else []
-
-
 def _try_templates(spec: ReleaseSpec) -> None:
     """So that a fault in a user's template shows before any host is touched."""
     spec.release(Layout())
@@ -113,7 +96,7 @@ def check_service(service: Service, hardware: Hardware) -> None:
     if (service.tensor_parallel or 1) > 1 and not uses_cards(service, kind):
         what = kind if kind == "cpu" else service.engine
         raise SettingError(f"{what} has no cards to span. Remove it.", "tensor_parallel")
-    _check_card_keys(service, kind)
+    check_card_keys(service, kind)
     for name in ACCELERATORS[kind].card_variables:
         if name in service.env and uses_cards(service, kind):
             message = (
@@ -140,16 +123,6 @@ def check_service(service: Service, hardware: Hardware) -> None:
             raise SettingError(message, *keys)
     wanted_packages(service, engine)
     engine.card_groups(service)
-
-
-def _check_card_keys(service: Service, kind: str) -> None:
-    keys = {"replicas": service.fills, "cards": service.cards, "card_share": service.card_share}
-    for key in (key for key, is_set in keys.items() if is_set and not uses_cards(service, kind)):
-        what = kind if kind == "cpu" else service.engine
-        advice = "Write a number." if key == "replicas" else "Remove this key."
-        raise SettingError(f"{what} has no cards. {advice}", key)
-    if service.card_share and not ACCELERATORS[kind].can_share:
-        raise SettingError(f"one process holds a {kind} card alone. Remove this key.", "card_share")
 
 
 def _warnings(service: Service) -> Iterator[SettingWarning]:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, NamedTuple
 
 from pyinfra.api import Host
 from pyinfra.api.exceptions import PyinfraError
@@ -47,6 +47,12 @@ Goal = Literal[
 _HARMLESS = ("collect", "install drivers", "check", "report status", "report history", "show logs")
 # These start nothing, so they need not pass over a host that is drained.
 _FOR_DRAINED_HOSTS = (*(goal for goal in _HARMLESS if goal != "check"), "drain", "stop", "remove")
+
+
+class Out(NamedTuple):
+    # "out" by the fleet file, or "drained" by the host's mark.
+    state: str
+    reason: str
 
 
 class PreflightError(PyinfraError):
@@ -94,9 +100,9 @@ class Run(RunConfig, RunResult, Tasks):
         notes = {host: f"passed over, as it is out: {why}" for host, why in self.out.items()}
         for host, plan in self.plans.items():
             names = [name for name in plan.listed if self.selects(name) and not plan.acts_on(name)]
-            if names:
-                state, why = plan.why_out(names[0]) or ("", "")
-                notes[host] = f"passed over for {', '.join(names)}, as it is {state}: {why}"
+            if names and (out := plan.why_out(names[0])):
+                cause = f"as it is {out.state}: {out.reason}"
+                notes[host] = f"passed over for {', '.join(names)}, {cause}"
         for line in failure_lines(notes):
             self.say(plain(line))
 
@@ -146,14 +152,13 @@ class HostPlan:
 
     def may_serve(self, name: str) -> bool:
         out = self.why_out(name)
-        return bool(out and out[0] == "drained") if self.run.undrains else not out
+        return bool(out and out.state == "drained") if self.run.undrains else not out
 
-    def why_out(self, name: str) -> tuple[str, str] | None:
-        """The state, "out" by the fleet file or "drained" by the host's mark, and the reason."""
+    def why_out(self, name: str) -> Out | None:
         if reason := self.run.file.fleet.out.get(self.host.name):
-            return "out", reason
+            return Out("out", reason)
         mark = self.seen.drained.get(WHOLE_HOST) or self.seen.drained.get(name)
-        return ("drained", str(mark)) if mark else None
+        return Out("drained", str(mark)) if mark else None
 
     @property
     def is_passed_over(self) -> bool:

@@ -157,4 +157,4 @@ def _note_result(plan: HostPlan, name: str) -> None:
     result.manifest, result.proof = seen.manifest, seen.proof or {}
     result.results = find_results(result)
     if seen.stopped and name in plan.listed and (out := plan.why_out(name)):
-        result.state = out[0]
+        result.state = out.state

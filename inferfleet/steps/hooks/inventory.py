@@ -95,6 +95,9 @@ def _refuse_bad_options(options: dict[str, Any]) -> None:
     data = data_of(options)
     if "exit_code" in data and not options["dry"]:
         raise Failure("--exit-code tells whether a run has something to do. Add --dry.")
+    # As from a variable that is not set, which must not widen what the run does.
+    for name in (name for name in ("service", "to") if not data.get(name, "x").strip(", ")):
+        raise Failure(f"--{name} is empty. Give it a value, or leave it out.")
     for name in (name for name in ("message", "reason") if len(data.get(name, "")) > MAX_NOTE):
         raise Failure(f"The {name} may have {MAX_NOTE} characters at most. Shorten it.")
     if (options["parallel"] or 0) < 0:

@@ -74,7 +74,7 @@ def show_status(run: Run) -> int:
         print_status(_output(run), status, run.is_crowded)
     exit_status = UNWELL if run.failures else status.exit_status
     run.failures = status.faults | run.failures
-    trouble = _write_targets(run, Path(run.data["targets"])) if "targets" in run.data else None
+    trouble = _write_targets(run, Path(run.data["targets"])) if run.data.get("targets") else None
     show_problems(run, trouble)
     return UNWELL if trouble else exit_status
 

@@ -19,6 +19,7 @@ from inferfleet.plan.release.spec import ReleaseSpec
 from inferfleet.plan.rollout.revisions import revision
 from inferfleet.plan.software.runtimes import plan_environment
 from inferfleet.plan.validate import checks
+from inferfleet.plan.validate.cards import crowding_warnings
 from inferfleet.plan.validate.toolchain import check_toolchain, toolchain_for
 from inferfleet.results.terminal.grouping import name_hosts
 from inferfleet.steps.context.run import HostPlan, PreflightError, Run
@@ -130,7 +131,7 @@ def _plan_host(plan: HostPlan) -> Planned:
             found.servers.append(server)
             found.problems += plan.owned.lookalike(name, server.deployment.release.id)
             found.problems += [Problem.of("service", text, is_error=False) for text in warnings]
-    crowding = checks.crowding_warnings(run.file, [one.deployment.spec for one in found.servers])
+    crowding = crowding_warnings(run.file, [one.deployment.spec for one in found.servers])
     found.problems += [Problem.of("service", text, is_error=False) for text in crowding]
     return found
 

@@ -117,9 +117,9 @@ def _replicas(plan: HostPlan, name: str, entries: list[dict[str, Any]]) -> Itera
         "kept": [one.release for one in kept_releases(seen) if one.release != seen.current],
     }
     if is_wanted and (out := plan.why_out(name)):
-        common["out"] = out[1]
+        common["out"] = out.reason
         if seen.stopped:
-            yield ReplicaStatus(replica=None, state=out[0], **common)
+            yield ReplicaStatus(replica=None, state=out.state, **common)
             return
     if not seen.replicas:
         yield ReplicaStatus(replica=None, state=seen.state, **common)

@@ -36,6 +36,10 @@ def test_stop_and_remove(two, playbook):
     assert (two.running(), two.running("side")) == (["old"] * 2, [None] * 2)
 
 
+def test_an_empty_name_does_not_mean_every_service(two):
+    assert "--service is empty" in two.pyinfra("remove", "-y", "--data=service=", status=1).output
+
+
 def test_drain_and_undrain(two):
     two.drain("node1", ONLY)
     two.serve()
