@@ -11,7 +11,6 @@ from tests.support.controller import AWKWARD, json_lines
 from tests.support.lab import wait_until
 
 
-@pytest.mark.quick
 def test_serve_proves_once_and_remove_leaves_nothing(local):
     local.env.update(LLM_KEY="sesame-1234", UNRELATED="from the operator's shell", TOKEN=AWKWARD)
     local.prefix = ["prlimit", "--nofile=1024:"]
