@@ -27,7 +27,7 @@ from inferfleet.plan.software.locks import unpinned
 from inferfleet.plan.software.models import Model
 from inferfleet.plan.software.wheels import check_distinct
 from inferfleet.plan.validate.checks import check_fleet, check_spec, naming_overrides
-from inferfleet.plan.validate.fit import is_fitted
+from inferfleet.plan.validate.fit import needs_shape
 from inferfleet.plan.workloads.batches import prompts_of
 from inferfleet.plan.workloads.benches import samples_of
 from inferfleet.plan.workloads.tuning import candidates
@@ -43,10 +43,9 @@ def load_offline(
     # Then wheels and models need not be here themselves.
     is_bundled = lock is not None and file.bundle.is_dir()
     for name, service in file.fleet.services.items():
-        kinds = [file.fleet.groups[group].accelerator.kind for group in service.groups]
         with file.at("services", name):
             model, here = _model_here(service, is_bundled, hashes), {}
-            if model and any(is_fitted(service, kind) for kind in kinds):
+            if model and needs_shape(file.fleet, name):
                 model = replace(model, shape=local_shape(service))
             for text, companion in delivered(service).items():
                 with companion.blamed():

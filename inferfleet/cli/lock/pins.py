@@ -35,11 +35,7 @@ from inferfleet.steps.resolve.pins import check_local_conversion, pin_model, pin
 def write_lock(
     file: FleetFile, update: bool = False, platforms: Sequence[str] = (), asks_sudo: bool = False
 ) -> Lock:
-    check_fleet(file)
-    path, fleet = lock_path(file), file.fleet
-    if path == file.path:
-        raise Failure(f"{path} would be its own lock file. Rename it to end in .yaml.")
-    old = (path.exists() and load_lock(file)) or Lock(version=1)
+    fleet, old = file.fleet, lock_to_replace(file)
     surveys = {} if platforms or not _needs_hosts(file) else _ask_hosts(file, asks_sudo)
     drivers, services = {}, {}
     for name, group in fleet.groups.items():
@@ -61,8 +57,22 @@ def write_lock(
         with file.at("services", name):
             services[name] = _pin_service(service, targets, had, running)
     lock = Lock(version=1, drivers=drivers, services=services)
-    click.echo(f"Wrote {path}." if save_text(path, lock.text()) else f"{path} is up to date.")
+    save_lock(file, lock)
     return lock
+
+
+def lock_to_replace(file: FleetFile) -> Lock:
+    """Empty if there is none yet. A fleet file that cannot be locked is refused."""
+    check_fleet(file)
+    path = lock_path(file)
+    if path == file.path:
+        raise Failure(f"{path} would be its own lock file. Rename it to end in .yaml.")
+    return (path.exists() and load_lock(file)) or Lock(version=1)
+
+
+def save_lock(file: FleetFile, lock: Lock) -> None:
+    path = lock_path(file)
+    click.echo(f"Wrote {path}." if save_text(path, lock.text()) else f"{path} is up to date.")
 
 
 def _before_renaming(service: Service, old: Lock, names: Collection[str]) -> ServicePins:
@@ -81,7 +91,8 @@ def _needs_hosts(file: FleetFile) -> bool:
 def _ask_hosts(file: FleetFile, asks_sudo: bool) -> dict[str, Survey]:
     answers = ask_hosts(file.path, asks_sudo=asks_sudo)
     surveys = {host: some[0] for host, some in answers.surveys.items()}
-    if silent := [host for host in file.fleet.hosts if host not in (*surveys, *file.fleet.out)]:
+    accounted_for = {*surveys, *file.fleet.out}
+    if silent := [host for host in file.fleet.hosts if host not in accounted_for]:
         warn(f"no answer from {name_hosts(silent)}. inferfleet check tells why.")
     return surveys
 

@@ -2,25 +2,19 @@
 
 from pathlib import Path
 
-import click
-
+from inferfleet.cli.lock.pins import lock_to_replace, save_lock
 from inferfleet.errors import Failure
 from inferfleet.fleet import FleetFile
-from inferfleet.fleet.lock import Lock, load_lock, lock_path, read_lock
-from inferfleet.fleet.parsing.text import save_text
+from inferfleet.fleet.lock import Lock, read_lock
 from inferfleet.plan.software.locks import RELOCK, staleness
-from inferfleet.plan.validate.checks import check_fleet
 
 
 def promote_lock(file: FleetFile, source: Path) -> None:
     """`source` is a lock file, or its fleet file. What that lacks stays as `file` has pinned it."""
-    check_fleet(file)
-    path, source, fleet = lock_path(file), source.with_suffix(".lock"), file.fleet
-    if path == file.path:
-        raise Failure(f"{path} would be its own lock file. Rename it to end in .yaml.")
+    fleet, own, source = file.fleet, lock_to_replace(file), source.with_suffix(".lock")
     if not source.is_file():
         raise Failure(f"{source} is not there. Run inferfleet lock for that fleet first.")
-    theirs, own = read_lock(source), (path.exists() and load_lock(file)) or Lock(version=1)
+    theirs = read_lock(source)
 
     services, drivers = own.services | theirs.services, {}
     for name, group in fleet.groups.items():
@@ -42,4 +36,4 @@ def promote_lock(file: FleetFile, source: Path) -> None:
             f"{source} is for other settings. Make both fleet files agree. Nothing was written."
         )
         raise Failure("\n".join([*lines, advice]))
-    click.echo(f"Wrote {path}." if save_text(path, lock.text()) else f"{path} is up to date.")
+    save_lock(file, lock)

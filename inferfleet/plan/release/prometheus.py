@@ -24,11 +24,14 @@ def scrape_targets(
     One that is down stays in, to raise an alert. One that is drained does not.
     """
     targets, warnings = [], []
+    first_alike = file.fleet.first_alike()
     for name, service in file.fleet.services.items():
         bind = ipaddress.ip_address(service.bind)
         hosts = [host for host in file.fleet.hosts_of(name) if host in addresses]
+        unlike = dict.fromkeys(first_alike[host] for host in hosts)
+        specs = {host: preview(file, name, {}, None, host=host) for host in unlike}
         for host in hosts:
-            spec, seen = preview(file, name, {}, None, host=host), (surveys or {}).get(host)
+            spec, seen = specs[first_alike[host]], (surveys or {}).get(host)
             if seen and seen.drained.keys() & {name, WHOLE_HOST}:
                 continue
             if service.fills and seen and (cards := seen.service(name).cards):

@@ -7,7 +7,7 @@ from functools import partial
 from inferfleet.accelerators import Hardware
 from inferfleet.engines import ENGINES, Needs
 from inferfleet.errors import SettingError, SettingWarning, one_of
-from inferfleet.fleet import Service
+from inferfleet.fleet import Fleet, Service
 from inferfleet.fleet.versions import agree, parse_version
 from inferfleet.plan.host.placement import parallel_choices, uses_cards
 from inferfleet.plan.software.model_files import check_still_wanted
@@ -21,6 +21,12 @@ WORKING_BYTES = 2 * GIB
 
 class Indivisible(SettingError):
     """The one refusal that rests on no estimate."""
+
+
+def needs_shape(fleet: Fleet, name: str) -> bool:
+    """Whether the service is fitted in any of its groups."""
+    service = fleet.services[name]
+    return any(is_fitted(service, fleet.groups[one].accelerator.kind) for one in service.groups)
 
 
 def is_fitted(service: Service, kind: str) -> bool:

@@ -143,7 +143,7 @@ def _suits(plan: HostPlan, source: HostPlan, name: str, earlier: Checkpoint) -> 
     image = earlier.manifest["runtime"].get("image")
     others = (seen for other, seen in plan.seen.services.items() if other != name)
     try:
-        has_cards = cards <= set(hardware_on(plan).ids) - unfit_cards(plan)
+        has_cards = cards <= set(hardware_on(plan).ids) and not unfit_cards(plan, earlier.manifest)
         is_alike = traits(plan) == traits(source)
     except Failure:
         return False

@@ -8,7 +8,6 @@ from pyinfra.api.operation import OperationMeta
 from inferfleet.accelerators.base import listed
 from inferfleet.agent.service import secret_names
 from inferfleet.errors import Failure
-from inferfleet.plan.host.placement import all_cards
 from inferfleet.plan.host.survey import Checkpoint, ObservedService
 from inferfleet.plan.software.versions import Versions
 from inferfleet.probe.layout import LAST, OPEN
@@ -111,7 +110,7 @@ def _check_restart(plan: HostPlan) -> None:
             raise Failure(f"{name} has a damaged file: {damage[0]}. Run serve, which repairs it.")
         if not (seen.proof or (seen.before and seen.before.proof)):
             raise Failure(f"{name} has not passed its gates here. Run serve.")
-        if unfit := listed(sorted(all_cards(seen.manifest.get("cards", [])) & unfit_cards(plan))):
+        if unfit := listed(unfit_cards(plan, seen.manifest)):
             raise Failure(f"{name} is on card {unfit}, which is failed or skipped. Run serve.")
         if not seen.before:
             plan.agent.remote(secret_names.require_secrets)(name=name)

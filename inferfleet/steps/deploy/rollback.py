@@ -9,7 +9,6 @@ from pyinfra.api.operation import OperationMeta
 from inferfleet.accelerators.base import listed
 from inferfleet.agent.service.checkpoints import check_return, require_key
 from inferfleet.errors import Failure
-from inferfleet.plan.host.placement import all_cards
 from inferfleet.plan.host.survey import Checkpoint, ObservedService
 from inferfleet.plan.rollout.rollback import RollbackPlan, clash, ended, plan_return, plan_rollback
 from inferfleet.plan.software.versions import Versions
@@ -161,7 +160,7 @@ def _check_rollback(rollback: RollbackPlan, plan: HostPlan) -> None:
             _check_copy(rollback, plan, name)
             continue
         _require(control_of(plan, name), check_return, goal.which)
-        if unfit := listed(sorted(all_cards(goal.manifest.get("cards", [])) & unfit_cards(plan))):
+        if unfit := listed(unfit_cards(plan, goal.manifest)):
             cause = (
                 f"release {goal.release} of {name} needs card {unfit}, which is failed or skipped."
             )

@@ -11,7 +11,7 @@ from inferfleet.fleet.lock import ModelPin
 from inferfleet.plan.software import models
 from inferfleet.plan.software.companions import companions
 from inferfleet.plan.software.model_files import ModelFolder, check_whole, link_folders
-from inferfleet.plan.validate.fit import is_fitted
+from inferfleet.plan.validate.fit import needs_shape
 from inferfleet.probe.layout import BATCH_SUFFIX
 from inferfleet.steps.context.run import HostPlan, Run
 from inferfleet.steps.resolve.lockfile import locked_pins
@@ -24,7 +24,7 @@ def find_model(plan: HostPlan, name: str) -> models.Model:
         return _delivered(run, name)
     model = _on_host(plan, service)
     folder = plan.seen.models[service.model.location]
-    return replace(model, shape=folder.shape()) if _needs_shape(run, name) else model
+    return replace(model, shape=folder.shape()) if needs_shape(run.file.fleet, name) else model
 
 
 def find_companions(plan: HostPlan, name: str) -> dict[str, models.Model]:
@@ -85,7 +85,7 @@ def _delivered(run: Run, name: str, companion: str | None = None) -> models.Mode
 
 def _pin(run: Run, name: str, companion: str | None) -> ModelPin | None:
     service, pins = service_of(run, name, companion), locked_pins(run, name)
-    is_fit_checked = _needs_shape(run, name) and not companion
+    is_fit_checked = needs_shape(run.file.fleet, name) and not companion
     if pins and (pin := pins.companions.get(companion) if companion else pins.model):
         return pin if is_fit_checked else pin.model_copy(update={"shape": None})
     if service.model.where == "host" or _model_that_hosts_have(run, name, companion):
@@ -95,12 +95,6 @@ def _pin(run: Run, name: str, companion: str | None) -> ModelPin | None:
     if not any(item in plan.seen.stores["models"] for plan in run.plans.values()):
         check_local_conversion(service, pin)
     return with_shape(service, pin) if is_fit_checked else pin
-
-
-def _needs_shape(run: Run, name: str) -> bool:
-    service = run.file.fleet.services[name]
-    groups = run.file.fleet.groups
-    return any(is_fitted(service, groups[group].accelerator.kind) for group in service.groups)
 
 
 def _model_that_hosts_have(run: Run, name: str, companion: str | None) -> models.Model | None:

@@ -12,7 +12,7 @@ from inferfleet.errors import Failure, Problem, SettingError
 from inferfleet.fleet import Accelerator
 from inferfleet.fleet.secrets import read_secret_variables, read_secrets
 from inferfleet.plan.host.drivers import Driver
-from inferfleet.plan.host.placement import Placing, place, uses_cards
+from inferfleet.plan.host.placement import Placing, all_cards, place, uses_cards
 from inferfleet.plan.release.deployments import Deployment
 from inferfleet.plan.release.preview import hardware_of
 from inferfleet.plan.release.spec import ReleaseSpec
@@ -21,6 +21,7 @@ from inferfleet.plan.software.runtimes import plan_environment
 from inferfleet.plan.validate import checks
 from inferfleet.plan.validate.cards import crowding_warnings
 from inferfleet.plan.validate.toolchain import check_toolchain, toolchain_for
+from inferfleet.probe.records import Manifest
 from inferfleet.results.terminal.grouping import name_hosts
 from inferfleet.steps.context.run import HostPlan, PreflightError, Run
 from inferfleet.steps.context.server import Server
@@ -224,12 +225,12 @@ def hardware_on(plan: HostPlan) -> Hardware:
         return driver.hardware()
 
 
-def unfit_cards(plan: HostPlan) -> set[int]:
-    """Those that have failed or are skipped. In an emergency no lock file has a say."""
+def unfit_cards(plan: HostPlan, manifest: Manifest) -> list[int]:
+    """A release's cards that are failed or skipped. In an emergency no lock file has a say."""
     vendor = ACCELERATORS[plan.accelerator.kind].vendor
     problems = vendor.problems(plan.seen.system) if vendor else ()
     failed = (one.card for one in problems if one.is_error and one.card is not None)
-    return {*failed, *plan.override.skip_cards}
+    return sorted(all_cards(manifest.get("cards", [])) & {*failed, *plan.override.skip_cards})
 
 
 def spec_of(plan: HostPlan, name: str, on_empty_host: bool = False) -> ReleaseSpec:
