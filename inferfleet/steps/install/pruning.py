@@ -16,7 +16,7 @@ def prune(plan: HostPlan) -> OperationMeta:
     has_old = any(server.deployment.seen.current for server in servers(plan))
     is_due = bool(plan.seen.leftovers and plan.services) or (will_switch and has_old)
     if is_due:
-        announce(plan, ["delete what neither the new release nor the one before needs"])
+        announce(plan, ["delete what neither the new release nor a kept one needs"])
     return add_operation(plan, "Prune", lambda: [lambda: _prune(plan)] if is_due else [])
 
 

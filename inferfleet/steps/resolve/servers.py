@@ -10,6 +10,7 @@ from inferfleet.artifacts.local import attachments
 from inferfleet.engines import ENGINES
 from inferfleet.errors import Failure, Problem, SettingError
 from inferfleet.fleet import Accelerator
+from inferfleet.fleet.schema.cards import gpu_of
 from inferfleet.fleet.secrets import read_secret_variables, read_secrets
 from inferfleet.plan.host.drivers import Driver
 from inferfleet.plan.host.placement import Placing, all_cards, place, uses_cards
@@ -230,7 +231,8 @@ def unfit_cards(plan: HostPlan, manifest: Manifest) -> list[int]:
     vendor = ACCELERATORS[plan.accelerator.kind].vendor
     problems = vendor.problems(plan.seen.system) if vendor else ()
     failed = (one.card for one in problems if one.is_error and one.card is not None)
-    return sorted(all_cards(manifest.get("cards", [])) & {*failed, *plan.override.skip_cards})
+    unfit, cards = {*failed, *plan.override.skip_cards}, all_cards(manifest.get("cards", []))
+    return sorted(card for card in cards if {card, gpu_of(card)} & unfit)
 
 
 def spec_of(plan: HostPlan, name: str, on_empty_host: bool = False) -> ReleaseSpec:

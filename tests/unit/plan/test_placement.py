@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from inferfleet.accelerators import Hardware
 from inferfleet.errors import Failure, SettingError
-from inferfleet.fleet import Service, load_fleet
+from inferfleet.fleet import Group, Service, load_fleet
 from inferfleet.plan.host.placement import all_cards, place, shares_of
 from inferfleet.plan.workloads.batches import BatchSpec, find_room
 from inferfleet.plan.workloads.tuning import Candidate, trial_of
@@ -159,6 +159,15 @@ def test_a_wrong_override_is_refused(render, overrides, message):
 
     with pytest.raises(Failure, match=message):
         render.fleet({"groups": {"pool": pool}, "services": {"llm": VLLM}})
+
+
+def test_a_hosts_own_login_replaces_only_the_keys_that_it_sets():
+    own = {"b": {"ssh": {"port": 2222}}}
+    group = Group(hosts=["a", "b"], ssh={"user": "ops", "port": 2200}, overrides=own)
+
+    logins = [group.for_host(host).ssh for host in "ab"]
+
+    assert [(one.user, one.port) for one in logins] == [("ops", 2200), ("ops", 2222)]
 
 
 _SETTINGS = st.fixed_dictionaries(

@@ -1,5 +1,7 @@
 """Hosts with other cards, groups and overrides than their neighbours."""
 
+import json
+
 import pytest
 
 from tests.support.memory.cards import Card
@@ -97,6 +99,34 @@ def test_mig_instances_count_as_cards(fleet):
     assert placed(fleet) == [["MIG-0-0", "1", "2"]]
     assert placed(fleet, "tiny") == [["MIG-0-1"]]
     assert [card["card"] for card in fleet.report()["cards"]] == ["2", "0:0", "0:1", "1:0"]
+
+
+@pytest.mark.parametrize("playbook", ["restart", "rollback"])
+def test_no_engine_is_stopped_for_a_release_on_an_instance_of_a_skipped_gpu(fleet, playbook):
+    fleet.give_cards(2)
+    fleet["node1"].cards[0].instances = ("7g.80gb",)
+    for note in ("old", "new"):
+        fleet.release(note, replicas="fill")
+        fleet.serve()
+    fleet.override("node1", skip_cards=[0])
+    fleet.release("new", replicas="fill")
+
+    assert "card 0:0, which is failed or skipped" in getattr(fleet, playbook)(status=1).output
+    assert not fleet.events
+
+
+def test_scrape_targets_follow_each_hosts_replicas_and_leave_out_a_drained_host(folder):
+    fleet, path = Fleet(folder, hosts=3), folder / "targets.json"
+    fleet.give_cards(3, 2, 1)
+    fleet.release("only", replicas="fill")
+    fleet.serve()
+    fleet.drain("node2")
+
+    fleet.pyinfra("status", "-y", f"--data=targets={path}")
+
+    labels = [target["labels"] for target in json.loads(path.read_text())]
+    found = [(one["host"], one["replica"]) for one in labels]
+    assert found == [("node1", "0"), ("node1", "1"), ("node1", "2"), ("node3", "0")]
 
 
 def test_fill_gives_way_to_small_services_and_a_failure_gives_the_card_back(unequal):
