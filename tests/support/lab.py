@@ -31,7 +31,7 @@ GATEWAY = f"{NETWORK}.1"
 HOSTS = 5
 # The hosts cannot download anything, so whatever a test runs on them is listed here.
 PACKAGES = (
-    "curl,dbus,dnf,dnf-plugins-core,docker.io,haproxy,nftables,openssh-server,podman,procps,"
+    "cron,curl,dbus,dnf,dnf-plugins-core,docker.io,haproxy,nftables,openssh-server,podman,procps,"
     "python3,rpm,runc,sudo,systemd,systemd-sysv"
 )
 SETTINGS = {
@@ -57,7 +57,7 @@ MASKED = (
 )
 # systemd runs every generator at each reload, and dnf imports every plugin at each start.
 UNUSED = ("lib/systemd/system-generators/*", "usr/lib/python3/dist-packages/dnf-plugins/[!v]*.py")
-DISABLED = ("containerd", "docker", "docker.socket", "haproxy")
+DISABLED = ("containerd", "cron", "docker", "docker.socket", "haproxy")
 TOOLS = ("ip", "mmdebstrap", "ssh", "ssh-keygen", "systemd-nspawn")
 REBOOT_STATUS = 133
 
@@ -331,6 +331,8 @@ def up(count):
         image = base_image()
         if not KEY.exists():
             run("ssh-keygen", "-t", "ed25519", "-N", "", "-f", KEY)
+    # It outlives the lab, so that a packet for a host that has gone cannot leave this machine.
+    run("ip", "route", "replace", "unreachable", f"{NETWORK}.0/24", "metric", "9999")
     run("ip", "link", "add", NAME, "address", _mac(0), "up", "type", "bridge")
     run("ip", "address", "add", f"{GATEWAY}/24", "dev", NAME)
     boot(hosts(count), image)
