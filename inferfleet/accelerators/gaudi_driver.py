@@ -9,6 +9,7 @@ from inferfleet.accelerators.vendor import Recipe, Source, Vendor
 from inferfleet.errors import Problem, SettingError
 from inferfleet.fleet.versions import parse_version
 from inferfleet.probe.devices.cards import table
+from inferfleet.probe.devices.health import GAUDI_QUERY, gaudi_faults
 
 VAULT = "https://vault.habana.ai/artifactory"
 MODELS = {
@@ -93,9 +94,8 @@ def problems(system: System) -> Iterator[Problem]:
         )
     yield from _iommu(system)
     for row in table(system.output("health"), "module_id"):
-        if row.get("temperature.aip", "").removesuffix(" C") == "0":
-            card = int(row["module_id"])
-            yield Problem("health", f"card {card} failed to start.", "Reboot the host.", card=card)
+        for cause, fix, _ in gaudi_faults(row):
+            yield Problem("health", cause, fix, card=int(row["module_id"]))
     for row in table(system.output("ecc"), "module_id"):
         # Working hosts show some of these.
         if row.get(_ECC, "0") != "0":
@@ -135,7 +135,7 @@ VENDOR = Vendor(
         "files": [f"{_MODULE}/version", f"{_MODULE}/taint"],
         # Apart, as one field that a release does not know would fail the others.
         "commands": {
-            "health": ["hl-smi", "-Q", "module_id,temperature.aip", "-f", "csv"],
+            "health": GAUDI_QUERY,
             "ecc": ["hl-smi", "-Q", f"module_id,{_ECC}", "-f", "csv"],
             "firmware": ["sh", "-c", "hl-smi -L | grep SPI"],
             "huge pages": ["sysctl", "-n", "vm.nr_hugepages"],

@@ -2,27 +2,19 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import replace
 
 from inferfleet.accelerators.system import System
 from inferfleet.errors import Problem
 from inferfleet.probe.devices.cards import table
+from inferfleet.probe.devices.health import NVIDIA_QUERIES, RESET, nvidia_faults, rows_by_card
 
 VERSION_FILE = "/proc/driver/nvidia/version"
 FILES = [VERSION_FILE, "/sys/class/infiniband/*/device/vpd"]
 
-_ECC = "ecc.errors.uncorrected.volatile.total"
-# Asked for apart, as one field that a driver does not know fails the whole query.
-_QUERIES = {
-    "health": f"index,{_ECC},mig.mode.current,remapped_rows.pending,remapped_rows.failure",
-    # A card that has faulted says so here, on every driver, where other fields read N/A.
-    "state": "index,pstate,temperature.gpu",
-    "recovery": "index,gpu_recovery_action",
-    "fabric": "index,fabric.state",
-}
 _PROCESS_FIELDS = "pid,process_name,used_gpu_memory"
 COMMANDS = {
-    **{name: ["nvidia-smi", f"--query-gpu={f}", "--format=csv"] for name, f in _QUERIES.items()},
+    **NVIDIA_QUERIES,
+    "fabric": ["nvidia-smi", "--query-gpu=index,fabric.state", "--format=csv"],
     "processes": ["nvidia-smi", f"--query-compute-apps={_PROCESS_FIELDS}", "--format=csv"],
     "instances": ["nvidia-smi", "-L"],
     "fabric manager": ["systemctl", "is-active", "nvidia-fabricmanager"],
@@ -32,7 +24,6 @@ COMMANDS = {
 _GRAVE_XIDS = {48, 62, 64, 74, 79, 95, 109, 119, 120, 140, 143}
 # NVLink's say whether they are fatal, and 154 ends with the recovery that the card now needs.
 _GRAVE_WORDS = r" Fatal | to 0x\w+ \([^)]*(Reset|Reboot)"
-_RESET = "Reset it with nvidia-smi --gpu-reset, or reboot the host."
 
 
 def loaded(system: System) -> str | None:
@@ -65,17 +56,14 @@ def grave_xids(log: str) -> dict[str, list[int]]:
 
 def problems(system: System) -> Iterator[Problem]:
     yield from _driver(system)
-    cards: dict[str, dict[str, str]] = {}
-    for name in _QUERIES:
-        for row in table(system.output(name), "index"):
-            cards.setdefault(row["index"], {}).update(row)
-    for row in cards.values():
-        yield from (replace(one, card=int(row["index"])) for one in _card(row))
+    for card, row in rows_by_card(map(system.output, [*NVIDIA_QUERIES, "fabric"]), "index").items():
+        for cause, fix, is_error in nvidia_faults(row):
+            yield Problem("health", cause, fix, is_error, card=card)
         if row.get("mig.mode.current") == "Enabled":
-            yield from _mig(int(row["index"]), system.output("instances"))
+            yield from _mig(card, system.output("instances"))
     for address, codes in grave_xids(system.output("xids")).items():
         cause = f"the card at {address} has logged Xid {', '.join(map(str, codes))} since boot."
-        yield Problem("health", cause, _RESET, is_error=False)
+        yield Problem("health", cause, RESET, is_error=False)
 
 
 def _driver(system: System) -> Iterator[Problem]:
@@ -99,23 +87,6 @@ def _driver(system: System) -> Iterator[Problem]:
             "the board has NVSwitches, and nvidia-fabricmanager is not running.",
             f"Install and start its version {running}, or set accelerator.driver.",
         )
-
-
-def _card(row: dict[str, str]) -> Iterator[Problem]:
-    card = f"card {row['index']}"
-    if any(cell == "[Unknown Error]" for cell in row.values()):
-        yield Problem("health", f"{card} does not answer.", "Reboot the host.")
-    if row.get("remapped_rows.failure") == "Yes":
-        yield Problem("health", f"{card} has run out of spare memory rows.", "Replace it.")
-    if (action := row.get("gpu_recovery_action", "None")) != "None" and not action.startswith("["):
-        yield Problem("health", f"{card} asks for this: {action}.", _RESET)
-    elif "[GPU requires reset]" in row.values():
-        yield Problem("health", f"{card} has faulted, and requires a reset.", _RESET)
-    if (errors := row.get(_ECC, "")).isdecimal() and int(errors):
-        cause = f"{card} counts {errors} uncorrected memory errors."
-        yield Problem("health", cause, _RESET, is_error=False)
-    if row.get("remapped_rows.pending") == "Yes":
-        yield Problem("health", f"{card} has a memory row to remap.", _RESET, is_error=False)
 
 
 def _mig(card: int, listing: str) -> Iterator[Problem]:

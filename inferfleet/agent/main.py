@@ -13,6 +13,14 @@ from inferfleet.agent.rpc.registry import CONCURRENT, MODULES, USE_RESERVE
 from inferfleet.probe.commands import SYSTEM_PATH
 from inferfleet.probe.layout import Layout
 
+# What it can be started for, beside answering a controller.
+_PROGRAMS = {
+    "keep": "agent.service.tune_lease",
+    "watch": "agent.watchdog.daemon",
+    "boot": "agent.watchdog.daemon",
+    "verify": "agent.watchdog.verification",
+}
+
 
 def main() -> None:
     layout = Layout.detect()
@@ -21,8 +29,9 @@ def main() -> None:
     os.chdir("/")
     if layout.supervisor == "systemd":
         os.environ["PATH"] = f"{os.environ.get('PATH', SYSTEM_PATH)}:{SYSTEM_PATH}"
-    if sys.argv[1:2] == ["keep"]:
-        _call("agent.service.tune_lease", "keep", layout, name=sys.argv[2])
+    if sys.argv[1:]:
+        function, *arguments = sys.argv[1:]
+        getattr(import_module(f"inferfleet.{_PROGRAMS[function]}"), function)(layout, *arguments)
     else:
         wire.serve(
             {v: partial(_call, module, v, layout) for v, module in MODULES.items()}, CONCURRENT

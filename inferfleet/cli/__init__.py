@@ -2,7 +2,7 @@
 
 import click
 
-from inferfleet.cli import init, inspect, load, lock, playbooks, reports
+from inferfleet.cli import init, inspect, load, lock, monitoring, playbooks, reports
 from inferfleet.cli.options import examples
 from inferfleet.errors import Failure
 from inferfleet.results.terminal.streams import guard_streams
@@ -42,7 +42,7 @@ def cli() -> None:
 for command in (
     *playbooks.COMMANDS,
     *(init.init, init.recipes, init.schema, init.completion, inspect.validate, inspect.render),
-    *(lock.lock, lock.bundle, load.load, reports.report, reports.compare),
+    *(lock.lock, lock.bundle, load.load, reports.report, reports.compare, monitoring.monitoring),
 ):
     cli.add_command(command)
 

@@ -112,6 +112,8 @@ def _data_options(name: str) -> Iterator[Callable[[click.Command], click.Command
     if name == "status":
         text = "Also write Prometheus scrape targets to FILE."
         yield click.option("--targets", type=PATH, metavar="FILE", help=text)
+        text = "Show a live table of states and load, until Ctrl-C."
+        yield click.option("-w", "--watch", is_flag=True, help=text)
         text = "How long to wait for answers.  [default: 60, or 1 for each host if that is more]"
         yield click.option(
             "--timeout", type=click.IntRange(1, 86_400), metavar="SECONDS", help=text
@@ -141,6 +143,8 @@ def _command(name: str, summary: str, example: str) -> click.Command:
             key: rest.pop(key) for key in ("fleet", "limit", "exclude", "asks_sudo", "verbosity")
         }
         data = {_REPORTS.get(name, "summary"): "json" if as_json else "table", **rest}
+        if rest.get("watch") and (as_json or rest["targets"]):
+            raise click.UsageError("--watch only shows a table. Leave out --json and --targets.")
         path = chosen_playbook(runs, given, builtin, where["fleet"])
         if name == "undrain":
             data["playbook"], path = path, RESOURCES / "deploys/undrain.py"

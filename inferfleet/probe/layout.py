@@ -78,6 +78,11 @@ class Layout:
     def maintenance_file(self) -> Path:
         return self.root / "maintenance.json"
 
+    @property
+    def watchdog(self) -> Path:
+        """The watchdog's code and, without systemd, its log."""
+        return self.root / "watchdog"
+
     def stored(self, store: str, item: str) -> Path:
         """An item of a shared store."""
         return self.root / store / item
@@ -165,6 +170,25 @@ class ServiceFolder:
     def gateway_file(self) -> Path:
         """Holds the addresses from which its gateway may connect."""
         return self.path / "gateway-addresses"
+
+    @property
+    def watchdog_file(self) -> Path:
+        """Holds its settings for the watchdog."""
+        return self.path / "watchdog.json"
+
+    @property
+    def verdicts(self) -> Path:
+        return self.path / "verdicts"
+
+    @property
+    def incidents(self) -> Path:
+        """The evidence that the watchdog has saved."""
+        return self.path / "incidents"
+
+    @property
+    def enabled_file(self) -> Path:
+        """Without systemd, this says that the service is to start at boot."""
+        return self.path / "enabled"
 
     @property
     def unit_file(self) -> Path:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict
 
 
@@ -73,6 +73,38 @@ class Proof(TypedDict, total=False):
     warm_up: dict[str, Any]
     benchmark: dict[str, Any]
     baseline: dict[str, Any] | None
+
+
+class WatchdogSettings(TypedDict, total=False):
+    """watchdog.json: what the fleet file asks of the host's watchdog, for one service."""
+
+    format: int
+    # Seconds that a replica may make no progress. None if it is not to be judged.
+    timeout: float | None
+    # Where gateways and Prometheus ask. None if the service has no use for the watchdog at all.
+    port: int | None
+    bind: str
+    # The networks that may read the metrics, beside the host itself.
+    scrapers: list[str]
+    # The kind of accelerator, and the arguments of a CardMeter.
+    kind: str
+    meter: Mapping[str, Any] | None
+
+
+class Verdict(TypedDict, total=False):
+    """verdicts/REPLICA.json: what is known of a replica's process since inferfleet started it."""
+
+    format: int
+    # As probe/service/watchdog.py names it.
+    process: str | None
+    # "ok", "hung", "verifying", "failing" or "given up".
+    verdict: str
+    detail: str | None
+    since: float
+    hangs: int
+    restarts: int
+    # Restarts with no steady hour between them.
+    streak: int
 
 
 def listens(manifest: Manifest) -> bool:

@@ -26,7 +26,7 @@ from inferfleet.probe.host.ports import (
 from inferfleet.probe.host.system import describe_folders, describe_system
 from inferfleet.probe.host.toolchain import describe_toolchain
 from inferfleet.probe.layout import ENDED, LAST, MARKER, OPEN, STORES, Layout, ServiceFolder
-from inferfleet.probe.service import damage
+from inferfleet.probe.service import damage, watchdog
 from inferfleet.probe.service.checkpoints import latest_proof, show_checkpoint
 from inferfleet.probe.service.endpoint import are_healthy, bind_error, endpoints, explain_port
 from inferfleet.probe.service.gateways import describe_gateway
@@ -124,6 +124,7 @@ def survey_services(layout: Layout) -> dict[str, Any]:
     return {
         "services": services,
         "drained": drained(layout),
+        "watchdog": watchdog.describe_watchdog(layout),
         "gateways": {gateway.path.name: describe_gateway(gateway) for gateway in layout.gateways()},
     }
 
@@ -193,10 +194,13 @@ def _field(path: str, pattern: str) -> str | None:
 
 def _service(service: ServiceFolder, supervised_replicas: int) -> dict[str, Any]:
     state = service.state()
-    replicas = []
+    replicas, is_watched = [], watchdog.is_watched(service)
     for replica in service.replicas() or range(supervised_replicas):
         process = process_state(service, replica)
         replicas.append({**asdict(process), "answers": False, "uptime": uptime(process.pid)})
+        if is_watched:
+            stored = watchdog.read_verdict(service, replica)
+            replicas[-1]["watchdog"] = watchdog.present_verdict(stored) or None
     pids = [replica["pid"] for replica in replicas if replica["pid"]]
     passed = latest_proof(service, link_name(service.current))
     files = (path for path in service.current.rglob("*") if path.is_file())
@@ -233,5 +237,6 @@ def _service(service: ServiceFolder, supervised_replicas: int) -> dict[str, Any]
         "pin": state.get("pin"),
         "previous_pin": state.get("previous_pin"),
         "paused_by": state.get("paused_by"),
+        "watchdog": watchdog.read_settings(service),
         "exposed": is_exposed(service, [i for i, seen in enumerate(replicas) if seen["running"]]),
     }

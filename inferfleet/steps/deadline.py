@@ -38,6 +38,9 @@ class Deadline:
         if not 1 <= self.seconds <= 86_400:
             raise Failure(f'The timeout "{seconds}" is no number of seconds. Write 1 to 86400.')
 
+    def end(self) -> None:
+        self.seconds = None
+
     @contextmanager
     def limit(self, share: float = 1) -> Iterator[None]:
         """Raise Overdue if the block is still waiting when this share of the time has passed."""

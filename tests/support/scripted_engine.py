@@ -1,6 +1,8 @@
 """An OpenAI-style server with no model, whose timing and faults are set by flags.
 
-It appends a line to starts.log when it starts and to requests.log for each generation.
+It appends a line to starts.log when it starts, and to requests.log for each generation. A request
+for one token of SHORT_PROMPT, which only asks whether it hangs, goes to tokens.log and is not
+counted. After SIGUSR1 it is healthy and generates nothing, like vLLM with a frozen worker.
 """
 
 import argparse
@@ -15,8 +17,11 @@ import socket
 import ssl
 import subprocess
 import sys
+import threading
 import time
+from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 
 parser = argparse.ArgumentParser(allow_abbrev=False)
 parser.add_argument("--bind", default="127.0.0.1")
@@ -55,6 +60,10 @@ parser.add_argument("--slower", type=float, default=1, metavar="FACTOR")
 parser.add_argument("--noise", type=float, default=0, help="the spread of requests' speeds")
 parser.add_argument("--only-on", metavar="HOSTNAME", help="elsewhere it has no faults")
 parser.add_argument("--card-share", type=float, help="hold its stand-in cards; with 1, alone")
+parser.add_argument("--slots", type=int, default=10_000, help="more requests wait in a queue")
+parser.add_argument("--per-word", type=float, default=0, help="seconds for each word of a prompt")
+parser.add_argument("--metrics", action="store_true", help="some of vLLM's")
+parser.add_argument("--compiles", type=float, metavar="SECONDS", help="unless it has a cache")
 options = parser.parse_args()
 if options.only_on not in (None, socket.gethostname()) or options.only_at not in (
     None,
@@ -63,7 +72,46 @@ if options.only_on not in (None, socket.gethostname()) or options.only_at not in
     faults = ["exit_at_start", "fail_from_request", "hang", "garble", "slower"]
     vars(options).update({fault: parser.get_default(fault) for fault in faults})
 LONG_PROMPT = 20
+SHORT_PROMPT = "1, 1000, 2000"
 numbers, attempts = itertools.count(1), itertools.count()
+slots, counts, counting = threading.Semaphore(options.slots), Counter(), threading.Lock()
+signal.signal(signal.SIGUSR1, lambda *_: vars(options).update(hang=True))
+
+
+def count_up(**changes):
+    with counting:
+        counts.update(changes)
+
+
+def step(seconds):
+    time.sleep(seconds)
+    while options.hang:
+        time.sleep(1)
+
+
+def metrics_page():
+    """As vLLM 0.30.0 was seen to: during a prompt its counters stand still, and its cache fills."""
+    first = "time_to_first_token_seconds"
+    values = {
+        "num_requests_running{}": counts["running"],
+        "num_requests_waiting{}": counts["waiting"],
+        "kv_cache_usage_perc{}": counts["cached"] / 1e6,
+        "generation_tokens_total{}": counts["tokens"],
+        "iteration_tokens_total_count{}": counts["tokens"],
+        f'{first}_bucket{{le="1.0"}}': counts["quick"],
+        f'{first}_bucket{{le="+Inf"}}': counts["begun"],
+    }
+    return "".join(f"vllm:{name} {value}\n" for name, value in values.items())
+
+
+def compile_once():
+    """Like Inductor, it reads back what it has left in its folder, and dies of a damaged file."""
+    graph = Path(os.environ.get("TORCHINDUCTOR_CACHE_DIR", "inductor"), "fxgraph/model")
+    if not graph.exists():
+        time.sleep(options.compiles)
+        graph.parent.mkdir(parents=True, exist_ok=True)
+        graph.write_text(json.dumps(socket.gethostname()))
+    note("compiled.log", json.loads(graph.read_text()))
 
 
 def hold_cards():
@@ -84,6 +132,11 @@ def note(file, entry):
         log.write(json.dumps(entry) + "\n")
 
 
+def is_short(body):
+    prompt = body["messages"][0]["content"] if "messages" in body else body["prompt"]
+    return (prompt, body["max_tokens"]) == (SHORT_PROMPT, 1)
+
+
 class Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
@@ -93,6 +146,8 @@ class Handler(BaseHTTPRequestHandler):
             return
         if self.path == "/health" or (options.models and self.path == f"{options.base}/models"):
             self.reply(200, {"data": [{"id": model} for model in options.models]})
+        elif self.path == "/metrics" and options.metrics:
+            self.reply(200, metrics_page())
         else:
             self.reply(404, {"detail": "Not Found"})
 
@@ -119,10 +174,21 @@ class Handler(BaseHTTPRequestHandler):
             # FastDeploy 2.6, entrypoints/openai/api_server.py:595 and serving_completion.py:194.
             error = {"message": f"{options.refuse} is disabled", "type": "invalid_request"}
             self.reply(500, {"error": error})
-        elif next(attempts) < options.stumble:
+        elif not is_short(body) and next(attempts) < options.stumble:
             self.reply(500, {"error": {"message": "no worker yet", "type": "internal_error"}})
         else:
-            self.generate(body, chat)
+            self.queue_up(body, chat)
+
+    def queue_up(self, body, chat):
+        number, self.arrived = 0 if is_short(body) else next(numbers), time.monotonic()
+        note("requests.log" if number else "tokens.log", body)
+        count_up(waiting=1)
+        with slots:
+            count_up(waiting=-1, running=1)
+            try:
+                self.generate(body, chat, number)
+            finally:
+                count_up(running=-1)
 
     def admits(self):
         key = os.environ.get("API_KEY")
@@ -142,14 +208,16 @@ class Handler(BaseHTTPRequestHandler):
         usage = {"prompt_tokens": sum(len(query) + len(text) for text in texts)}
         self.reply(200, {"results": results, "usage": usage})
 
-    def generate(self, body, chat):
-        number = next(numbers)
-        note("requests.log", body)
+    def generate(self, body, chat, number):
         prompt = body["messages"][0]["content"] if chat else body["prompt"]
         if number == options.exit_at_request:
             print("fatal: out of memory", flush=True)
             os._exit(3)
-        time.sleep(3600 if options.hang else options.first_token)
+        step(options.first_token)
+        for _ in prompt.split() if options.per_word else ():
+            step(options.per_word)
+            count_up(cached=1)
+        count_up(begun=1, quick=time.monotonic() - self.arrived <= 1)
         count = body["max_tokens"] if body.get("ignore_eos") else min(body["max_tokens"], 3)
         is_adapter = body.get("model") in options.models[1:]
         if len(prompt.split()) >= LONG_PROMPT:
@@ -160,16 +228,19 @@ class Handler(BaseHTTPRequestHandler):
         words = (words + [" word"] * count)[:count]
         # NaN logits make token 0 the greatest, and in GPT-2's vocabulary and its heirs that is "!".
         words = ["!"] * count if options.garble else words
+        pace = options.per_token * options.slower * random.lognormvariate(0, options.noise)
         if not body.get("stream"):
+            step(pace * max(0, count - 1))
+            count_up(tokens=count)
             self.reply(200, {"choices": [{"text": "".join(words)}]})
             return
         self.send_response(200)
         self.send_header("Served-By", socket.gethostname())
         self.send_header("Transfer-Encoding", "chunked")
         self.end_headers()
-        pace = options.per_token * options.slower * random.lognormvariate(0, options.noise)
         for index, word in enumerate(itertools.cycle(words) if options.endless else words):
-            time.sleep(pace if index else 0)
+            step(pace if index else 0)
+            count_up(tokens=1)
             is_thought = options.think or index < thoughts
             said = {"content" if chat else "text": "" if is_thought else word}
             if is_thought:
@@ -191,7 +262,7 @@ class Handler(BaseHTTPRequestHandler):
         self.wfile.write(b"%x\r\n%s\r\n" % (len(line), line))
 
     def reply(self, status, data):
-        body = json.dumps(data).encode()
+        body = (data if isinstance(data, str) else json.dumps(data)).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()
@@ -218,6 +289,8 @@ if options.exit_at_start is not None:
     print("\n".join(f"shutting down part {part}" for part in range(40)))
     sys.stdout.buffer.write(b"not UTF-8: \xff\n")
     sys.exit(options.exit_at_start)
+if options.compiles is not None:
+    compile_once()
 loaded_at = time.monotonic() + options.load_seconds
 server = Server((options.bind, options.port), Handler)
 if options.tls:

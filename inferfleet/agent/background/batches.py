@@ -9,7 +9,7 @@ from typing import Any
 
 from inferfleet.agent.host.account import give_to_engine, make_private_folder
 from inferfleet.agent.host.system import delete, wait_for
-from inferfleet.agent.process import pauses
+from inferfleet.agent.process import pauses, watchdog
 from inferfleet.agent.process.supervision import start, supervisor
 from inferfleet.agent.rpc.wire import Payload
 from inferfleet.probe.devices.usage import stray_complaint
@@ -133,3 +133,4 @@ def _verify(service: ServiceFolder, batch: Job, report: Callable[..., None]) -> 
 
     if job := pauses.verification(service.layout, service.name, batch["id"]):
         run_job(service, {**job, "timeout": batch["timeout"]}, tell)
+        watchdog.mark_verified(service)

@@ -63,6 +63,10 @@ def wait_out(layout: Layout, name: str) -> Any:
     return None
 
 
+def has_job(service: ServiceFolder) -> bool:
+    return bool(_live_pid(service.job))
+
+
 def cancel(service: ServiceFolder) -> None:
     if pid := _live_pid(service.job):
         kill(session_members(pid))

@@ -10,6 +10,7 @@ from typing import Any, cast
 
 from inferfleet.agent.background import batches
 from inferfleet.agent.host.system import write_json
+from inferfleet.agent.process import watchdog
 from inferfleet.agent.rpc import wire
 from inferfleet.probe.files import read_json
 from inferfleet.probe.jobs.tasks import run_job
@@ -34,5 +35,11 @@ def work(layout: Layout, name: str) -> None:
                     (service.job / "progress.json").write_text(written := text)
 
     threading.Thread(target=keep_writing, daemon=True).start()
-    doing = batches.run if job["task"] == "batch" else run_job
-    write_json(service.job / "outcome.json", wire.outcome_of(lambda: doing(service, job, report)))
+
+    def do_it() -> Any:
+        result = (batches.run if job["task"] == "batch" else run_job)(service, job, report)
+        if job["task"] == "verify":
+            watchdog.mark_verified(service)
+        return result
+
+    write_json(service.job / "outcome.json", wire.outcome_of(do_it))

@@ -20,6 +20,7 @@ from inferfleet.agent.rpc import wire
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.files import read_json
 from inferfleet.probe.layout import Layout
+from inferfleet.probe.service.history import deploying
 
 # Long enough for the agent of a controller that was just killed to notice.
 GRACE_SECONDS = 4
@@ -71,6 +72,13 @@ def is_held_by(layout: Layout, run: str) -> bool:
     if holder.get("run") != run or holder.get("abandoned"):
         return False
     return time.time() - layout.lock_file.stat().st_mtime <= LEASE_SECONDS
+
+
+def is_deploying(layout: Layout) -> bool:
+    """The holder of a lock may have lost its controller long ago."""
+    return bool(deploying(layout)) and is_held_by(
+        layout, read_json(layout.lock_file).get("run", "")
+    )
 
 
 def _is_in_use(path: Path, run: str, began: float) -> bool:

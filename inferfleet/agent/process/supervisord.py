@@ -11,8 +11,9 @@ from pathlib import Path
 
 from inferfleet.agent.host.system import delete, kill, run, wait_for, write_file
 from inferfleet.agent.process import log_filter
+from inferfleet.agent.storage.caches import cache_variables
 from inferfleet.agent.storage.store import verify
-from inferfleet.probe.commands import processes
+from inferfleet.probe.commands import processes, session_members
 from inferfleet.probe.devices.drop_ins import may_stray
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.files import read_text
@@ -60,8 +61,16 @@ def start(service: ServiceFolder) -> None:
         for fault in verify(service.layout, [("tools", library.name)]):
             raise Failure(f"{fault}. Run serve, which repairs that.") from None
         raise
+    # A batch must not start at boot, when the service that it paused takes the cards back.
+    if not service.manifest().get("batch"):
+        enable(service)
     for replica in service.replicas():
         _wait_for_engine(service, replica)
+
+
+def inherited_variables() -> dict[str, str]:
+    """As under systemd, an engine does not get whatever the operator's shell happens to export."""
+    return {name: os.environ[name] for name in _INHERITED if name in os.environ}
 
 
 def _launch(service: ServiceFolder, replica: int, through: list[str], library: Path) -> None:
@@ -70,8 +79,7 @@ def _launch(service: ServiceFolder, replica: int, through: list[str], library: P
     delete(folder / "supervisord.log")
     with suppress(FileNotFoundError):
         (folder / "engine.log").replace(folder / "engine.previous.log")
-    # As under systemd, the engine does not get whatever the operator's shell happens to export.
-    env = {name: os.environ[name] for name in _INHERITED if name in os.environ}
+    env = inherited_variables() | cache_variables(service)
     env[supervisors.REPLICA_VARIABLE] = str(folder)
     # vLLM's workers rename themselves, which would otherwise overwrite that variable.
     env["SPT_NOENV"] = "1"
@@ -99,6 +107,23 @@ def stop(service: ServiceFolder) -> None:
     """It goes by the processes, so that no damaged file leaves an engine running."""
     found = set(map(supervisors.replica_folder, processes()))
     folders = [one for one in found if one and one.parent == service.supervisord(0).parent]
+    _stop_all(folders)
+
+
+def stop_replica(service: ServiceFolder, replica: int) -> None:
+    _stop_all([service.supervisord(replica)])
+
+
+def kill_replica(service: ServiceFolder, replica: int) -> None:
+    """Its supervisord starts it again."""
+    folder, engine = service.supervisord(replica), supervisors.process_state(service, replica).pid
+    daemon = supervisors.supervisord_pid(folder)
+    members = {*supervisors.replica_processes(folder), *(session_members(daemon) if daemon else ())}
+    # The engine last, so that its successor finds the cards free.
+    kill(sorted(members - {daemon}, key=lambda pid: pid == engine))
+
+
+def _stop_all(folders: list[Path]) -> None:
     live = {folder: pid for folder in folders if (pid := supervisors.supervisord_pid(folder))}
     kill(live.values(), signal.SIGTERM)
     wait_for(
@@ -126,8 +151,15 @@ def _kill_strays(folder: Path, session: int | None) -> None:
         raise Failure("some of the engine's processes outlive SIGKILL. The host may need a reboot.")
 
 
+def enable(service: ServiceFolder) -> None:
+    # A full disk must not fail a start that has worked.
+    with suppress(OSError):
+        if not service.enabled_file.exists():
+            write_file(service.enabled_file, b"")
+
+
 def disable(service: ServiceFolder) -> None:
-    """Nothing starts supervisord at boot."""
+    delete(service.enabled_file)
 
 
 def uninstall(service: ServiceFolder) -> None:

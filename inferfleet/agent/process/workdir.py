@@ -13,7 +13,7 @@ _COPIES = ".copied-files"
 
 def prepare_folders(service: ServiceFolder) -> None:
     layout, manifest = service.layout, service.manifest()
-    if cache := manifest.get("cache"):
+    for cache in filter(None, {manifest.get("cache"), service.state().get("cache")}):
         make_private_folder(layout, layout.stored(CACHES, cache))
     for work in map(service.work, service.replicas()):
         make_private_folder(layout, work)

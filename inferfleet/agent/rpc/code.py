@@ -26,5 +26,10 @@ def put_code(layout: Layout, payload: Payload) -> None:
             module.__path__.insert(0, f"{location()}/{name.replace('.', '/')}")
 
 
+def content() -> bytes:
+    with open(location(), "rb") as file:
+        return file.read()
+
+
 def location() -> str:
     return f"/proc/self/fd/{descriptors[-1]}"

@@ -2,7 +2,9 @@
 
 _BY_MODULE = {
     "probe.service.evidence": "measurements",
-    "probe.service.gateways": "routes streams require_reach",
+    "probe.service.gateways": "routes streams require_reach unheard_watchdogs",
+    "probe.service.endpoint": "answer_at_once",
+    "probe.jobs.progress": "hung_replicas read_load",
     "probe.service.history": "read_history",
     "probe.jobs.live_status": "list_cards real_answers replica_states",
     "probe.host.disk": "shortfalls",
@@ -21,6 +23,9 @@ _BY_MODULE = {
     "agent.service.draining": "await_requests",
     "agent.service.gateways": "set_gateway stop_gateway remove_gateway",
     "agent.host.history": "note read_clock",
+    "agent.storage.caches": "pack_cache unpack_cache read_pack set_cache_aside settle_cache",
+    "agent.storage.page_cache": "read_ahead",
+    "agent.process.watchdog": "set_watchdog",
     "agent.storage.images": "pull_image load_image",
     "agent.background.jobs": "attend follow wait_out",
     "agent.host.kernel": "unload load build_modules configure reboot await_boot",
@@ -55,7 +60,7 @@ MODULES = {
 # changed while its own host is being verified.
 CONCURRENT = {"begin", "download", "put", "finish", "entries_of", "share", "pull", "follow"}
 # So that services that hang are waited for together.
-CONCURRENT |= {"real_answers"}
+CONCURRENT |= {"real_answers", "answer_at_once", "hung_replicas"}
 
 # A revert needs these, so a full disk gives them some of the reserve (agent/host/reserve.py).
 USE_RESERVE = {
@@ -73,4 +78,5 @@ FIRST_MODULES = {
     *("probe.host.system", "probe.host.toolchain", "probe.service.checkpoints"),
     *("probe.service.damage", "probe.service.endpoint", "probe.service.gateways"),
     *("probe.service.history", "probe.service.supervisors", "probe.service.unused"),
+    "probe.service.watchdog",
 }

@@ -27,7 +27,7 @@ from inferfleet.probe.service.checkpoints import (
 from inferfleet.probe.service.damage import start_damage
 
 _SECRETS = "secrets.env"
-_ORIGIN = ("fleet", "supervisord", "pin", "revision")
+_ORIGIN = ("fleet", "supervisord", "pin", "revision", "cache")
 
 
 def open_checkpoint(

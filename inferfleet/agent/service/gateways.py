@@ -131,6 +131,9 @@ def _open_only(gateway: GatewayFolder, wanted: list[str]) -> None:
         for server in sorted(closed, key=lambda server: server not in wanted):
             if closed[server] == (server in wanted):
                 state = "ready" if server in wanted else "maint"
+                if server in wanted:
+                    # It has just passed, and HAProxy may not have asked its watchdog since.
+                    tell(gateway, f"@!{worker} set server {server} agent up")
                 tell(gateway, f"@!{worker} set server {server} state {state}")
     now = (row for worker in workers(gateway)[:1] for row in servers(gateway, worker).items())
     if {server for server, row in now if not row["status"].startswith("MAINT")} != {*wanted}:

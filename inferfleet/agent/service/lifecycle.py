@@ -13,7 +13,7 @@ from inferfleet.agent.host import needrestart, system
 from inferfleet.agent.host.account import engine_owner, remove_account
 from inferfleet.agent.host.lock import OVERTAKEN
 from inferfleet.agent.host.reserve import naming_a_full_disk, reserve_file
-from inferfleet.agent.process import pauses
+from inferfleet.agent.process import pauses, watchdog
 from inferfleet.agent.process.supervision import start, supervisor
 from inferfleet.agent.rpc import wire
 from inferfleet.agent.service.secret_names import NAMES
@@ -88,6 +88,7 @@ def install(
     # With a copy of the manifest, a damaged release still has its ports, its cards and its model.
     origin = {NAMES: sorted(values), **origin, "manifest": manifest}
     system.write_json(service.state_file, {**state, **origin, "previous_pin": previous_pin})
+    system.delete(service.verdicts)
     if Path(folder) != service.release(release):
         system.delete(service.release(release))
         system.make_folder(service.release(release).parent)
@@ -156,6 +157,9 @@ def start_again(layout: Layout, name: str) -> None:
     """Start the current release of a service that was stopped."""
     with naming_a_full_disk(layout):
         start(layout.service(name))
+    # A full disk must not fail a start that has worked. The next survey finds it stopped.
+    with suppress(OSError, Failure):
+        watchdog.start_watchdog(layout)
 
 
 def close_ports(layout: Layout, name: str) -> None:
@@ -182,6 +186,7 @@ def set_proof(layout: Layout, name: str, release: str | None, proof: Proof | Non
         raise Failure(OVERTAKEN)
     if proof:
         store_proof(layout, name, proof)
+        watchdog.mark_verified(service)
     system.write_json(service.state_file, {**service.state(), "proof": proof and proof["key"]})
 
 
@@ -200,7 +205,9 @@ def stop(layout: Layout, name: str) -> None:
     pauses.mark(service, None)
     supervisor(layout).disable(service)
     supervisor(layout).stop(service)
+    system.delete(service.verdicts)
     pauses.resume(layout, batch=name)
+    watchdog.retire_watchdog(layout)
 
 
 def remove(layout: Layout, name: str) -> None:
@@ -215,6 +222,7 @@ def uninstall(layout: Layout) -> None:
     """Take away what services share. The lock goes last, so that a rerun finds what is left."""
     if layout.services() or layout.gateways():
         raise Failure(OVERTAKEN)
+    watchdog.remove_watchdog(layout)
     remove_account(layout)
     needrestart.remove_rule(layout)
     images.remove_images(layout)

@@ -47,7 +47,8 @@ def give_back(layout: Layout, name: str) -> None:
     """Remove the trial, with the compile caches that it has made, and start what was paused."""
     caches = set(finished_items(layout.root / CACHES))
     kept = set(read_json(_lease_file(layout.service(name))).get("caches", caches))
-    kept |= {one.manifest().get("cache") for one in layout.services() if one.name != name}
+    others = [one for one in layout.services() if one.name != name]
+    kept |= {record.get("cache") for one in others for record in (one.manifest(), one.state())}
     for paused in pauses.paused_by(layout, name):
         history.note(layout, paused.name, "resumed", detail="after tune")
     lifecycle.stop(layout, name)

@@ -6,21 +6,16 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 
 from inferfleet.fleet.schema.values import one_or_many
-
-# Hosts store cards as numbers. Those of MIG instances begin here, ten to a GPU.
-_FIRST_INSTANCE = 1000
+from inferfleet.probe.devices.cards import FIRST_INSTANCE
+from inferfleet.probe.devices.cards import gpu_of as gpu_of
 
 
 def instance_id(gpu: int, instance: int) -> int:
-    return _FIRST_INSTANCE + 10 * gpu + instance
+    return FIRST_INSTANCE + 10 * gpu + instance
 
 
 def is_instance(card: int) -> bool:
-    return card >= _FIRST_INSTANCE
-
-
-def gpu_of(card: int) -> int:
-    return (card - _FIRST_INSTANCE) // 10 if is_instance(card) else card
+    return card >= FIRST_INSTANCE
 
 
 def card_name(card: int) -> str:

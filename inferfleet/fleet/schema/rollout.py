@@ -44,6 +44,8 @@ class Rollout(Section):
     keep: Annotated[int, Field(ge=1, le=20)] = 1
     """How many earlier releases each host keeps for [`rollback --to`](../tasks/roll-back.md), with
     their runtimes and models."""
+    share_caches: bool = True
+    """Sends [what the first host has compiled](rollouts.md#warm-starts) to the others."""
     allow_garbled: bool = False
     """Turns off the gate on [garbled output](rollouts.md#garbled-output)."""
     drops_routes: Annotated[list[Literal["chat", "completions", "embeddings"]], Many] = []

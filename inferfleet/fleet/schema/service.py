@@ -25,6 +25,7 @@ from inferfleet.fleet.schema.cards import CardList
 from inferfleet.fleet.schema.endpoints import Endpoint
 from inferfleet.fleet.schema.gateway import Gateway
 from inferfleet.fleet.schema.hosts import expand_hosts
+from inferfleet.fleet.schema.monitoring import Watchdog, WatchdogOrOff
 from inferfleet.fleet.schema.rollout import Rollout
 from inferfleet.fleet.schema.runtime import Runtime
 from inferfleet.fleet.schema.workloads import Batch, Check, Workload
@@ -130,6 +131,9 @@ class Service(values.Section):
     """A list of prompts that a release must answer correctly."""
     rollout: Rollout = Rollout()
     """How a change is [rolled out](rollouts.md) to the hosts."""
+    watchdog: WatchdogOrOff = Watchdog()
+    """[Restarts a replica that hangs](watchdog.md), and verifies one that has started again.
+    `false` turns that off."""
     gateway: Annotated[Gateway, values.short_for("host")] | None = None
     """A [load balancer](gateway.md) (HAProxy) in front of all replicas."""
     batch: Batch | None = None
@@ -175,6 +179,10 @@ class Service(values.Section):
     @property
     def ports(self) -> range:
         return range(self.port, self.port + self.replicas)
+
+    @property
+    def possible_ports(self) -> range:
+        return range(self.port, self.port + values.MAX_REPLICAS) if self.fills else self.ports
 
     @property
     def dialect(self) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """The fleet file as a whole. A key's docstring is its entry in the manual and in the schema."""
 
+from itertools import count
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
@@ -7,6 +8,7 @@ from pydantic import Field, model_validator
 from inferfleet.errors import SettingError, suggest
 from inferfleet.fleet.schema.gateway import Gateway
 from inferfleet.fleet.schema.groups import Group, Override
+from inferfleet.fleet.schema.monitoring import Monitoring
 from inferfleet.fleet.schema.service import Service
 from inferfleet.fleet.schema.values import FormatVersion, LocalPath, Many, Name, Section, Text
 
@@ -29,6 +31,8 @@ class Fleet(Section):
     """Groups of hosts, by name."""
     services: Annotated[dict[Name, Service], Field(min_length=1)]
     """The services to run, by name."""
+    monitoring: Monitoring = Monitoring()
+    """How [Prometheus](monitoring.md) reaches the hosts."""
     bundle: LocalPath | None = None
     """The [bundle](offline.md#bundles)'s folder. By default, the fleet file's path with the
     extension `.bundle`."""
@@ -43,6 +47,18 @@ class Fleet(Section):
         """The hosts that are out of service, each with the reason."""
         overrides = (pair for group in self.groups.values() for pair in group.overrides.items())
         return {host: override.out for host, override in overrides if override.out}
+
+    @property
+    def watchdog_port(self) -> int:
+        """The usual one gives way to a service or a gateway that has it."""
+        return next(port for port in count(self.monitoring.port) if not self._owner_of(port))
+
+    def _owner_of(self, port: int) -> str | None:
+        for name, service in self.services.items():
+            is_front = service.gateway and service.gateway.front_port == port
+            if is_front or port in service.possible_ports:
+                return name
+        return None
 
     def group_of(self, host: str) -> str:
         return next(name for name, group in self.groups.items() if host in group.hosts)
@@ -122,6 +138,14 @@ class Fleet(Section):
                     if (owner := owners.setdefault(port, name)) != name:
                         message = f'service "{owner}" has port {port} on these hosts. '
                         raise SettingError(f"{message}Choose another.", "services", name, "port")
+        return self
+
+    @model_validator(mode="after")
+    def _monitoring_has_a_port(self) -> Self:
+        is_chosen = "port" in self.monitoring.model_fields_set
+        if is_chosen and (owner := self._owner_of(self.monitoring.port)):
+            message = f'"{owner}" has this port. Choose another.'
+            raise SettingError(message, "monitoring", "port")
         return self
 
     @model_validator(mode="after")

@@ -10,6 +10,7 @@ from inferfleet.plan.ids import content_id
 from inferfleet.plan.templates import OURS, Templates
 from inferfleet.probe.layout import GatewayFolder
 from inferfleet.probe.service.endpoint import authority
+from inferfleet.probe.service.watchdog import GATEWAY_POLL_MS
 
 ROUTING_FORMAT = 1
 # Keys are named by their digests, and this stands for none.
@@ -32,6 +33,8 @@ class Backend(BaseModel, defer_build=True):
     key: str
     admitted: bool = True
     tls: bool = False
+    # The port of the host's watchdog, which may keep a replica out.
+    watchdog: int | None = None
 
 
 @dataclass(frozen=True)
@@ -39,6 +42,8 @@ class _Server:
     name: str
     address: str
     is_open: bool
+    replica: int = 0
+    watchdog: int | None = None
 
 
 @dataclass(frozen=True)
@@ -103,16 +108,17 @@ class Routing(BaseModel, defer_build=True):
     def _render(self, folder: GatewayFolder, templates: Templates, **values: Any) -> str:
         listen = authority(self.front.bind, self.front.port)
         values |= {"front": self.front, "listen": listen, "keys": self.keys, "pools": self._pools()}
-        return templates.render("haproxy.cfg.j2", folder=folder, **values)
+        return templates.render("haproxy.cfg.j2", folder=folder, poll=GATEWAY_POLL_MS, **values)
 
     def _pools(self) -> list[_Pool]:
         pools: dict[tuple[str, str, bool], _Pool] = {}
         for host, backend in sorted(self.members.items()):
             kind = (backend.key, backend.health_route, backend.tls)
             pool = pools.setdefault(kind, _Pool(*kind))
-            for port in backend.ports:
+            for replica, port in enumerate(backend.ports):
                 name, address = f"{server_prefix(host)}{port}", authority(backend.address, port)
-                pool.servers.append(_Server(name, address, backend.admitted))
+                server = _Server(name, address, backend.admitted, replica, backend.watchdog)
+                pool.servers.append(server)
         return list(pools.values())
 
 

@@ -7,7 +7,6 @@ from inferfleet.accelerators import ACCELERATORS
 from inferfleet.engines import ENGINES
 from inferfleet.engines.settings import plain_env
 from inferfleet.fleet import Gateway, Service
-from inferfleet.fleet.schema.values import MAX_REPLICAS
 from inferfleet.plan.software.companions import companions
 
 
@@ -21,7 +20,7 @@ def questions(
     vendor, images = ACCELERATORS[kind].vendor, [s.runtime.image for s in services.values()]
     return {
         "paths": models + [f"{s.runtime.path}/bin" for s in services.values() if s.runtime.path],
-        "ports": [(s.bind, port) for s in services.values() for port in _possible_ports(s)]
+        "ports": [(s.bind, port) for s in services.values() for port in s.possible_ports]
         + [(gateway.bind, gateway.front_port) for gateway in gateways],
         "models": models,
         "card_query": ACCELERATORS[kind].query,
@@ -46,7 +45,3 @@ def questions(
         "names": list(services),
         "firewall": any(ENGINES[s.engine].opens_ports or s.gateway for s in services.values()),
     }
-
-
-def _possible_ports(service: Service) -> range:
-    return range(service.port, service.port + MAX_REPLICAS) if service.fills else service.ports

@@ -20,7 +20,8 @@ from inferfleet.plan.gateway.routing import Routing
 from inferfleet.plan.software.model_files import ModelFolder
 from inferfleet.plan.software.versions import Versions
 from inferfleet.probe.layout import LAST, SUPERVISOR_PREFIX, Layout
-from inferfleet.probe.records import Manifest, Proof, items_of
+from inferfleet.probe.records import Manifest, Proof, Verdict, WatchdogSettings, items_of
+from inferfleet.probe.service.watchdog import FAILING, GIVEN_UP, HUNG, OK, VERIFYING
 
 
 def _unless_damaged(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
@@ -52,6 +53,25 @@ class ObservedReplica(BaseModel, defer_build=True):
     restarts: int
     last_exit: str | None
     uptime: float | None = None
+    # None where no watchdog judges it.
+    watchdog: Annotated[Verdict, _AS_IT_IS] | None = None
+
+    def model_post_init(self, context: Any) -> None:
+        # Its health route may well answer.
+        self.answers &= self.verdict != HUNG
+
+    @property
+    def verdict(self) -> str:
+        return (self.watchdog or {}).get("verdict", OK)
+
+    def mark_hung(self) -> None:
+        self.answers, self.watchdog = False, {**(self.watchdog or {}), "verdict": HUNG}
+
+
+class ObservedWatchdog(BaseModel, defer_build=True):
+    # Of its code. None if it is not installed, or is damaged.
+    version: str | None = None
+    running: bool = False
 
 
 class Checkpoint(BaseModel, defer_build=True):
@@ -159,6 +179,7 @@ class ObservedService(BaseModel, defer_build=True):
     proof_damage: str | None = None
     # Where no manifest names its ports: those that its processes listen on.
     held_ports: list[int] = []
+    watchdog: Annotated[WatchdogSettings, _AS_IT_IS] = {}
 
     @property
     def pins(self) -> list[RuntimePin]:
@@ -195,6 +216,10 @@ class ObservedService(BaseModel, defer_build=True):
         return bool(self.replicas) and all(replica.answers for replica in self.replicas)
 
     @property
+    def verdicts(self) -> set[str]:
+        return {replica.verdict for replica in self.replicas}
+
+    @property
     def restarts(self) -> list[int]:
         return [replica.restarts for replica in self.replicas]
 
@@ -222,6 +247,8 @@ class ObservedService(BaseModel, defer_build=True):
             return "trial ended" if self.stopped else "trial running"
         if self.is_batch:
             return "batch ended" if self.stopped else "batch running"
+        if GIVEN_UP in self.verdicts:
+            return GIVEN_UP
         if self.stopped:
             return "stopped"
         if self.exposed:
@@ -229,8 +256,9 @@ class ObservedService(BaseModel, defer_build=True):
         if not self.running:
             return "paused" if self.paused_by else "down"
         if not self.answers:
-            return "not answering"
-        return "serving" if self.proof else "unproven"
+            return HUNG if HUNG in self.verdicts else "not answering"
+        held = (verdict for verdict in (FAILING, VERIFYING) if verdict in self.verdicts)
+        return next(held, "serving" if self.proof else "unproven")
 
 
 class DrainMark(BaseModel, defer_build=True):
@@ -281,6 +309,7 @@ class Survey(BaseModel, defer_build=True):
     folders: dict[str, ObservedFolder] = {}
     # By service, or under WHOLE_HOST.
     drained: dict[str, DrainMark] = {}
+    watchdog: ObservedWatchdog = ObservedWatchdog()
 
     @property
     def layout(self) -> Layout:

@@ -11,6 +11,7 @@ from inferfleet.plan.release.spec import Release, ReleaseSpec
 from inferfleet.plan.software.versions import Versions
 from inferfleet.probe.files import exports
 from inferfleet.probe.records import items_of
+from inferfleet.probe.service.watchdog import FAILING, HUNG, OK
 
 
 @dataclass(frozen=True)
@@ -84,7 +85,7 @@ class Deployment:
             return "its runtime or model was missing or damaged"
         if not seen.running or not all(replica.enabled for replica in seen.replicas):
             return "it is disabled" if seen.running else "it is not running"
-        return None
+        return next((f"it is {one}" for one in (HUNG, FAILING) if one in seen.verdicts), None)
 
     @property
     def proof_key(self) -> str:
@@ -109,7 +110,7 @@ class Deployment:
         `code` has a hash for each of the `steps` that is the user's own.
         """
         proof = self.seen.proof
-        if self.start_reason or proof is None:
+        if self.start_reason or proof is None or self.seen.verdicts != {OK}:
             return True
         if (code or {}).items() - proof.get("code", {}).items():
             return True

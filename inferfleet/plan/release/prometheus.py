@@ -14,6 +14,7 @@ from inferfleet.probe.layout import WHOLE_HOST
 from inferfleet.probe.service.endpoint import authority
 
 _OWN_PORT = "--metrics-port"
+_RELAY = "Set monitoring.scrapers, and use inferfleet monitoring."
 
 
 def scrape_targets(
@@ -54,8 +55,9 @@ def _obstacles(spec: ReleaseSpec) -> Iterator[SettingWarning]:
     service = spec.service
     if _OWN_PORT in spec.usual_launches[0].internal_ports:
         if not service.open_internal_ports:
-            yield ("engine",), "its metrics port is closed to Prometheus. See open_internal_ports."
+            yield ("engine",), f"its metrics port is closed to Prometheus. {_RELAY}"
     elif ipaddress.ip_address(service.bind).is_loopback:
-        yield ("bind",), "Prometheus cannot reach a loopback address. Set bind: 0.0.0.0."
+        yield ("bind",), f"Prometheus cannot reach a loopback address. {_RELAY}"
     elif service.gateway and not service.open_internal_ports:
-        yield ("gateway",), f"only a Prometheus on {service.gateway.host} can reach the replicas."
+        cause = f"only a Prometheus on {service.gateway.host} can reach the replicas."
+        yield ("gateway",), f"{cause} {_RELAY}"

@@ -10,6 +10,12 @@ from typing import Any
 from inferfleet.probe.commands import ask
 
 PATIENCE = 5
+# Hosts store cards as numbers. Those of MIG instances begin here, ten to a GPU.
+FIRST_INSTANCE = 1000
+
+
+def gpu_of(card: int) -> int:
+    return (card - FIRST_INSTANCE) // 10 if card >= FIRST_INSTANCE else card
 
 
 def table(output: str, key: str) -> list[dict[str, str]]:

@@ -39,6 +39,11 @@ def open_files(service: ServiceFolder, pids: Sequence[int]) -> set[str]:
     return {file for work in folders for file in _open_files(processes, work, pids)}
 
 
+def engine_processes(service: ServiceFolder, replica: int, pid: int) -> list[int]:
+    """The engine `pid` and its workers. Not to be killed: a user's shell may be among them."""
+    return sorted(_family(_processes(), service.work(replica), [pid]))
+
+
 def describe(given: Sequence[Sequence[int]], taken: Sequence[Sequence[int]]) -> str | None:
     """A program may well leave some of its cards unused."""
     strays = (
@@ -71,13 +76,17 @@ def _processes() -> _Processes:
     return found
 
 
-def _open_files(processes: _Processes, work: Path, known: Sequence[int] = ()) -> Iterator[str]:
-    """Of the processes in `work` and their children: Docker's are in no cgroup of ours."""
+def _family(processes: _Processes, work: Path, known: Sequence[int]) -> set[int]:
+    """The processes in `work` and their children: Docker's are in no cgroup of ours."""
     places = {work, work.resolve()}
     family = {pid for pid, (_, folder) in processes.items() if folder in places or pid in known}
     while children := {pid for pid, (parent, _) in processes.items() if parent in family} - family:
         family |= children
-    for pid in family:
+    return family
+
+
+def _open_files(processes: _Processes, work: Path, known: Sequence[int] = ()) -> Iterator[str]:
+    for pid in _family(processes, work, known):
         with suppress(OSError):
             for descriptor in os.listdir(f"/proc/{pid}/fd"):
                 with suppress(OSError):

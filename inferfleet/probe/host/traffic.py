@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import socket
 import struct
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
 # Our own connections ask for this odd segment size, which the server's end of each then shows,
@@ -18,6 +19,8 @@ _MAX_OPTIONS = 40
 # A dump of the established TCP sockets, each with its tcp_info. See sock_diag(7).
 _NETLINK_SOCK_DIAG, _BY_FAMILY, _DUMP, _WITH_INFO, _ESTABLISHED = 4, 20, 0x301, 2, 1 << 1
 _ERROR, _DONE, _INFO = 2, 3, 2
+# The groups that hear of each TCP socket's end, for IPv4 and IPv6. They need no root.
+_TCP_CLOSURES = 0b101
 _HEADER = struct.Struct("=IHHII")
 _SOCKET = struct.Struct("!4xHH16s16s32x")
 _FIGURES = struct.Struct("=16xI24xI4xI64xQQ")
@@ -38,16 +41,19 @@ class Connection:
     def is_ours(self) -> bool:
         return self.is_within_host and 0 <= OUR_SEGMENT_SIZE - self.segment_size <= _MAX_OPTIONS
 
+    @property
+    def waits(self) -> bool:
+        return not self.bytes_sent or self.ms_since_received < self.ms_since_sent
+
     def is_busy(self, quiet_ms: int) -> bool:
         """A request waits for its reply, or a part of the reply has gone out within `quiet_ms`."""
-        waits = not self.bytes_sent or self.ms_since_received < self.ms_since_sent
-        return self.bytes_received > 0 and (waits or self.ms_since_sent < quiet_ms)
+        return self.bytes_received > 0 and (self.waits or self.ms_since_sent < quiet_ms)
 
 
 def requests_of_others(ports: Collection[int], quiet_ms: int) -> set[tuple[int, int, int]] | None:
     """Names each request under way that is not the probe's. None if the kernel will not say."""
     try:
-        everything = [*_connections(socket.AF_INET), *_connections(socket.AF_INET6)]
+        everything = open_connections()
     except (OSError, struct.error):
         return None
     return {
@@ -57,18 +63,39 @@ def requests_of_others(ports: Collection[int], quiet_ms: int) -> set[tuple[int, 
     }
 
 
-def _connections(family: int) -> Iterator[Connection]:
-    for body in _dump(family):
-        port, peer_port, address, peer = _SOCKET.unpack_from(body)
-        # A connection to any of 127.0.0.0/8 comes from 127.0.0.1.
-        is_within = address == peer or (family == socket.AF_INET and peer[0] == 127)
-        offset = _SOCKET.size
-        while offset < len(body):
-            size, kind = struct.unpack_from("=HH", body, offset)
-            if kind == _INFO:
-                figures = _FIGURES.unpack_from(body, offset + 4)
-                yield Connection(port, peer_port, is_within, *figures)
-            offset += (size + 3) & ~3
+def open_connections() -> list[Connection]:
+    bodies = (body for family in (socket.AF_INET, socket.AF_INET6) for body in _dump(family))
+    return [one for body in bodies for one in _connection(body)]
+
+
+@contextmanager
+def hearing_closures() -> Iterator[Callable[[], Iterator[Connection]]]:
+    """Gives a function that lists the connections which have ended since it was last called."""
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_DGRAM, _NETLINK_SOCK_DIAG) as kernel:
+        kernel.setblocking(False)
+        kernel.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 22)
+        kernel.bind((0, _TCP_CLOSURES))
+
+        def closed() -> Iterator[Connection]:
+            # Until there is no more, or the kernel says that it has dropped some.
+            with suppress(OSError):
+                while True:
+                    yield from _connection(kernel.recv(1 << 16)[_HEADER.size :])
+
+        yield closed
+
+
+def _connection(body: bytes) -> Iterator[Connection]:
+    """None for a message that has no tcp_info."""
+    port, peer_port, address, peer = _SOCKET.unpack_from(body)
+    # A connection to any of 127.0.0.0/8 comes from 127.0.0.1.
+    is_within = address == peer or (body[0] == socket.AF_INET and peer[0] == 127)
+    offset = _SOCKET.size
+    while offset < len(body):
+        size, kind = struct.unpack_from("=HH", body, offset)
+        if kind == _INFO:
+            yield Connection(port, peer_port, is_within, *_FIGURES.unpack_from(body, offset + 4))
+        offset += (size + 3) & ~3
 
 
 def _dump(family: int) -> Iterator[bytes]:

@@ -12,7 +12,7 @@ from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import Layout
 from inferfleet.probe.masking import mask
 from inferfleet.probe.records import Proof
-from inferfleet.probe.service.endpoint import endpoints
+from inferfleet.probe.service.endpoint import SHORT_PROMPT, endpoints
 from inferfleet.probe.service.supervisors import process_state
 
 ANSWER_SECONDS = 30
@@ -42,7 +42,7 @@ def real_answers(layout: Layout, name: str, proof: Proof) -> list[dict[str, Any]
     secrets = service.secrets().values()
 
     async def one_token(client: Client) -> None:
-        if error := (await client.generate("1, 1000, 2000", 1)).error:
+        if error := (await client.generate(SHORT_PROMPT, 1)).error:
             raise Failure(f"no answer: {error}")
 
     async def reply(client: Client) -> str:

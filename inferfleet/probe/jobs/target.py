@@ -14,7 +14,7 @@ from inferfleet.probe.loadgen.load import Load
 from inferfleet.probe.loadgen.prompts import Script
 from inferfleet.probe.loadgen.runner import LoadRunner
 from inferfleet.probe.loadgen.sampler import Watcher
-from inferfleet.probe.service.endpoint import endpoints
+from inferfleet.probe.service.endpoint import Endpoint, endpoints
 from inferfleet.probe.service.evidence import replica_file
 from inferfleet.probe.stats.summary import USUAL_LIMITS
 
@@ -33,10 +33,17 @@ class Target:
     report: Callable[..., None]
     # Patterns in the engine's log, each with what it means.
     failures: dict[str, str] = field(default_factory=dict)
+    # For `verify` on one replica, while the others serve.
+    only: int | None = None
+
+    @property
+    def endpoints(self) -> list[Endpoint]:
+        every = endpoints(self.service)
+        return every if self.only is None else [every[self.only]]
 
     def clients(self, dialect: dict[str, Any]) -> list[Client]:
         patience = min(self.timeout, MAX_PATIENCE)
-        return [Client(where, Dialect(**dialect), patience) for where in endpoints(self.service)]
+        return [Client(where, Dialect(**dialect), patience) for where in self.endpoints]
 
     def runner(
         self,

@@ -20,7 +20,7 @@ from inferfleet.probe.quality import questions
 from inferfleet.probe.quality.flaws import fault_in
 from inferfleet.probe.quality.routes import lets_anyone_in, route_errors
 from inferfleet.probe.records import Job, Proof
-from inferfleet.probe.service.endpoint import endpoints, replica_tls
+from inferfleet.probe.service.endpoint import replica_tls
 from inferfleet.probe.service.engine_logs import explain
 from inferfleet.probe.service.supervisors import is_alive, process_state
 
@@ -39,7 +39,7 @@ async def ready(
         raise Failure("it speaks TLS, and this host's Python was built without the ssl module.")
     waits = [
         wait_until_generating(endpoint, fixed_length, extra, target.timeout, target.report, quirks)
-        for endpoint in endpoints(target.service)
+        for endpoint in target.endpoints
     ]
     return asdict((await _by_replica(waits))[0])
 

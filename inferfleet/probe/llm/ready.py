@@ -15,7 +15,7 @@ from inferfleet.probe.llm.client import Client, Dialect, Record
 from inferfleet.probe.llm.deadlines import within
 from inferfleet.probe.llm.negotiation import NO_SUCH_ROUTE, is_turned_down, negotiate
 from inferfleet.probe.llm.stream import NO_TOKENS, RUNAWAY
-from inferfleet.probe.service.endpoint import Endpoint, under
+from inferfleet.probe.service.endpoint import SHORT_PROMPT, Endpoint, under
 
 POLL_SECONDS = 0.1
 GET_PATIENCE = 10
@@ -108,7 +108,7 @@ async def _model_ids(endpoint: Endpoint, api: str, is_needed: bool) -> list[str]
 
 async def _generate(client: Client, listed: list[str], may_chat: bool) -> Dialect:
     """A few tokens, in whichever way the server accepts."""
-    prompt = "1, 1000, 2000" if client.dialect.prompts == "ids as text" else "One, two, three,"
+    prompt = SHORT_PROMPT if client.dialect.prompts == "ids as text" else "One, two, three,"
 
     async def attempt(dialect: Dialect) -> Record:
         tokens = 1 if dialect.api == "tgi" else 4

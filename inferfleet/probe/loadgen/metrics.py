@@ -7,8 +7,10 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 
+from inferfleet.probe.files import read_text
+from inferfleet.probe.layout import ServiceFolder
 from inferfleet.probe.llm import http
-from inferfleet.probe.service.endpoint import Endpoint
+from inferfleet.probe.service.endpoint import Endpoint, endpoints
 
 PATIENCE = 10
 
@@ -30,13 +32,40 @@ NAMES: Mapping[str, Sequence[str]] = {
     "cache_hits": ("vllm:prefix_cache_hits_total", "fastdeploy:prefix_cache_token_num_total"),
     "cache_queries": ("vllm:prefix_cache_queries_total", "fastdeploy:prompt_tokens_total"),
 }
+# Each changes only by a step of the model. vLLM 0.30's counters stand still during one long
+# prompt, and its cache fills chunk by chunk.
+PROGRESS: Mapping[str, Sequence[str]] = {
+    "steps": (
+        *("vllm:iteration_tokens_total_count", "vllm:generation_tokens_total"),
+        *("fastdeploy:generation_tokens_total", "sglang:realtime_tokens_total"),
+        *("tgi_batch_inference_success", "llamacpp:n_decode_total"),
+    ),
+    "kv_cache_usage": ("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
+}
+OUTPUT_TOKENS = (
+    *("vllm:generation_tokens_total", "fastdeploy:generation_tokens_total"),
+    *("sglang:generation_tokens_total", "tgi_request_generated_tokens_sum"),
+    "llamacpp:tokens_predicted_total",
+)
 
+_METRICS_PORT = re.compile(r"^ +--metrics-port (\d+)", re.MULTILINE)
 _SAMPLE = re.compile(r"^([A-Za-z_:][\w:]*)(?:{.*})? +(\S+)", re.MULTILINE)
 
 
-async def read_metrics(endpoint: Endpoint, names: Mapping[str, Sequence[str]]) -> dict[str, float]:
+def metrics_endpoints(service: ServiceFolder) -> list[Endpoint]:
+    """One for each replica. FastDeploy has a port for its metrics."""
+    found = []
+    for replica, own in enumerate(endpoints(service)):
+        port = _METRICS_PORT.search(read_text(service.current / f"launch-{replica}.sh"))
+        found.append(Endpoint("127.0.0.1", int(port[1])) if port else own)
+    return found
+
+
+async def read_metrics(
+    endpoint: Endpoint, names: Mapping[str, Sequence[str]], patience: float = PATIENCE
+) -> dict[str, float]:
     with suppress(http.HttpError):
-        status, body = await http.get(endpoint, "/metrics", PATIENCE)
+        status, body = await http.get(endpoint, "/metrics", patience)
         if status == 200:
             return read_page(body.decode(errors="replace"), names)
     return {}

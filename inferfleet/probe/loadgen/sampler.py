@@ -12,11 +12,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from inferfleet.probe.devices.cards import CardMeter
-from inferfleet.probe.files import read_text
 from inferfleet.probe.layout import CACHES, ServiceFolder
-from inferfleet.probe.loadgen.metrics import NAMES, read_metrics
+from inferfleet.probe.loadgen.metrics import NAMES, metrics_endpoints, read_metrics
 from inferfleet.probe.loadgen.other_traffic import TrafficMonitor
-from inferfleet.probe.service.endpoint import Endpoint, endpoints
+from inferfleet.probe.service.endpoint import Endpoint
 from inferfleet.probe.service.tailing import read_logs
 from inferfleet.probe.stats.telemetry import Tick
 
@@ -27,7 +26,6 @@ _COMPILING = re.compile(
     r"was not warmed-up!|was not prepared\. Adding new bucket|JIT compilation during inference"
     r"|Recompiling function"
 )
-_METRICS_PORT = re.compile(r"^ +--metrics-port (\d+)", re.MULTILINE)
 
 
 @dataclass
@@ -58,13 +56,9 @@ class Watcher:
         speculation: Sequence[str] = (),
     ) -> Watcher:
         """`cards` makes a CardMeter. `speculation` counts accepted tokens, then drafted ones."""
-        metrics = []
-        for replica, own in enumerate(endpoints(service)):
-            port = _METRICS_PORT.search(read_text(service.current / f"launch-{replica}.sh"))
-            metrics.append(Endpoint("127.0.0.1", int(port[1])) if port else own)
         counters = zip(("accepted_tokens", "draft_tokens"), ([name] for name in speculation))
         meter = CardMeter(**cards) if cards and service.manifest().get("cards") else None
-        return cls(metrics, service, meter, {**NAMES, **dict(counters)})
+        return cls(metrics_endpoints(service), service, meter, {**NAMES, **dict(counters)})
 
     @asynccontextmanager
     async def watching(

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import errno
+import json
 import os
 import re
 import socket
 import threading
 import time
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache
 from itertools import islice
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
-from inferfleet.probe.layout import ServiceFolder
+from inferfleet.probe.layout import Layout, ServiceFolder
 from inferfleet.probe.records import listens
 
 if TYPE_CHECKING:
@@ -23,13 +24,18 @@ if TYPE_CHECKING:
     import ssl
 
 HEALTH_TIMEOUT = 5
+AT_ONCE_SECONDS = 2
 MAX_HEADERS = 100
+MAX_REPLY = 1 << 20
+# Every kind of server takes this, one that wants token ids too.
+SHORT_PROMPT = "1, 1000, 2000"
 USUAL_BASE = "/v1"
 # The API of each task that generates nothing.
 TASK_APIS = {"embed": "embeddings", "rerank": "rerank"}
 # The client sets these itself. field_problem says what the user may do to them.
 RESERVED_FIELDS = ("model", "prompt", "messages", "max_tokens", "stream", "stream_options", "n")
 
+_OK = re.compile(rb"HTTP/1\.[01] 200\b")
 _LOOPBACK = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
@@ -107,33 +113,60 @@ def endpoints(service: ServiceFolder) -> list[Endpoint]:
 
 def is_healthy(endpoint: Endpoint) -> bool:
     """Ask the health route, which runs no model, so this puts no load on a server."""
-    # By hand, as importing http.client would take a fifth of a survey's time.
-    headers = {"Host": endpoint.authority, "Connection": "close", **endpoint.headers}
-    lines = [f"GET {endpoint.health_route} HTTP/1.1", *map(": ".join, headers.items()), "", ""]
-    with suppress(OSError), _connect(endpoint) as connection:
-        connection.sendall("\r\n".join(lines).encode())
-        with connection.makefile("rb") as reply:
-            status = reply.readline(1000)
-            # A server logs an error if the rest of its head has nowhere to go.
-            all(line.strip() for line in islice(reply, MAX_HEADERS))
-        return bool(re.match(rb"HTTP/1\.[01] 200\b", status))
+    with suppress(OSError), _request(endpoint, "GET", endpoint.health_route) as reply:
+        status = reply.readline(1000)
+        # A server logs an error if the rest of its head has nowhere to go.
+        all(line.strip() for line in islice(reply, MAX_HEADERS))
+        return bool(_OK.match(status))
     return False
 
 
 def are_healthy(endpoints: Sequence[Endpoint]) -> list[bool]:
+    return _ask_all(is_healthy, endpoints, HEALTH_TIMEOUT)
+
+
+def answer_at_once(layout: Layout, name: str, route: str, body: dict[str, Any]) -> list[bool]:
+    """Whether each replica answers this request soon and well. One that does not may be busy."""
+
+    def answers(endpoint: Endpoint) -> bool:
+        path, content = under(endpoint.base_path, route), json.dumps(body)
+        with suppress(OSError), _request(endpoint, "POST", path, content) as reply:
+            whole = reply.read(MAX_REPLY)
+            return bool(_OK.match(whole)) and b'"error"' not in whole
+        return False
+
+    return _ask_all(answers, endpoints(layout.service(name)), AT_ONCE_SECONDS)
+
+
+def _ask_all(
+    question: Callable[[Endpoint], bool], endpoints: Sequence[Endpoint], seconds: float
+) -> list[bool]:
     """All at once, so that servers that hang, or send a byte at a time, take one timeout in all."""
     found = [False] * len(endpoints)
 
     def ask(index: int) -> None:
-        found[index] = is_healthy(endpoints[index])
+        found[index] = question(endpoints[index])
 
     threads = [threading.Thread(target=ask, args=(i,), daemon=True) for i in range(len(found))]
-    end = time.monotonic() + HEALTH_TIMEOUT
+    end = time.monotonic() + seconds
     for thread in threads:
         thread.start()
     for thread in threads:
         thread.join(max(0, end - time.monotonic()))
     return list(found)
+
+
+@contextmanager
+def _request(endpoint: Endpoint, method: str, route: str, body: str = "") -> Iterator[BinaryIO]:
+    """By hand, as importing http.client would take a fifth of a survey's time."""
+    headers = {"Host": endpoint.authority, "Connection": "close", **endpoint.headers}
+    if body:
+        headers |= {"Content-Type": "application/json", "Content-Length": str(len(body))}
+    lines = [f"{method} {route} HTTP/1.1", *map(": ".join, headers.items()), "", body]
+    with _connect(endpoint) as connection:
+        connection.sendall("\r\n".join(lines).encode())
+        with connection.makefile("rb") as reply:
+            yield reply
 
 
 def _connect(endpoint: Endpoint) -> socket.socket:

@@ -72,8 +72,9 @@ def sources(
         files.update(_of_harness(service, replica) if bench else ())
         yield from ((f"replica-{replica}/{name}", source) for name, source in files.items())
     if failure:
-        for path in sorted(filter(Path.is_file, service.failed.rglob("*"))):
-            yield str(path.relative_to(service.path)), partial(_blocks, path, service.failed)
+        for kept in (service.failed, service.incidents):
+            for path in sorted(filter(Path.is_file, kept.rglob("*"))):
+                yield str(path.relative_to(service.path)), partial(_blocks, path, kept)
 
 
 def _of_harness(service: ServiceFolder, replica: int) -> Iterator[tuple[str, Any]]:

@@ -6,6 +6,7 @@ import csv
 import json
 import re
 import socket
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -16,6 +17,8 @@ from inferfleet.probe.service.endpoint import Endpoint, authority, is_healthy, r
 from inferfleet.probe.service.supervisors import unit_state
 
 PATIENCE = 5
+# HAProxy's words for a check that has yet to run, or has found nobody.
+_UNHEARD = re.compile("INI|L4CON|TOUT|SOCKERR")
 
 
 def tell(gateway: GatewayFolder, command: str) -> str:
@@ -83,6 +86,18 @@ def streams(layout: Layout, name: str, server: str) -> int:
         may_send = age > 0 and (is_open or not listed)
         count += max(sum(int(row["scur"] or 0) for row in rows), int(may_send))
     return count
+
+
+def unheard_watchdogs(layout: Layout, name: str, hosts: list[str]) -> list[str]:
+    """Those of `hosts`, named as in `streams`, that HAProxy cannot ask. Both may be starting."""
+    gateway, end = layout.gateway(name), time.monotonic() + PATIENCE
+    while True:
+        rows = [row for worker in workers(gateway)[:1] for row in servers(gateway, worker).values()]
+        silent = [row["svname"] for row in rows if _UNHEARD.search(row.get("agent_status", ""))]
+        unheard = [host for host in hosts if any(server.startswith(host) for server in silent)]
+        if not unheard or time.monotonic() > end:
+            return unheard
+        time.sleep(0.05)
 
 
 def routes(layout: Layout, names: list[str], family: int) -> dict[str, tuple[str, str] | None]:

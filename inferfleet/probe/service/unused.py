@@ -8,7 +8,7 @@ from pathlib import Path
 
 from inferfleet.probe.files import finished_items, link_name, read_json, read_manifest
 from inferfleet.probe.host.containers import our_images
-from inferfleet.probe.layout import CACHES, MARKER, OPEN, Layout, ServiceFolder
+from inferfleet.probe.layout import CACHES, LAST, MARKER, OPEN, Layout, ServiceFolder
 from inferfleet.probe.records import item_paths
 from inferfleet.probe.service.checkpoints import read_checkpoint
 
@@ -32,6 +32,7 @@ def leftovers(
             is_old = service.name in names and release not in kept
             (dropped if is_old else needed).update(_uses(service, release))
             old += [service.release(release)] if is_old else []
+        needed |= _caches(service)
         proofs = service.path.glob("proofs/*") if service.name in names else ()
         old = [p for p in proofs if read_json(p / "proof.json").get("release") not in kept] + old
     # A release whose description is damaged may need any item.
@@ -61,8 +62,16 @@ def _stored(layout: Layout, names: Sequence[str], dropped: set[str]) -> Iterator
             item = f"{store}/{marker.parent.name}"
             if _name(item) in dropped or read_json(marker).get("service") in names:
                 yield item
-    caches = (f"{CACHES}/{item}" for item in finished_items(layout.root / CACHES))
-    yield from (cache for cache in caches if cache in dropped)
+    # No cache is staged for a later run, so one that nothing names is nobody's.
+    for cache in (layout.root / CACHES).glob("*") if names else ():
+        yield f"{CACHES}/{cache.name}"
+
+
+def _caches(service: ServiceFolder) -> set[str]:
+    """Those that it was started with, now and at each checkpoint."""
+    records = (read_checkpoint(service, w) for w in (OPEN, LAST, *service.older_checkpoints()))
+    states = (service.state(), *(record.get("state", {}) for record in records))
+    return {f"{CACHES}/{state.get('cache')}" for state in states}
 
 
 def _name(item: str) -> str:

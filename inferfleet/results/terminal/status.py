@@ -10,6 +10,7 @@ from rich.console import Console
 from rich.table import Column
 from rich.text import Text
 
+from inferfleet.errors import counted
 from inferfleet.plan.host.ownership import describe, marked
 from inferfleet.plan.release.drift import Drift
 from inferfleet.results.terminal.grouping import alike, name_hosts, spread
@@ -18,6 +19,28 @@ from inferfleet.results.terminal.table import failure_lines, new_table, one_line
 STATUS_FORMAT = 1
 WELL, UNWELL, DRIFTED = 0, 1, 3
 SHOWN_ANSWER = 30
+
+
+@dataclass(frozen=True)
+class WatchdogStatus:
+    verdict: str
+    detail: str | None
+    # Since the replica was last deployed.
+    hangs: int
+    restarts: int
+
+    def __str__(self) -> str:
+        """Empty when there is nothing to tell."""
+        said = {
+            "hung": "has found it hung, and will restart it",
+            "verifying": "checks and warms it before it gets requests",
+            "failing": "has found it failing, and will restart it",
+            "given up": "has stopped it",
+        }
+        parts = [f"has restarted it {counted(self.restarts, 'time')}"] if self.restarts else []
+        parts += filter(None, [said.get(self.verdict)])
+        why = f": {one_line(self.detail)}" if self.detail and self.verdict != "verifying" else ""
+        return f"the watchdog {', and '.join(parts)}{why}" if parts else ""
 
 
 @dataclass(frozen=True)
@@ -47,6 +70,8 @@ class ReplicaStatus:
     # The engine with its version, and the releases that `rollback --to` can name here.
     engine: str | None = None
     kept: list[str] = field(default_factory=list)
+    # None where it is turned off, and while a deploy has yet to verify the replica.
+    watchdog: WatchdogStatus | None = None
 
 
 @dataclass(frozen=True)
@@ -122,7 +147,7 @@ def print_status(console: Console, status: Status, grouped: bool = False) -> Non
         table.add_row(
             *(Text(hosts), Text(_name(row)), Text(row.release or "-"), state_cell(row.state)),
             "-" if row.replica is None else str(row.replica),
-            spread(uptimes, _span),
+            spread(uptimes, time_span),
             "-" if row.restarts is None else str(row.restarts),
             spread(rates, "{:,.1f}".format),
             Text(one_line(row.answer or "-", SHOWN_ANSWER)),
@@ -169,6 +194,8 @@ def _remarks(status: Status) -> Iterator[str]:
         texts = [f"drift in {who}: {drift.text}" for drift in row.drift]
         if isinstance(row, ReplicaStatus) and row.error:
             texts.append(f"{who}, replica {row.replica}: {row.error}")
+        if isinstance(row, ReplicaStatus) and (deed := str(row.watchdog or "")):
+            texts.append(f"{who}, replica {row.replica}: {deed}")
         if isinstance(row, ReplicaStatus) and row.deploying:
             texts.append(f"{row.deploying} is deploying now")
         if isinstance(row, ReplicaStatus) and row.out:
@@ -190,7 +217,7 @@ def print_history(console: Console, entries: Sequence[Mapping[str, Any]]) -> Non
     console.print(table if entries else "These hosts have recorded nothing yet.")
 
 
-def _span(seconds: float) -> str:
+def time_span(seconds: float) -> str:
     units = (("d", 86_400), ("h", 3600), ("m", 60))
     whole = (f"{seconds // size:.0f}{unit}" for unit, size in units if seconds >= 2 * size)
     return next(whole, f"{seconds:.0f}s")

@@ -22,7 +22,7 @@ _COLOURS = {
     **dict.fromkeys(_MEASURABLE, "green"),
     **dict.fromkeys(("stopped", "removed", "batch running", "batch ended"), "cyan"),
     **dict.fromkeys(("trial running", "trial ended"), "cyan"),
-    **dict.fromkeys(("not installed", "paused"), "yellow"),
+    **dict.fromkeys(("not installed", "paused", "verifying"), "yellow"),
 }
 
 

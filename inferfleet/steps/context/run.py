@@ -42,9 +42,18 @@ Goal = Literal[
     "report status",
     "report history",
     "show logs",
+    "watch",
 ]
 # These touch no service, so they may meet one of another fleet's.
-_HARMLESS = ("collect", "install drivers", "check", "report status", "report history", "show logs")
+_HARMLESS = (
+    "collect",
+    "install drivers",
+    "check",
+    "report status",
+    "report history",
+    "show logs",
+    "watch",
+)
 # These start nothing, so they need not pass over a host that is drained.
 _FOR_DRAINED_HOSTS = (*(goal for goal in _HARMLESS if goal != "check"), "drain", "stop", "remove")
 
@@ -93,7 +102,7 @@ class Run(RunConfig, RunResult, Tasks):
         self.goal = goal
         if goal not in _HARMLESS:
             self.call_once(self._refuse_clashes)
-        if not (goal in ("report status", "report history") or self.undrains):
+        if not (goal in ("report status", "report history", "watch") or self.undrains):
             self.call_once(self._name_passed_over)
 
     def _name_passed_over(self) -> None:

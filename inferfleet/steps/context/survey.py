@@ -19,6 +19,7 @@ from inferfleet.results.service_result import ServiceResult
 from inferfleet.results.storage.folder import find_results
 from inferfleet.steps.context.agent_client import Agent
 from inferfleet.steps.context.run import HostPlan, PreflightError, Run
+from inferfleet.steps.ssh import reconnect
 
 
 def survey() -> HostPlan:
@@ -83,6 +84,14 @@ def survey_outsider(run: Run, name: str) -> HostPlan | None:
     return run.call_once(visit, key=name)
 
 
+def survey_afresh(run: Run, name: str) -> HostPlan:
+    """A host that was unreachable, on a new connection."""
+    reconnect(target := state.inventory.get_host(name))
+    run.plans[name] = _first_look(run, target)
+    run.failures.pop(name, None)
+    return run.plans[name]
+
+
 def _first_look(run: Run, target: Host) -> HostPlan:
     agent = Agent(target, run.id, run.access.get(target.name))
     return HostPlan(run, target, agent, _look(run, agent))
@@ -145,7 +154,7 @@ def _survey(run: Run, target: Host) -> HostPlan | None:
     if seen.supervisor != "systemd" and target.name != LOCAL and not seen.installed:
         logger.warning(
             f"{target.print_prefix}No systemd, or no root or passwordless sudo: services here run "
-            f"under supervisord from {seen.root}, and do not come back after a reboot. "
+            f"under supervisord from {seen.root}. "
             "If sudo asks for a password, set ssh.sudo_password."
         )
     return plan

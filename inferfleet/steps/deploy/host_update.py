@@ -58,6 +58,9 @@ class ServiceAction(ABC):
             "changes": self.changes,
         }
 
+    def prepare(self) -> None:  # noqa: B027
+        """What shortens the start, done while the old release still serves."""
+
     def withdraw(self) -> None:
         self.control.drain()
 
@@ -101,6 +104,8 @@ class HostUpdate:
     def _make(
         self, actions: Sequence[ServiceAction], begin: Callable[[ServiceControl], None]
     ) -> None:
+        for action in actions:
+            action.prepare()
         for action in actions:
             self.plan.host.log(action.description)
             with self.plan.timed("checkpoint"):

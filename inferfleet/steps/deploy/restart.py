@@ -16,6 +16,7 @@ from inferfleet.steps.deploy.coordinator import coordinate
 from inferfleet.steps.deploy.host_update import HostUpdate, ServiceAction
 from inferfleet.steps.resolve.servers import require_hosts, unfit_cards
 from inferfleet.steps.service.control import ServiceControl, control_of
+from inferfleet.steps.service.hangs import look_for_hangs
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,8 @@ def restart(plan: HostPlan) -> OperationMeta:
     run = plan.run
     run.pursue("restart")
     run.call_once(refuse_faults, run, _check_restart)
+    if not run.is_set("now"):
+        run.call_once(look_for_hangs, run)
     return coordinate(plan, "Restart", "restart", _restart_update)
 
 

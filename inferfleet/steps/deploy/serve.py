@@ -17,6 +17,7 @@ from inferfleet.steps.deploy.start import Decommission, Deploy, Gate
 from inferfleet.steps.driver.upgrade import swap_driver
 from inferfleet.steps.resolve.servers import servers
 from inferfleet.steps.service.control import control_of
+from inferfleet.steps.service.hangs import look_for_hangs
 from inferfleet.steps.service.lifecycle import adopt
 
 
@@ -32,6 +33,7 @@ def roll_out(plan: HostPlan, prove: Sequence[Gate] = ()) -> OperationMeta:
             "Write each gate in prove with def, not lambda or partial. Hosts record gates by name."
         )
     adopt(plan)
+    run.call_once(look_for_hangs, run)
     added = coordinate(plan, "Roll out", "serve", partial(_update, prove))
     if run.previews:
         run.call_once(_show_differences, run)

@@ -21,6 +21,7 @@ from inferfleet.probe.records import Proof, items_of
 from inferfleet.steps.context.gate_failure import GateFailure, gate
 from inferfleet.steps.context.server import Server
 from inferfleet.steps.deploy.host_update import ServiceAction
+from inferfleet.steps.deploy.warm_start import read_weights_ahead, receive_cache
 from inferfleet.steps.driver.upgrade import running_driver
 from inferfleet.steps.install.staging import supervisord_item, write_release
 from inferfleet.steps.quality import baselines
@@ -104,6 +105,16 @@ class Deploy(ServiceAction):
             return f"verify release {deployment.release.id} of {name}, without a restart"
         return f"wait for {name}, which runs but does not answer"
 
+    def prepare(self) -> None:
+        deployment = self.server.deployment
+        # A new driver names the cache, and may take a reboot.
+        if not self.start_reason or deployment.new_driver:
+            return
+        if deployment.seen.current != deployment.release.id:
+            receive_cache(self.server)
+        if deployment.seen.running or self.takes_over:
+            read_weights_ahead(self.server)
+
     def withdraw(self) -> None:
         server, control = self.server, self.control
         if problem := obstacle(server.deployment):
@@ -169,7 +180,7 @@ class Deploy(ServiceAction):
         server.restarts = control.restarts or server.restarts
         if self.needs_proof:
             self._begin_proof()
-        await_ready(server)
+        await_ready(server, may_start_again=bool(self.start_reason))
         control.note_outage("until_ready")
         if self.needs_proof:
             # While it counts as starting, so that one that is open to all is stopped.
@@ -196,6 +207,8 @@ class Deploy(ServiceAction):
         deployment, manifest = server.deployment, server.deployment.spec.manifest()
         if server.is_replanned and not deployment.release_is_in_place:
             write_release(server)
+        if server.is_replanned:
+            receive_cache(server)
         control.await_room(manifest)
         with gate("start"):
             request = start_request(server)
@@ -262,12 +275,19 @@ def _pass_through(step: Gate, server: Server) -> None:
         raise Failure(f"a gate of the playbook broke:\n{traceback.format_exc().rstrip()}") from None
 
 
-def await_ready(server: Server) -> None:
+def await_ready(server: Server, may_start_again: bool = False) -> None:
     deployment = server.deployment
     fixed_length, quirks = deployment.spec.engine.fixed_length, deployment.launches[0].dialect
-    with server.plan.timed("wait until ready"), gate("start"):
+
+    def wait() -> None:
         ready = server.jobs.remote(tasks.ready, "starting")
         server.proof["dialect"] = ready({**fixed_length}, server.service.request, {**quirks})
+
+    with server.plan.timed("wait until ready"), gate("start"):
+        if may_start_again:
+            control_of(server.plan, server.name).await_start(wait)
+        else:
+            wait()
         look_for_strays = server.plan.agent.remote(usage.stray_complaint)
         if deployment.spec.cards and (complaint := look_for_strays(server.name)):
             raise Failure(complaint)
@@ -289,6 +309,7 @@ def start_request(server: Server) -> StartRequest:
             "fleet": server.plan.run.origin,
             "supervisord": tool,
             "revision": revision_of(server),
+            "cache": deployment.spec.cache if server.service.rollout.share_caches else None,
             "pin": pin and pin.model_dump(exclude_defaults=True),
         },
     }

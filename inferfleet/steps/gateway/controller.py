@@ -25,6 +25,7 @@ from inferfleet.plan.host.survey import ObservedGateway, ObservedService
 from inferfleet.probe.files import digest_of
 from inferfleet.probe.layout import GatewayFolder
 from inferfleet.probe.service import gateways
+from inferfleet.results.terminal.grouping import name_hosts
 from inferfleet.steps.console import progress
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.context.survey import survey_services
@@ -48,6 +49,8 @@ class Wanted:
     front: Listener
     key: str | None = field(repr=False)
     pem: str | None = field(repr=False)
+    # The port of the hosts' watchdogs, unless they are turned off.
+    watchdog: int | None = None
 
     @property
     def digest(self) -> str:
@@ -146,6 +149,16 @@ class GatewayController:
         if has_succeeded and self.wanted:
             for plan in self._hosts:
                 self._let_through(plan, [])
+            self._warn_of_unheard_watchdogs(self.wanted.watchdog)
+
+    def _warn_of_unheard_watchdogs(self, port: int | None) -> None:
+        own = [server_prefix(host) for host in self.routes if port]
+        if own and (unheard := self._remote(gateways.unheard_watchdogs)(own)):
+            hosts = name_hosts([host for host in self.routes if server_prefix(host) in unheard])
+            self.plan.warn(
+                f"The gateway of {self.name} cannot reach port {port} of {hosts}, so a watchdog "
+                "there cannot keep requests from a replica. Open that port to the gateway."
+            )
 
     @property
     def _folder(self) -> GatewayFolder:
@@ -193,12 +206,14 @@ class GatewayController:
         manifest = seen.manifest
         if not manifest.get("gateway"):
             return None
+        watchdog = seen.watchdog.get("port") if seen.watchdog.get("timeout") else None
         return Backend(
             address=self.routes[host].address,
             ports=manifest["ports"],
             health_route=manifest["health_route"],
             key=seen.secrets.get(manifest["key_variable"], NO_KEY),
             tls=manifest.get("tls", False),
+            watchdog=self.wanted.watchdog if self.wanted else watchdog,
         )
 
     def _knows(self, backend: Backend) -> bool:

@@ -101,7 +101,7 @@ def _wanted(plan: HostPlan, name: str, gateway: Gateway) -> Wanted:
     key = read_secrets(service, variable).get(variable)
     pem = read_tls(gateway.tls) if gateway.tls else None
     front = Listener(bind=gateway.bind, port=gateway.front_port, tls=pem and content_id(pem))
-    return Wanted(front, key, pem)
+    return Wanted(front, key, pem, plan.run.file.fleet.watchdog_port if service.watchdog else None)
 
 
 def _check_host(plan: HostPlan, name: str, gateway: Gateway) -> None:

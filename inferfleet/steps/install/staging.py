@@ -25,6 +25,7 @@ from inferfleet.steps.install import artifacts, os_packages
 from inferfleet.steps.install.distribution import deliver
 from inferfleet.steps.install.integrity import find_damage
 from inferfleet.steps.install.transfer import send_release
+from inferfleet.steps.install.watchdog import watchdog_changes
 from inferfleet.steps.resolve.servers import is_serving, servers
 from inferfleet.steps.resolve.sources import in_bundle
 from inferfleet.steps.rpc.connection import ConnectionLost
@@ -80,7 +81,7 @@ def release_changes(plan: HostPlan) -> list[Change]:
         if server.deployment.has_new_runtime and not awaits_driver:
             what = f"use the runtime of {server.name}"
             changes.append(Change(what, partial(try_runtime, server)))
-    return changes
+    return changes + watchdog_changes(plan)
 
 
 def supervisord_item(plan: HostPlan) -> str | None:

@@ -1,5 +1,6 @@
 """Packs the probe and the agent into a zipapp, and says how a host starts that."""
 
+import hashlib
 import io
 import marshal
 import zipfile
@@ -45,6 +46,13 @@ def first_zipapp() -> bytes:
     """As much as a survey needs."""
     modules = [PACKAGE / f"{module.replace('.', '/')}.py" for module in FIRST_MODULES]
     return _pack([*modules, *_host_files("__init__.py")])
+
+
+@cache
+def code_version() -> str:
+    """Changes with the code that runs on hosts, and not with the Python that packs it."""
+    sources = (path.read_bytes() for path in sorted(_host_files("*.py")))
+    return hashlib.sha256(b"\0".join(sources)).hexdigest()[:16]
 
 
 def _host_files(pattern: str) -> list[Path]:

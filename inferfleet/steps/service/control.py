@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -11,6 +12,7 @@ from inferfleet.accelerators import ACCELERATORS
 from inferfleet.accelerators.base import listed
 from inferfleet.agent.host import history
 from inferfleet.agent.service import checkpoints, draining, lifecycle
+from inferfleet.agent.storage import caches
 from inferfleet.engines import ENGINES
 from inferfleet.errors import Failure, SettingError, counted
 from inferfleet.fleet import Accelerator, Rollout
@@ -21,6 +23,7 @@ from inferfleet.plan.software.versions import Versions
 from inferfleet.probe.jobs import live_status, tasks
 from inferfleet.probe.layout import OPEN
 from inferfleet.probe.records import Manifest
+from inferfleet.probe.service.watchdog import HUNG
 from inferfleet.results.service_result import ServiceResult
 from inferfleet.results.storage.folder import find_results
 from inferfleet.steps.console import Report
@@ -30,6 +33,7 @@ from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.context.survey import survey_services
 from inferfleet.steps.gateway.controller import GatewayController
 from inferfleet.steps.gateway.discovery import gateways
+from inferfleet.steps.rpc.connection import ConnectionLost
 from inferfleet.steps.rpc.typed import P, R, ServiceHandler
 from inferfleet.steps.service.api_keys import check_api_key
 
@@ -115,11 +119,19 @@ class ServiceControl:
         service = self.plan.services.get(self.name)
         # Before a takeover, the user's own server may have the ports.
         ports = self.seen.manifest.get("ports") or list(service.ports if service else ())
+        # The requests of a hung replica never end. The gateway counts by host, so it is not asked.
+        hung = {
+            port
+            for port, one in zip(ports, self.seen.replicas, strict=False)
+            if one.verdict == HUNG
+        }
+        ports = [port for port in ports if port not in hung]
         if self.gateway:
             self._go_out()
         with self.plan.timed("drain"), gate("gateway"):
-            left = self.gateway.drain(self.plan.host.name, timeout) if self.gateway else 0
-            if not left:
+            patience = 0 if hung else timeout
+            left = self.gateway.drain(self.plan.host.name, patience) if self.gateway else 0
+            if hung or not left:
                 with self.plan.progress(f"{self.name}: draining") as report:
                     left = self.remote(draining.await_requests, report)(ports, timeout)
         if left:
@@ -179,11 +191,42 @@ class ServiceControl:
             self.result.state = "unproven"
             return
         with self.plan.timed("verify"), gate("verification"):
-            self.jobs(checkpoint).remote(tasks.verify, "verifying")(proof)
+            self.await_start(lambda: self.jobs(checkpoint).remote(tasks.verify, "verifying")(proof))
         self.remote(lifecycle.set_proof)(release=checkpoint.release, proof=proof)
         self.result.state, self.result.proof = "serving", proof
         if not (self.result.tried or self.result.gate):
             self.result.results = find_results(self.result)
+
+    def await_start(self, wait: Callable[[], object]) -> None:
+        """If `wait` fails, and the compile cache may be why, start once more without that."""
+        try:
+            wait()
+        except ConnectionLost:
+            raise
+        except Failure as failure:
+            if not self._sets_cache_aside():
+                raise
+            self.log(f"starting again without its compile cache: {str(failure).splitlines()[0]}")
+            self._start_without_cache(wait)
+
+    def _sets_cache_aside(self) -> bool:
+        with suppress(Failure):
+            return self.remote(caches.set_cache_aside)(_failures(self.result.manifest))
+        return False
+
+    def _start_without_cache(self, wait: Callable[[], object]) -> None:
+        try:
+            self.remote(lifecycle.halt)()
+            self.await_room(self.result.manifest)
+            self.remote(lifecycle.start_again)()
+            wait()
+        except Failure:
+            with suppress(Failure):
+                self.remote(caches.settle_cache)(was_at_fault=False)
+            raise
+        self.remote(caches.settle_cache)(was_at_fault=True)
+        self.note("cache dropped", "it has started only without its compile cache")
+        self.plan.warn(f"{self.name}: its compile cache broke the start, and was dropped.")
 
     def check_key(self, runs: Checkpoint) -> None:
         """See that a release which has been started again still requires its API key."""
@@ -193,9 +236,7 @@ class ServiceControl:
     def jobs(self, runs: Checkpoint) -> Jobs:
         """On a checkpoint's release, which may be slower to start than the fleet file's."""
         timeout = max(self.settings.ready_timeout, (runs.proof or {}).get("ready_timeout", 3600))
-        engine = ENGINES.get(runs.manifest.get("engine", ""))
-        failures = engine.failures if engine else {}
-        return Jobs(self.plan, self.name, self.restarts or [], timeout, failures)
+        return Jobs(self.plan, self.name, self.restarts or [], timeout, _failures(runs.manifest))
 
     def enable(self) -> None:
         if self.gateway and self.plan.host.name in self.gateway.routes:
@@ -239,3 +280,8 @@ class ServiceControl:
             return {*ACCELERATORS[kind].hardware(Accelerator(kind=kind), {"cards": listing}).busy}
         except SettingError as error:
             raise Failure(str(error)) from None
+
+
+def _failures(manifest: Manifest) -> dict[str, str]:
+    engine = ENGINES.get(manifest.get("engine", ""))
+    return {**engine.failures} if engine else {}

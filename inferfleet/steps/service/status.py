@@ -13,7 +13,7 @@ from inferfleet.fleet.schema.cards import card_name, gpu_of
 from inferfleet.fleet.secrets import read_secrets
 from inferfleet.plan.host.drivers import Driver
 from inferfleet.plan.host.placement import all_cards
-from inferfleet.plan.host.survey import ObservedGateway, ObservedReplica, ObservedService
+from inferfleet.plan.host.survey import ObservedGateway
 from inferfleet.plan.release.deployments import Deployment
 from inferfleet.plan.release.drift import Drift, file_drift, host_drift
 from inferfleet.plan.rollout.rollback import kept_releases
@@ -21,13 +21,20 @@ from inferfleet.probe.jobs import live_status
 from inferfleet.probe.records import Proof
 from inferfleet.probe.service import history
 from inferfleet.probe.stats.summary import throughput
-from inferfleet.results.terminal.status import CardStatus, GatewayStatus, ReplicaStatus, Status
+from inferfleet.results.terminal.status import (
+    CardStatus,
+    GatewayStatus,
+    ReplicaStatus,
+    Status,
+)
 from inferfleet.steps.context.run import HostPlan, Run
 from inferfleet.steps.context.survey import survey_fleet
 from inferfleet.steps.deadline import Overdue, deadline
 from inferfleet.steps.driver.upgrade import loaded_driver
 from inferfleet.steps.gateway.discovery import dropped_gateways, gateway_of
+from inferfleet.steps.install.watchdog import fault_of_watchdog
 from inferfleet.steps.resolve.servers import missing_driver, spec_of
+from inferfleet.steps.service.states import gateway_state, replica_state, watchdog_status
 
 
 def report_status() -> None:
@@ -35,6 +42,14 @@ def report_status() -> None:
     if run := Run.current:
         deadline.begin(run.data.get("timeout"), len(run.hosts))
     run = survey_fleet()
+    if run.is_set("watch"):
+        # Imported here so that other runs do not pay for it.
+        from inferfleet.steps.service.watch import watch_fleet
+
+        deadline.end()
+        run.pursue("watch")
+        run.call_once(watch_fleet, run)
+        return
     run.pursue("report status")
     run.call_once(_gather, run)
 
@@ -126,12 +141,15 @@ def _replicas(plan: HostPlan, name: str, entries: list[dict[str, Any]]) -> Itera
     figures = (seen.proof or {}).get("benchmark")
     for index, replica in enumerate(seen.replicas):
         reply = replies[index] if replica.answers and index < len(replies) else {}
+        state = replica_state(seen, replica)
+        state = "failing" if "error" in reply and state != "verifying" else state
         yield ReplicaStatus(
             replica=index,
-            state="failing" if "error" in reply else _state(seen, replica),
+            state=state,
+            watchdog=watchdog_status(replica),
             uptime_seconds=replica.uptime and round(replica.uptime),
             restarts=replica.restarts,
-            host_throughput=throughput(figures) if figures else None,
+            host_throughput=throughput(figures) if figures and state == "serving" else None,
             **reply,
             **common,
         )
@@ -142,11 +160,6 @@ def _ask(plan: HostPlan, name: str, proof: Proof) -> list[dict[str, Any]]:
         return list(plan.agent.remote(live_status.real_answers)(name=name, proof=proof))
     except Overdue as overdue:
         return [{"error": f"its answer {overdue}"}] * len(plan.seen.service(name).replicas)
-
-
-def _state(seen: ObservedService, replica: ObservedReplica) -> str:
-    """One replica's, which need not be that of the others."""
-    return seen.state if seen.stopped else seen.model_copy(update={"replicas": [replica]}).state
 
 
 def _drift_in_time(plan: HostPlan, name: str) -> list[Drift]:
@@ -175,6 +188,8 @@ def _drift(plan: HostPlan, name: str) -> Iterator[Drift]:
     if seen.before and not plan.seen.deploying:
         yield Drift("rollout", f"a {seen.before.kind} was cut short. Run it again, or rollback")
     yield from host_drift(seen, loaded_driver(plan), plan.seen.supervisor == "systemd")
+    if not seen.stopped and (fault := fault_of_watchdog(plan, name)):
+        yield Drift("watchdog", f"its watchdog {fault}")
     try:
         with plan.run.file.at("services", name):
             # A batch has its cards for now.
@@ -197,12 +212,8 @@ def _gateways(plan: HostPlan) -> Iterator[GatewayStatus]:
 
 def _gateway(plan: HostPlan, name: str) -> GatewayStatus:
     seen = plan.seen.gateways.get(name) or ObservedGateway()
-    up = sum(status.startswith("UP") for status in seen.servers.values())
-    state = "serving" if 0 < up == len(seen.servers) else "degraded" if up else "no replicas"
-    if not seen.running:
-        state = "down" if seen.enabled else "stopped" if seen.record else "not installed"
     is_wanted = name in plan.gateways
-    row = GatewayStatus(plan.host.name, name, is_wanted, state, up, len(seen.servers))
+    row = GatewayStatus(plan.host.name, name, is_wanted, *gateway_state(plan.seen, name))
     if owner := plan.owned.other_gateway_owner(name):
         return replace(row, other_fleet=owner)
     try:

@@ -5,7 +5,7 @@ import json
 import os
 import subprocess
 import time
-from contextlib import ExitStack, chdir
+from contextlib import ExitStack, chdir, nullcontext
 from functools import partial
 from importlib import import_module
 from types import SimpleNamespace
@@ -16,16 +16,16 @@ from gevent.queue import Queue
 from pyinfra.api.exceptions import ConnectError
 
 from inferfleet.agent.host import account, lock, system
-from inferfleet.agent.rpc import wire
+from inferfleet.agent.rpc import code, wire
 from inferfleet.agent.rpc.registry import MODULES
 from inferfleet.probe import commands, layout
 from inferfleet.probe.devices import drop_ins
-from inferfleet.probe.host import containers, ports, traffic
+from inferfleet.probe.host import containers, ports, replies, traffic
 from inferfleet.probe.host import system as host_system
 from inferfleet.probe.jobs.tasks import run_job
 from inferfleet.probe.llm import http
 from inferfleet.probe.loadgen import runner, workers
-from inferfleet.probe.service import endpoint, gateways, supervisors
+from inferfleet.probe.service import endpoint, gateways, supervisors, watchdog
 from inferfleet.steps import ssh
 from inferfleet.steps.context import config
 from inferfleet.steps.rpc import zipapp
@@ -43,7 +43,8 @@ REAL = {
     *("note", "read_clock", "read_history", "send_evidence", "keep_failure"),
     *("ward_off_needrestart", "keep_reserve", "is_nearly_full", "remove", "uninstall"),
     *("mark_drained", "unmark_drained", "export_checkpoint", "import_checkpoint"),
-    *("list_cards", "stray_complaint"),
+    *("list_cards", "stray_complaint", "set_watchdog", "unheard_watchdogs", "hung_replicas"),
+    *("pack_cache", "unpack_cache", "read_pack", "set_cache_aside", "settle_cache"),
 }
 ROUND_TRIP_SECONDS = 0.001
 
@@ -70,6 +71,13 @@ class Modelled:
     def share(self, layout, credential):
         """With no port, every host gets its files from the controller."""
         return 0
+
+    def answer_at_once(self, layout, name, route, body):
+        engines = map(self.host.engine_at, layout.service(name).manifest()["ports"])
+        return [bool(one and not one.behaviour.hangs) for one in engines]
+
+    def read_ahead(self, layout, paths):
+        self.host.read_ahead.append(paths)
 
     def expect_jobs(self, layout):
         pass
@@ -187,6 +195,7 @@ class Machine:
             config.git_commit: lambda folder: None,
             zipapp.zipapp: lambda: b"code",
             zipapp.first_zipapp: lambda: b"code",
+            code.content: lambda: b"code",
             wire._send: lambda message: self.send(message),
             wire.hung_up: SimpleNamespace(is_set=lambda: False, wait=self.fleet.clock.sleep),
             # Its files and accounts.
@@ -196,6 +205,7 @@ class Machine:
             os.posix_fallocate: lambda descriptor, offset, size: None,
             system.flush: lambda path: None,
             system.flush_tree: lambda path: None,
+            system.flush_disk: lambda path: None,
             account.engine_owner: lambda layout: None,
             account.remove_account: lambda layout: None,
             # Its programs.
@@ -215,6 +225,8 @@ class Machine:
             endpoint.is_healthy: self._is_healthy,
             endpoint.are_healthy: lambda places: list(map(self._is_healthy, places)),
             http.request: self._request,
+            replies.watching_output: lambda port: nullcontext(lambda: self.host.has_other_traffic),
+            watchdog.process_name: lambda pid: f"{pid}/0/boot" if pid else None,
             traffic.requests_of_others: self._requests_of_others,
         }
 

@@ -34,7 +34,9 @@ class Haproxy:
         for backend in config.split("\nbackend ")[1:]:
             digest = re.search(r"set-header Authorization .*str\((\w+)\)", backend)
             for name, address, port, off in re.findall(r" server (\S+) (\S+):(\d+)(.*)", backend):
-                server = Server(hosts[address], int(port), digest and keys[digest[1]], not off)
+                server = Server(
+                    hosts[address], int(port), digest and keys[digest[1]], "disabled" not in off
+                )
                 self.servers[f"{backend.split()[0]}/{name}"] = server
         self._note_changes(was_open)
 
@@ -55,6 +57,8 @@ class Haproxy:
             case _, "show", "stat", *_:
                 rows = (self._statistics(*pair) for pair in self.servers.items())
                 return "\n".join(["# pxname,svname,status,scur", *rows])
+            case _, "set", "server", name, "agent", "up":
+                return ""
             case _, "set", "server", name, "state", state:
                 was_open = self.open
                 self.servers[name].is_open = state == "ready"

@@ -5,8 +5,10 @@ import time
 from contextlib import chdir
 from fnmatch import fnmatch
 from pathlib import Path
+from types import SimpleNamespace
 
 from inferfleet.probe.layout import Layout
+from inferfleet.probe.service import watchdog
 from tests.support.memory.cards import nvidia_smi
 from tests.support.memory.engine import Engine
 from tests.support.memory.gateway import Haproxy
@@ -28,6 +30,8 @@ class Host:
         # Every engine that has been started, and the engine or HAProxy that each unit has now.
         self.starts, self.units = [], {}
         self.connections, self.cards = [], []
+        # What it has been asked to read into the page cache.
+        self.read_ahead = []
 
     @property
     def folder(self):
@@ -110,13 +114,19 @@ class Host:
                 (WANTS / unit).unlink(missing_ok=True)
             if order in ("stop", "restart") or (order == "disable" and "--now" in words):
                 self._stop(unit)
-            if order in ("start", "restart") and unit not in self.units:
+            if (
+                order in ("start", "restart") or (order == "enable" and "--now" in words)
+            ) and unit not in self.units:
                 self._start(unit)
             if order == "reload" and isinstance(self.units.get(unit), Haproxy):
                 self.units[unit].load()
         return None
 
     def _start(self, unit):
+        if unit == watchdog.UNIT:
+            # It does nothing here. The tests of the watchdog itself have real processes.
+            self.units[unit] = SimpleNamespace(is_running=True)
+            return
         name, _, replica = unit.removeprefix("inferfleet-").removesuffix(".service").partition("@")
         if not replica:
             self.units[unit] = Haproxy(self, LAYOUT.gateway(name.removesuffix(".gateway")))

@@ -28,7 +28,12 @@ def test_a_second_run_only_surveys(serving):
 
     fleet.serve()
 
-    assert {step for _, step in fleet.requests} <= {"survey", "put_code", "routes"}
+    assert {step for _, step in fleet.requests} <= {
+        "answer_at_once",
+        "survey",
+        "put_code",
+        "routes",
+    }
 
 
 def test_a_dry_run_names_each_wave_and_changes_nothing(serving):

@@ -1,0 +1,1 @@
+"""What each host's watchdog is told, and the files for Prometheus and Grafana."""

@@ -1,0 +1,38 @@
+"""What the fleet file asks of a host's watchdog, and how a host differs from that."""
+
+import json
+from typing import cast
+
+from inferfleet.accelerators import ACCELERATORS
+from inferfleet.fleet import Fleet
+from inferfleet.plan.host.survey import Survey
+from inferfleet.probe.records import WatchdogSettings
+from inferfleet.probe.service.watchdog import WATCHDOG_FORMAT
+
+
+def has_metrics(fleet: Fleet, name: str) -> bool:
+    """With `watchdog: false` and no `monitoring`, nothing of ours stays on a host."""
+    return bool(fleet.services[name].watchdog or fleet.monitoring.model_fields_set)
+
+
+def watchdog_settings(fleet: Fleet, name: str, kind: str) -> WatchdogSettings:
+    service, scrapers = fleet.services[name], fleet.monitoring.scrapers
+    settings = WatchdogSettings(
+        format=WATCHDOG_FORMAT,
+        timeout=service.watchdog.timeout if service.watchdog else None,
+        port=fleet.watchdog_port if has_metrics(fleet, name) else None,
+        bind="" if scrapers or service.gateway else "127.0.0.1",
+        scrapers=scrapers,
+        kind=kind,
+        meter=ACCELERATORS[kind].meter,
+    )
+    # As a host would give it back.
+    return cast(WatchdogSettings, json.loads(json.dumps(settings)))
+
+
+def watchdog_fault(host: Survey, name: str, wanted: WatchdogSettings) -> str | None:
+    if not (host.watchdog.version and (settings := host.service(name).watchdog)):
+        return "is not set up"
+    if settings != wanted:
+        return "has other settings"
+    return "is not running" if wanted["port"] and not host.watchdog.running else None
