@@ -7,7 +7,8 @@ import pytest
 import tokenizers
 import yaml
 
-from tests.support.controller import PROJECT, steady_warnings
+from tests.support import hangs
+from tests.support.controller import MODEL, PROJECT, steady_warnings
 
 pytestmark = pytest.mark.engine
 
@@ -62,3 +63,22 @@ def test_the_demo_fleet_serves_a_correctly_converted_model(local, real_model):
 
     local.pyinfra("remove", "-y")
     assert not local.root.exists()
+
+
+def test_llama_cpp_is_left_alone_while_overloaded_and_restarted_once_frozen(local, real_model):
+    """tests/soak/test_overload.py has twenty minutes of this."""
+    # In steps of 64 tokens, a long prompt takes longer than the timeout, and no step does.
+    args = {"threads": 1, "ctx-size": 8192, "batch-size": 64}
+    workload = {"input_tokens": 16, "output_tokens": 8, "concurrency": 2, "requests": 8}
+    real = {"engine": "llamacpp", "model": MODEL, "command": None, "files": None}
+    local.write(**real, args=args, workload=workload, watchdog=5)
+    local.serve()
+
+    endings = hangs.overload_thrice(local, seconds=10, long_words=1500, patience=15)
+
+    assert endings.keys() <= {"short", "long", "gave up"}
+    assert endings["gave up"] > endings["short"] > 0
+    assert hangs.deeds(local.root) == []
+
+    hangs.freeze(local, "llama-server")
+    assert "Paris" in hangs.complete(local.port, "The capital of France is", 4, 30, temperature=0)

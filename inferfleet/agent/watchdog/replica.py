@@ -60,6 +60,8 @@ class ReplicaWatch:
     # A verdict that is not on the disk: the gateway has yet to hear of it, or the disk is full.
     _unsaved: Verdict | None = None
     _rested_since: float = field(default_factory=time.monotonic)
+    # The supervisor's count of restarts at the last look, and those in a row that came to nothing.
+    _starts: int | None = None
     _bad_starts: int = 0
 
     @property
@@ -87,7 +89,8 @@ class ReplicaWatch:
 
     def step(self) -> None:
         if not watchdog.is_watched(self.service):
-            self._unsaved, self._rested_since, self._bad_starts = None, time.monotonic(), 0
+            self._unsaved = None
+            self._begin_afresh()
         elif not self.stored:
             self._adopt()
         elif self.verdict in (VERIFYING, GIVEN_UP):
@@ -159,31 +162,37 @@ class ReplicaWatch:
 
     def _follow_start(self) -> None:
         """Verify the process that the supervisor has started, once there is one."""
+        if self._is_verified_by_a_job():
+            return
         stored, state = self.stored, process_state(self.service, self.replica)
         process = watchdog.process_name(state.pid) if state.running else None
-        if not process or self._is_verified_by_a_job():
-            return
-        if process != stored.get("process"):
+        # A start that fails may be over between two looks.
+        has_started = self._starts is not None and state.restarts > self._starts
+        self._starts = state.restarts
+        if has_started or process not in (None, stored.get("process")):
             self._save(VERIFYING, stored.get("detail"), process=process)
             if stored.get("verdict") == OK:
                 self._report_end(stored.get("process"), state.last_exit)
             if self._gives_up():
                 return
-        try:
-            # Twice, as a second try costs less than a start.
-            fault = self._verify(process) and self._verify(process)
-        except CalledOff:
-            if not watchdog.is_running(process) and self._may_act():
+            if has_started and stored.get("verdict") == VERIFYING:
                 self._count_bad_start()
-            raise
+        if process and self.verdict == VERIFYING:
+            # Twice, as a second try costs less than a start.
+            self._conclude(self._verify(process) and self._verify(process), state.pid)
+
+    def _conclude(self, fault: str | None, pid: int) -> None:
         self._save(FAILING if fault else OK, fault)
         if fault:
-            self._report("failed", fault, state.pid)
+            self._report("failed", fault, pid)
             self._count_bad_start()
             return
         caches.settle_cache(self.service.layout, self.service.name, was_at_fault=True)
-        self._rested_since, self._bad_starts = time.monotonic(), 0
+        self._begin_afresh()
         self._note("passed", "checked, warmed up and in service again.")
+
+    def _begin_afresh(self) -> None:
+        self._rested_since, self._starts, self._bad_starts = time.monotonic(), None, 0
 
     def _verify(self, process: str) -> str | None:
         def goes_on() -> bool:
@@ -193,6 +202,8 @@ class ReplicaWatch:
 
     def _count_bad_start(self) -> None:
         layout, name = self.service.layout, self.service.name
+        if not self._may_act():
+            return
         self._bad_starts += 1
         if self._bad_starts == BAD_STARTS and caches.set_cache_aside(layout, name, {}):
             self._note("cache dropped", "it is started without its compile cache.")

@@ -20,7 +20,9 @@ MAX_FILES = 10_000
 MAX_BYTES = 16 << 30
 
 _PART = r"(?!\.\.?(/|$))[^/\\\x00-\x1f\x7f-\x9f\ud800-\udfff]{1,200}"
-_NAME = re.compile(rf"failed/summary\.json|(failed/)?replica-\d{{1,2}}(/{_PART}){{1,12}}")
+_NAME = re.compile(
+    rf"failed/summary\.json|(incidents|(failed/)?replica-\d{{1,2}})(/{_PART}){{1,12}}"
+)
 
 
 class Receiver:
