@@ -79,9 +79,8 @@ def test_no_client_meets_a_replica_that_is_hung_or_has_yet_to_pass(hosts, fleet_
     assert_comes_back("rebooted", "passed")
     assert hangs.deeds(other.path("/opt/inferfleet")) == []
 
-    host.run(
-        "nft add table inet site; nft 'add chain inet site c { type filter hook input priority 0; tcp dport 19481 reject; }'"
-    )
+    chain = "{ type filter hook input priority 0; tcp dport 19481 reject; }"
+    host.run(f"nft add table inet site; nft 'add chain inet site c {chain}'")
     with (controller.folder / "fleet.yaml").open("a") as file:
         file.write("monitoring: {port: 19481}\n")
     warned = controller.serve().output
