@@ -14,9 +14,6 @@ from pathlib import Path
 from tests.support.controller import json_lines
 from tests.support.lab import wait_until
 
-# Done when: back within the timeout, the start, and this.
-SLACK_SECONDS = 30
-
 
 def verdict(home, replica=0):
     return json.loads((home / f"verdicts/{replica}.json").read_text())
@@ -91,11 +88,3 @@ def freeze(local, name):
     os.kill(pid, signal.SIGSTOP)
     await_deeds(local.root, [*earlier, "hung", "restarted", "passed"], seconds=900)
     return time.monotonic() - began
-
-
-def start_seconds(local):
-    """Of the latest deploy: from the switch to the end of the warm-up."""
-    seconds = local.record()["hosts"]["@local"]["seconds"]
-    return sum(
-        seconds[phase] for phase in ("switch", "wait until ready", "check answers", "warm up")
-    )

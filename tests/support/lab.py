@@ -34,6 +34,8 @@ PACKAGES = (
     "cron,curl,dbus,dnf,dnf-plugins-core,docker.io,haproxy,nftables,openssh-server,podman,procps,"
     "python3,rpm,runc,sudo,systemd,systemd-sysv"
 )
+# A benchmark may need more, and then gets an image of its own.
+PACKAGES = ",".join(filter(None, [PACKAGES, os.environ.get("LAB_PACKAGES")]))
 SETTINGS = {
     "etc/machine-id": "",
     # So that sshd logs each command, for tests to count.

@@ -18,6 +18,7 @@ from pathlib import Path
 from urllib.parse import urljoin
 
 HOME = Path("/var/tmp/inferfleet-vllm")
+ON_HOSTS = "/opt/vllm"
 SERVING = "0.30.0"
 TORCH = "torch==2.13.0"
 # What a release imports but its common requirements leave out, or leave too loose.
@@ -46,6 +47,15 @@ def environment(version):
                 _compile_kernels(source, folder)
         (folder / "built").touch()
     return folder
+
+
+def copy_to(host):
+    """The one that serves, to run on a lab host's own Python."""
+    subprocess.run(["cp", "-a", environment(SERVING), host.path(ON_HOSTS)], check=True)
+    host.run(
+        f"cd {ON_HOSTS}; echo 'home = /usr/bin' >pyvenv.cfg; ln -sf /usr/bin/python3 bin/python; "
+        f"ln -sf python bin/python3; sed -i '1s|.*|#!{ON_HOSTS}/bin/python|' bin/vllm"
+    )
 
 
 def _run(*argv, **options):

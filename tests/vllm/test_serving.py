@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,7 @@ import pytest
 import yaml
 
 from tests.lab import observe
-from tests.support import vllm_build
+from tests.support import hangs, vllm_build
 from tests.support.certificates import write_certificate
 from tests.support.controller import PROJECT, free_port, json_lines
 
@@ -164,16 +165,10 @@ def test_embeddings_are_the_same_served_and_offline(local, service):
 
 def test_under_systemd_only_its_api_is_open(hosts, fleet_of, service):
     host, visitor = hosts[:2]
-    runtime = host.path("/opt/vllm")
-    # A copy that runs on the host's own Python.
-    subprocess.run(["cp", "-a", service["runtime"]["path"], runtime], check=True)
-    host.run(
-        "cd /opt/vllm; echo 'home = /usr/bin' >pyvenv.cfg; ln -sf /usr/bin/python3 bin/python; "
-        "ln -sf python bin/python3; sed -i '1s|.*|#!/opt/vllm/bin/python|' bin/vllm"
-    )
+    vllm_build.copy_to(host)
     controller = fleet_of([host])
     settings = {
-        "runtime": {"path": "/opt/vllm"},
+        "runtime": {"path": vllm_build.ON_HOSTS},
         "bind": "0.0.0.0",
         # Without its loopback settings, so that there is something to close.
         "env": service["env"] | {"VLLM_HOST_IP": host.address, "GLOO_SOCKET_IFNAME": "eth0"},
@@ -193,3 +188,22 @@ def test_a_cache_that_cannot_hold_a_request_is_explained(local, service):
     local.write_services(llm=service | {"args": service["args"] | {"kv-cache-memory-bytes": "8M"}})
 
     assert "Likely cause: the KV cache cannot hold one full request" in local.serve(status=1).output
+
+
+def test_a_long_prompt_is_no_hang_and_a_frozen_worker_is_one(local, service):
+    # Its counters stand still for the whole prompt, whose steps each take a fraction of this.
+    timeout, steps = 10, {"max-model-len": 8192, "max-num-batched-tokens": 256}
+    args = service["args"] | steps
+    local.write_services(llm=service | {"args": args, "watchdog": timeout, "port": local.port})
+    local.serve()
+
+    began = time.monotonic()
+    hangs.complete(local.port, " ".join(["river"] * 7000), 1, patience=600)
+    assert time.monotonic() - began > 2 * timeout
+    endings = hangs.overload_thrice(local, seconds=60, long_words=3000, patience=30)
+    assert endings.keys() <= {"short", "long", "gave up"}
+    assert endings["gave up"] > endings["short"]
+    assert hangs.deeds(local.root) == []
+
+    hangs.freeze(local, "VLLM::Worker")
+    assert "Paris" in hangs.complete(local.port, "The capital of France is", 4, 30, temperature=0)
