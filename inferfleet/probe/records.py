@@ -89,6 +89,8 @@ class WatchdogSettings(TypedDict, total=False):
     # The kind of accelerator, and the arguments of a CardMeter.
     kind: str
     meter: Mapping[str, Any] | None
+    # Patterns in the engine's log that explain a failed start.
+    failures: list[str]
 
 
 class Verdict(TypedDict, total=False):

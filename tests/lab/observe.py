@@ -73,6 +73,8 @@ def files(host):
         "/run/systemd/system /run/systemd/units -name 'systemd-private-*' -prune -o "
         # Even a query touches rpm's index of its journal.
         "-name 'rpmdb.sqlite-*' -o "
+        # The scripted engine's log of the requests that ask whether it hangs.
+        "-name tokens.log -o "
         r"\( -type f -printf '%p\t%T@\n' -o -printf '%p\t\n' \)"
     )
     lines = (line.partition("\t") for line in host.run(search).splitlines())

@@ -63,7 +63,8 @@ def test_status_asks_each_replica_and_finds_the_drift_that_serve_repairs(hosts, 
     del controller.env["LLM_KEY"]
     assert controller.pyinfra("status", "-y").row(host.address)[-3:] == ["Paris", "word", "word"]
 
-    events = controller.inferfleet("history", "--json").json
+    entries = controller.inferfleet("history", "--json").json
+    events = [entry for entry in entries if entry["operator"] != "watchdog"]
     assert [event["event"] for event in events] == ["started", "passed"] * 2
     assert {event["operator"] for event in events} == {controller.record()["operator"]}
 

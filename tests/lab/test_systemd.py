@@ -128,7 +128,10 @@ def test_stop_lasts_through_a_reboot_and_serve_undoes_it(hosts, fleet_of):
     controller.write(replicas=1)
     controller.serve()
     units = host.run("systemctl list-units --all --plain --no-legend 'inferfleet*'")
-    assert [line.split()[0] for line in units.splitlines()] == [observe.UNIT]
+    assert [line.split()[0] for line in units.splitlines()] == [
+        observe.UNIT,
+        "inferfleet.watchdog.service",
+    ]
 
 
 def test_edits_on_the_host_are_put_right(hosts, fleet_of):
@@ -212,7 +215,7 @@ def test_a_user_without_sudo_gets_supervisord_in_their_own_folder(hosts, fleet_o
 
     served = controller.serve()
 
-    assert "do not come back after a reboot" in served.output
+    assert "will not come back after a reboot" in served.output
     assert host.run("ps -o user= -p $(pgrep -f '[e]ngine.py')") == "guest"
     assert "Paris" in controller.shell(served.curl_line)
     assert not host.path("/opt/inferfleet").exists()

@@ -122,7 +122,7 @@ def test_a_host_without_root_comes_back_after_a_reboot(hosts, spend, starter):
     assert not host.run("pgrep -f '[i]nferfleet'", check=False)
 
 
-def test_it_gives_up_on_a_failed_card_until_the_host_has_rebooted(hosts, fleet_of):
+def test_it_gives_up_on_a_failed_card_until_that_is_healthy_again(hosts, fleet_of):
     host, controller = hosts[0], fleet_of(hosts[:1])
     root, facts = host.path("/opt/inferfleet"), host.path("/etc/standin.json")
     accelerated.dress(host, "nvidia", cards=2)
@@ -145,8 +145,7 @@ def test_it_gives_up_on_a_failed_card_until_the_host_has_rebooted(hosts, fleet_o
         assert "1, 0, Disabled, No, Yes" in cards.read_text()
 
         facts.write_text(healthy)
-        host.reboot()
-        wait_until(lambda: hangs.deeds(root).count("passed") == 2)
+        hangs.await_deeds(root, ["hung", "given up", "restarted", "passed"])
         controller.inferfleet("status")
     finally:
         accelerated.undress(host)

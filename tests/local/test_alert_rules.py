@@ -36,7 +36,11 @@ def releases(*pairs):
         f'fleet="lab", host="{h}", service="llm", release="{r}", revision="{v}"'
         for h, r, v in pairs
     )
-    return {f"inferfleet_release_info{{{one}}}": "1x40" for one in labels}
+    expected = (f'fleet="lab", host="{host}", service="llm", replica="0"' for host, *_ in pairs)
+    series = [f"inferfleet_release_info{{{one}}}" for one in labels]
+    return dict.fromkeys(
+        series + [f"inferfleet_replica_expected{{{one}}}" for one in expected], "1x40"
+    )
 
 
 def first_tokens(engine, quick):
@@ -110,10 +114,8 @@ CASES = {
     ),
     "mixed": (MIXED, ["MixedReleases"]),
     "mixed in a rollout": (MIXED | DEPLOYING, []),
-    "mixed, but for a drain": (
-        MIXED | {f'inferfleet_drained{{{HOST}, service="llm"}}': "1x40"},
-        [],
-    ),
+    "mixed, but for a stop": (MIXED | {f"inferfleet_replica_expected{{{ONE}}}": "0x40"}, []),
+    "off for a new driver": (UNSCRAPED | {f"inferfleet_deploying{{{HOST}}}": "1x5"}, []),
     "unequal hosts": (releases(("a", "r1", "v1"), ("b", "r2", "v1")), []),
     "a host with no revision": (releases(("a", "r1", ""), ("b", "r1", "v1")), []),
     "another fleet": ({'inferfleet_card_failed{fleet="other", host="a", card="3"}': "1x40"}, []),

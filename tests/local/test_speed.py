@@ -33,7 +33,7 @@ def test_a_change_accounts_for_its_time_and_a_no_op_loads_only_what_it_needs(loc
 
     local.env["PYTHONVERBOSE"] = "1"
     rerun = local.start([BIN / "inferfleet", "serve", "-y", "-vv"]).communicate()[1]
-    assert re.findall(r"inferfleet agent: (\w+)", rerun) == ["survey"]
+    assert re.findall(r"inferfleet agent: (\w+)", rerun) == ["survey", "answer_at_once"]
     imported = set(re.findall(r"(?m)^import '([\w.]+)'", rerun))
     assert "inferfleet.steps.deploy.serve" in imported
     assert not imported & {"inferfleet.results.report", "inferfleet.steps.workloads.tune", "numpy"}

@@ -92,7 +92,7 @@ def test_it_waits_for_a_deploy_to_end_and_restarts_only_the_replica_that_hangs(l
 
 
 def test_a_start_that_a_damaged_cache_breaks_is_tried_without_it(local):
-    local.write(args={"compiles": 0, "load-seconds": 0.1})
+    local.write(args={"compiles": 0, "load-seconds": 0.1}, watchdog=1)
     local.serve()
     (graph,) = local.root.glob("caches/*/inductor/fxgraph/model")
 
@@ -151,3 +151,14 @@ def test_the_live_table_follows_the_load_and_a_hang(local):
     assert "Interrupted" not in local.finish(watching, status=130).output
     page = urllib.request.urlopen(f"http://127.0.0.1:{port}/metrics").read().decode()
     assert 'inferfleet_watchdog_hangs_total{service="llm",replica="0"} 1\n' in page
+
+
+def test_a_release_that_has_failed_new_checks_is_still_watched(local):
+    local.write(watchdog=TIMEOUT)
+    local.serve()
+    local.write(watchdog=TIMEOUT, checks={"prompt": "The capital of Italy is", "contains": "Rome"})
+    assert local.serve(status=1).row("@local")[3] != "serving"
+
+    hang(local)
+
+    hangs.await_deeds(local.root, RECOVERY)

@@ -62,7 +62,8 @@ def test_commands_have_the_options_that_are_shown(script):
 def completed(excerpt):
     """A whole fleet file, around the keys of a group, an accelerator or a service."""
     if excerpt.keys() <= Fleet.model_fields.keys():
-        return excerpt
+        is_whole = excerpt.keys() & {"groups", "services", "extends"}
+        return excerpt if is_whole else completed({"port": 8000}) | excerpt
     group = {"hosts": ["a"], "accelerator": {"kind": "nvidia", "driver": "580"}}
     service = {"group": "pool", "engine": "vllm", "model": "/models/m"}
     homes = ((Group, group), (Service, service), (Accelerator, group["accelerator"]))

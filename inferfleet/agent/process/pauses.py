@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from inferfleet.agent.host.system import write_json
+from inferfleet.agent.host.system import delete, write_json
 from inferfleet.agent.process.supervision import start, supervisor
 from inferfleet.probe.layout import Layout, ServiceFolder
 from inferfleet.probe.records import Job
@@ -13,6 +13,8 @@ def pause(service: ServiceFolder, batch: str) -> None:
     """It stays enabled, so a reboot brings it back too."""
     mark(service, batch)
     supervisor(service.layout).stop(service)
+    # Whoever resumes it verifies it, and the watchdog is not to take that start for a crash.
+    delete(service.verdicts)
 
 
 def resume(layout: Layout, batch: str) -> list[ServiceFolder]:

@@ -6,6 +6,7 @@ import os
 import shlex
 import signal
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -51,21 +52,29 @@ supervisord.main()"""
 
 
 def start(service: ServiceFolder) -> None:
-    words, library = log_filter.install(service), whole_supervisord(service)
-    if not library:
-        raise Failure("the host has no whole copy of supervisord. Run serve, which sends one.")
-    try:
-        for replica in service.replicas():
-            _launch(service, replica, words, library)
-    except Failure:
-        for fault in verify(service.layout, [("tools", library.name)]):
-            raise Failure(f"{fault}. Run serve, which repairs that.") from None
-        raise
+    _launch_all(service, service.replicas())
     # A batch must not start at boot, when the service that it paused takes the cards back.
     if not service.manifest().get("batch"):
         enable(service)
     for replica in service.replicas():
         _wait_for_engine(service, replica)
+
+
+def start_replica(service: ServiceFolder, replica: int) -> None:
+    _launch_all(service, [replica])
+
+
+def _launch_all(service: ServiceFolder, replicas: Sequence[int]) -> None:
+    words, library = log_filter.install(service), whole_supervisord(service)
+    if not library:
+        raise Failure("the host has no whole copy of supervisord. Run serve, which sends one.")
+    try:
+        for replica in replicas:
+            _launch(service, replica, words, library)
+    except Failure:
+        for fault in verify(service.layout, [("tools", library.name)]):
+            raise Failure(f"{fault}. Run serve, which repairs that.") from None
+        raise
 
 
 def inherited_variables() -> dict[str, str]:

@@ -60,6 +60,10 @@ def stop(service: ServiceFolder) -> None:
     run("systemctl", "reset-failed", service.unit("*"))
 
 
+def start_replica(service: ServiceFolder, replica: int) -> None:
+    run("systemctl", "start", "--no-block", service.unit(replica))
+
+
 def stop_replica(service: ServiceFolder, replica: int) -> None:
     run("systemctl", "stop", service.unit(replica))
 

@@ -61,6 +61,8 @@ MODULES = {
 CONCURRENT = {"begin", "download", "put", "finish", "entries_of", "share", "pull", "follow"}
 # So that services that hang are waited for together.
 CONCURRENT |= {"real_answers", "answer_at_once", "hung_replicas"}
+# These take minutes, during which this host's gateway must go on draining others.
+CONCURRENT |= {"read_ahead", "pack_cache", "unpack_cache"}
 
 # A revert needs these, so a full disk gives them some of the reserve (agent/host/reserve.py).
 USE_RESERVE = {

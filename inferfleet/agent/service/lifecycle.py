@@ -17,7 +17,7 @@ from inferfleet.agent.process import pauses, watchdog
 from inferfleet.agent.process.supervision import start, supervisor
 from inferfleet.agent.rpc import wire
 from inferfleet.agent.service.secret_names import NAMES
-from inferfleet.agent.storage import images, store
+from inferfleet.agent.storage import caches, images, store
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.files import exports, link_name, read_manifest
 from inferfleet.probe.host.containers import our_images
@@ -78,6 +78,8 @@ def install(
     # Otherwise another program could answer in the engine's place, and pass for it.
     if problem := await_ports(layout, manifest, 0):
         raise Failure(f"{problem}, and the old engine is stopped. Change port or bind.")
+    # A run that was cut short may have left the cache aside.
+    caches.settle_cache(layout, name, was_at_fault=False)
     previous_pin = _remember_previous(service, release)
     state = {"format": STATE_FORMAT, "started": time.time(), "replicas": len(manifest["ports"])}
     values, owner = parse_exports(secrets), engine_owner(layout)

@@ -9,7 +9,7 @@ import base64
 import os
 import shutil
 import stat
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -100,18 +100,24 @@ def unpack_cache(layout: Layout, item: str, cache: str) -> int:
     return added
 
 
-def set_cache_aside(layout: Layout, name: str, failures: Mapping[str, str]) -> bool:
-    """After a failed start. False if the cache is empty, or the log shows another cause."""
+def set_cache_aside(layout: Layout, name: str, failures: Sequence[str]) -> bool:
+    """After a failed start. False if the cache is empty, or the log matches one of `failures`."""
     service = layout.service(name)
     if not (cache := cache_folder(service)) or not any(_files(cache)):
         return False
     for replica in service.replicas():
         logs = [engine_log(service, replica), *own_logs(service, replica).values()]
-        if likely_cause("\n".join(logs), failures):
+        if likely_cause("\n".join(logs), dict.fromkeys(failures, "")):
             return False
-    delete(draft_of(cache))
-    draft_of(cache).mkdir(mode=0o700)
-    _move_contents(cache, draft_of(cache))
+    aside = draft_of(cache)
+    aside.mkdir(mode=0o700, exist_ok=True)
+    # The folder itself stays, as a container may have mounted it.
+    for path in list(cache.iterdir()):
+        if os.path.lexists(aside / path.name):
+            # What was set aside earlier is the fuller copy.
+            delete(path)
+        else:
+            path.rename(aside / path.name)
     return True
 
 
@@ -119,16 +125,10 @@ def settle_cache(layout: Layout, name: str, was_at_fault: bool) -> None:
     """Delete what was set aside, or put it back: an earlier release may need it."""
     if not (cache := cache_folder(layout.service(name))) or not draft_of(cache).exists():
         return
-    if not was_at_fault:
-        _move_contents(draft_of(cache), cache)
+    for path in [] if was_at_fault else list(draft_of(cache).iterdir()):
+        delete(cache / path.name)
+        path.rename(cache / path.name)
     delete(draft_of(cache))
-
-
-def _move_contents(source: Path, target: Path) -> None:
-    """The folder itself stays, as a container may have mounted it."""
-    for path in list(source.iterdir()):
-        delete(target / path.name)
-        path.rename(target / path.name)
 
 
 def _files(cache: Path) -> Iterator[tuple[str, os.stat_result, IO[bytes]]]:

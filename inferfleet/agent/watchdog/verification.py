@@ -7,11 +7,13 @@ import json
 import subprocess
 from collections.abc import Callable
 from contextlib import suppress
+from typing import cast
 
 from inferfleet.agent.process.watchdog import command
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import Layout, ServiceFolder
 from inferfleet.probe.service.supervisors import mask_secrets
+from inferfleet.probe.service.watchdog import passed_proof
 
 WATCH_SECONDS = 0.5
 
@@ -29,8 +31,10 @@ def verification_fault(
         while goes_on():
             with suppress(subprocess.TimeoutExpired):
                 output, _ = child.communicate(timeout=WATCH_SECONDS)
-                if goes_on():
-                    return json.loads(output) if output else "the verification was stopped."
+                if output and goes_on():
+                    return cast("str | None", json.loads(output))
+                # It was stopped, which says nothing about the replica.
+                break
         child.kill()
     raise CalledOff
 
@@ -43,7 +47,7 @@ def verify(layout: Layout, name: str, replica: str) -> None:
     from inferfleet.probe.loadgen.runner import allow_many_streams
 
     service, fault = layout.service(name), None
-    proof = service.current_proof()
+    proof = passed_proof(service)
     target = Target(service, [], proof.get("ready_timeout", 3600), _ignore, only=int(replica))
     allow_many_streams()
     try:

@@ -4,6 +4,7 @@ import json
 from typing import cast
 
 from inferfleet.accelerators import ACCELERATORS
+from inferfleet.engines import ENGINES
 from inferfleet.fleet import Fleet
 from inferfleet.plan.host.survey import Survey
 from inferfleet.probe.records import WatchdogSettings
@@ -25,6 +26,7 @@ def watchdog_settings(fleet: Fleet, name: str, kind: str) -> WatchdogSettings:
         scrapers=scrapers,
         kind=kind,
         meter=ACCELERATORS[kind].meter,
+        failures=list(ENGINES[service.engine].failures),
     )
     # As a host would give it back.
     return cast(WatchdogSettings, json.loads(json.dumps(settings)))

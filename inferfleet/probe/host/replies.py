@@ -22,7 +22,7 @@ def is_output(before: Connection, now: Connection) -> bool:
     """Between two looks at one connection. Its end counts as a byte in each direction."""
     sent = now.bytes_sent - before.bytes_sent
     is_same_request = now.bytes_received - before.bytes_received <= 1
-    if not before.bytes_received or before.ms_since_received < WAITED_MS:
+    if before.is_ours or not before.bytes_received or before.ms_since_received < WAITED_MS:
         return False
     if not (is_same_request or before.waits):
         return False
@@ -30,8 +30,8 @@ def is_output(before: Connection, now: Connection) -> bool:
 
 
 @contextmanager
-def watching_output(port: int) -> Iterator[Callable[[], bool]]:
-    """Gives a function that says whether output has left since it was last called."""
+def watching_output(port: int) -> Iterator[Callable[[], bool | None]]:
+    """Gives a function: has output left since it was last called? None if the kernel won't say."""
     known: dict[int, Connection] = {}
     with ExitStack() as stack:
         # A reply that is not streamed may be sent and closed between two looks.
@@ -39,12 +39,12 @@ def watching_output(port: int) -> Iterator[Callable[[], bool]]:
         with suppress(OSError):
             closed = stack.enter_context(hearing_closures())
 
-        def has_output() -> bool:
+        def has_output() -> bool | None:
             try:
                 now = [one for one in open_connections() if one.port == port]
                 ended = [one for one in closed() if one.port == port]
             except (OSError, struct.error):
-                return False
+                return None
             pairs = ((known.get(one.peer_port), one) for one in (*ended, *now))
             found = any(before and is_output(before, one) for before, one in pairs)
             known.clear()

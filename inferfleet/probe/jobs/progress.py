@@ -9,15 +9,16 @@ from __future__ import annotations
 import asyncio
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 from inferfleet.probe.host.replies import watching_output
 from inferfleet.probe.layout import Layout, ServiceFolder
 from inferfleet.probe.llm.client import Client, Dialect
 from inferfleet.probe.loadgen import metrics
-from inferfleet.probe.service.endpoint import SHORT_PROMPT, Endpoint, endpoints
+from inferfleet.probe.service.endpoint import SHORT_PROMPT, Endpoint, endpoints, is_healthy
 from inferfleet.probe.service.supervisors import process_state
-from inferfleet.probe.service.watchdog import is_running, process_name
+from inferfleet.probe.service.watchdog import is_running, passed_proof, process_name
 
 TICK_SECONDS = 1.0
 # At most, between two readings of an engine's counters, and between two requests that fail.
@@ -28,6 +29,20 @@ _NO_LIMIT = 86_400
 _REFUSALS = {*range(400, 500)} - {408, 429}
 
 
+@dataclass
+class _Signs:
+    """What the requests and the readings have shown so far."""
+
+    has_errors: bool = False
+    counters: dict[str, float] | None = None
+    has_counted: bool = False
+
+    def take_progress(self, has_output: bool | None) -> bool:
+        """Bytes may be errors that others have waited for. Counters tell, where there are any."""
+        has_counted, self.has_counted = self.has_counted, False
+        return has_counted or bool(has_output and not (self.has_errors and self.counters))
+
+
 async def is_hung(
     service: ServiceFolder,
     replica: int,
@@ -36,29 +51,28 @@ async def is_hung(
     awaits_answer: bool = True,
 ) -> bool:
     """False as soon as `goes_on` is. Unless it `awaits_answer`, any progress ends the wait."""
-    where, pause = endpoints(service)[replica], min(PAUSE_SECONDS, timeout / 4)
-    client = Client(where, Dialect(**service.current_proof()["dialect"]), _NO_LIMIT)
-    asking = [asyncio.ensure_future(_get_token(client, pause))]
+    where, pause, signs = endpoints(service)[replica], min(PAUSE_SECONDS, timeout / 4), _Signs()
+    client = Client(where, Dialect(**passed_proof(service)["dialect"]), _NO_LIMIT)
+    asking = [asyncio.ensure_future(_get_token(client, pause, signs))]
     if await _ends_within_a_tick(asking):
         return False
-    counted = asyncio.Event()
     counters = metrics.metrics_endpoints(service)[replica]
-    reading = asyncio.ensure_future(_follow_counters(counters, pause, counted))
+    reading = asyncio.ensure_future(_follow_counters(counters, pause, signs))
     # Ticks, and not the clock, so that a host which was suspended condemns nothing.
     quiet, most = 0, math.ceil(timeout / TICK_SECONDS)
     try:
         with watching_output(where.port) as has_output:
             while goes_on():
-                has_progressed = has_output() or counted.is_set()
-                counted.clear()
-                quiet = 0 if has_progressed else quiet + 1
-                if has_progressed and not awaits_answer:
+                output = has_output()
+                quiet = 0 if signs.take_progress(output) else quiet + 1
+                if not (quiet or awaits_answer):
                     break
                 if quiet > most:
-                    return True
+                    is_blind = output is None and not signs.counters
+                    return not (is_blind and await asyncio.to_thread(is_healthy, where))
                 if quiet == most // 2 + 1:
                     # The engine may have lost the first request, and be idle.
-                    asking.append(asyncio.ensure_future(_get_token(client, pause)))
+                    asking.append(asyncio.ensure_future(_get_token(client, pause, signs)))
                 if await _ends_within_a_tick(asking):
                     break
         return False
@@ -100,21 +114,21 @@ async def _ends_within_a_tick(tasks: list[asyncio.Task[None]]) -> bool:
     return bool(done)
 
 
-async def _get_token(client: Client, pause: float) -> None:
+async def _get_token(client: Client, pause: float, signs: _Signs) -> None:
     while True:
         record = await client.generate(SHORT_PROMPT, 1)
         if not record.error or record.refused or record.status in _REFUSALS:
             return
+        signs.has_errors = True
         await asyncio.sleep(pause)
 
 
-async def _follow_counters(where: Endpoint, pause: float, changed: asyncio.Event) -> None:
+async def _follow_counters(where: Endpoint, pause: float, signs: _Signs) -> None:
     """llama.cpp answers only between two steps, so a first answer that is late is progress too."""
-    clock, last = asyncio.get_running_loop().time, None
+    clock = asyncio.get_running_loop().time
     while True:
         asked = clock()
         if now := await metrics.read_metrics(where, metrics.PROGRESS, _NO_LIMIT):
-            if now != last and (last or clock() - asked > TICK_SECONDS):
-                changed.set()
-            last = now
+            is_new = now != signs.counters if signs.counters else clock() - asked > TICK_SECONDS
+            signs.counters, signs.has_counted = now, signs.has_counted or is_new
         await asyncio.sleep(pause)

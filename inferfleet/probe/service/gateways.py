@@ -17,8 +17,8 @@ from inferfleet.probe.service.endpoint import Endpoint, authority, is_healthy, r
 from inferfleet.probe.service.supervisors import unit_state
 
 PATIENCE = 5
-# HAProxy's words for a check that has yet to run, or has found nobody.
-_UNHEARD = re.compile("INI|L4CON|TOUT|SOCKERR")
+# HAProxy's words for a check that is not configured, has yet to run, or has found nobody.
+_UNHEARD = re.compile("^$|INI|L4CON|TOUT|SOCKERR")
 
 
 def tell(gateway: GatewayFolder, command: str) -> str:

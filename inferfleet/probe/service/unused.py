@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from inferfleet.probe.files import finished_items, link_name, read_json, read_manifest
+from inferfleet.probe.files import draft_of, finished_items, link_name, read_json, read_manifest
 from inferfleet.probe.host.containers import our_images
 from inferfleet.probe.layout import CACHES, LAST, MARKER, OPEN, Layout, ServiceFolder
 from inferfleet.probe.records import item_paths
@@ -71,7 +71,8 @@ def _caches(service: ServiceFolder) -> set[str]:
     """Those that it was started with, now and at each checkpoint."""
     records = (read_checkpoint(service, w) for w in (OPEN, LAST, *service.older_checkpoints()))
     states = (service.state(), *(record.get("state", {}) for record in records))
-    return {f"{CACHES}/{state.get('cache')}" for state in states}
+    folders = [Path(CACHES, name) for state in states if (name := state.get("cache"))]
+    return {str(path) for folder in folders for path in (folder, draft_of(folder))}
 
 
 def _name(item: str) -> str:

@@ -9,10 +9,12 @@ from pathlib import Path
 from typing import Any, cast
 
 from inferfleet.probe.commands import processes
-from inferfleet.probe.files import read_json, read_text
+from inferfleet.probe.files import link_name, read_json, read_text
 from inferfleet.probe.layout import Layout, ServiceFolder
-from inferfleet.probe.records import Verdict, WatchdogSettings
+from inferfleet.probe.records import Proof, Verdict, WatchdogSettings
+from inferfleet.probe.service.checkpoints import latest_proof
 from inferfleet.probe.service.damage import file_digest
+from inferfleet.probe.service.history import deploying
 from inferfleet.probe.service.supervisors import unit_state
 
 WATCHDOG_FORMAT = 1
@@ -59,9 +61,20 @@ def present_verdict(stored: Verdict) -> Verdict:
     return {**stored, "verdict": VERIFYING}
 
 
+def passed_proof(service: ServiceFolder) -> Proof:
+    """What the current start has passed. Empty until then, as it is the controller's to watch.
+
+    A release that fails new checks goes on serving, and has still passed the old ones.
+    """
+    if proof := service.current_proof():
+        return proof
+    has_passed = service.verdicts.exists() and not deploying(service.layout)
+    key = latest_proof(service, link_name(service.current)) if has_passed else None
+    return service.read_proof(key)
+
+
 def is_watched(service: ServiceFolder) -> bool:
-    """Until a start has passed its gates, it is the controller's to watch."""
-    return bool(read_settings(service).get("timeout") and service.state().get("proof"))
+    return bool(read_settings(service).get("timeout") and passed_proof(service))
 
 
 def zipapp_of(layout: Layout) -> Path:

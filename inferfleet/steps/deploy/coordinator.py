@@ -15,6 +15,7 @@ from inferfleet.errors import Failure
 from inferfleet.plan.host.survey import ObservedService
 from inferfleet.plan.rollout.rollback import RollbackPlan, awaits_closing, ended, next_rollout
 from inferfleet.plan.rollout.waves import waves
+from inferfleet.probe.service.watchdog import GIVEN_UP, HUNG
 from inferfleet.results.terminal.grouping import name_hosts
 from inferfleet.steps.context.operations import add_operation, announce
 from inferfleet.steps.context.run import HostPlan, PreflightError, Run
@@ -231,6 +232,11 @@ def _claim(plan: HostPlan) -> None:
     changed = (facts(now.service(name)) != facts(plan.seen.service(name)) for name in plan.services)
     if plan.host.name in plan.run.plans and (any(changed) or now.drained != plan.seen.drained):
         raise Failure(OVERTAKEN)
+    for name in plan.services if plan.host.name in plan.run.plans else ():
+        # It would be stopped without a drain, and out of its wave.
+        pairs = zip(plan.seen.service(name).replicas, now.service(name).replicas, strict=False)
+        if any(then.verdict in (HUNG, GIVEN_UP) and then.pid != one.pid for then, one in pairs):
+            raise Failure(f"the watchdog has restarted {name} since the survey. Run again.")
     plan.seen.gateways = now.gateways
 
 

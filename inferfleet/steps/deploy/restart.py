@@ -84,7 +84,7 @@ def restart(plan: HostPlan) -> OperationMeta:
     run.pursue("restart")
     run.call_once(refuse_faults, run, _check_restart)
     if not run.is_set("now"):
-        run.call_once(look_for_hangs, run)
+        run.call_once(lambda: look_for_hangs(run, is_kept=lambda plan, name: False))
     return coordinate(plan, "Restart", "restart", _restart_update)
 
 

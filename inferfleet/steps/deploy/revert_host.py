@@ -13,6 +13,7 @@ from inferfleet.errors import Failure
 from inferfleet.plan.host.survey import Checkpoint, ObservedService
 from inferfleet.plan.rollout.rollback import clash
 from inferfleet.probe.layout import OPEN
+from inferfleet.probe.service.watchdog import OK
 from inferfleet.results.storage.folder import find_results
 from inferfleet.steps.context.gate_failure import GateFailure
 from inferfleet.steps.context.run import HostPlan
@@ -95,7 +96,8 @@ class HostRevert:
         before, now = self.before[control], control.look()
         before = self.before[control] = now.before or before
         is_same = now.current == before.release and before.has_same_secrets and not swaps_driver
-        is_untouched = now.started == before.state.get("started")
+        # What the watchdog held back has not shown that it is as it was.
+        is_untouched = now.started == before.state.get("started") and control.seen.verdicts <= {OK}
         has_passed = now.proof and control.result.state != "failed"
         if self.plan.run.undrains:
             # Whatever an unfinished rollout has noted, the host was drained since.

@@ -33,11 +33,15 @@ def roll_out(plan: HostPlan, prove: Sequence[Gate] = ()) -> OperationMeta:
             "Write each gate in prove with def, not lambda or partial. Hosts record gates by name."
         )
     adopt(plan)
-    run.call_once(look_for_hangs, run)
+    run.call_once(look_for_hangs, run, _is_kept)
     added = coordinate(plan, "Roll out", "serve", partial(_update, prove))
     if run.previews:
         run.call_once(_show_differences, run)
     return added
+
+
+def _is_kept(plan: HostPlan, name: str) -> bool:
+    return any(one.name == name and not one.deployment.start_reason for one in servers(plan))
 
 
 def _update(prove: Sequence[Gate], plan: HostPlan) -> HostUpdate:

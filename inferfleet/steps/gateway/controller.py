@@ -157,7 +157,8 @@ class GatewayController:
             hosts = name_hosts([host for host in self.routes if server_prefix(host) in unheard])
             self.plan.warn(
                 f"The gateway of {self.name} cannot reach port {port} of {hosts}, so a watchdog "
-                "there cannot keep requests from a replica. Open that port to the gateway."
+                "there cannot keep requests from a replica. Open that port to the gateway. If you "
+                "have your own haproxy.cfg.j2, add the agent checks to it."
             )
 
     @property

@@ -211,7 +211,7 @@ class ServiceControl:
 
     def _sets_cache_aside(self) -> bool:
         with suppress(Failure):
-            return self.remote(caches.set_cache_aside)(_failures(self.result.manifest))
+            return self.remote(caches.set_cache_aside)([*_failures(self.result.manifest)])
         return False
 
     def _start_without_cache(self, wait: Callable[[], object]) -> None:

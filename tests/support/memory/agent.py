@@ -74,7 +74,10 @@ class Modelled:
 
     def answer_at_once(self, layout, name, route, body):
         engines = map(self.host.engine_at, layout.service(name).manifest()["ports"])
-        return [bool(one and not one.behaviour.hangs) for one in engines]
+        return [
+            bool(one and not (one.behaviour.hangs or one.behaviour.keeps_loading))
+            for one in engines
+        ]
 
     def read_ahead(self, layout, paths):
         self.host.read_ahead.append(paths)
@@ -226,7 +229,7 @@ class Machine:
             endpoint.are_healthy: lambda places: list(map(self._is_healthy, places)),
             http.request: self._request,
             replies.watching_output: lambda port: nullcontext(lambda: self.host.has_other_traffic),
-            watchdog.process_name: lambda pid: f"{pid}/0/boot" if pid else None,
+            watchdog.process_name: self._process_name,
             traffic.requests_of_others: self._requests_of_others,
         }
 
@@ -242,6 +245,12 @@ class Machine:
     def _driver_facts(self, layout, manager, commands, **_):
         asked = {name: argv for name, argv in commands.items() if argv[0] == "nvidia-smi"}
         return {"answers": {name: {"output": self.host.run(*argv)} for name, argv in asked.items()}}
+
+    def _process_name(self, pid):
+        pids = (
+            getattr(one, "pid", 1) for one in self.host.starts if one in self.host.units.values()
+        )
+        return f"{pid}/0/boot" if pid in pids else None
 
     def _tell(self, gateway, command):
         haproxy = self.host.units.get(gateway.unit)

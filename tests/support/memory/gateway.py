@@ -56,7 +56,7 @@ class Haproxy:
                 return f"description: {self.description}\n"
             case _, "show", "stat", *_:
                 rows = (self._statistics(*pair) for pair in self.servers.items())
-                return "\n".join(["# pxname,svname,status,scur", *rows])
+                return "\n".join(["# pxname,svname,status,scur,agent_status", *rows])
             case _, "set", "server", name, "agent", "up":
                 return ""
             case _, "set", "server", name, "state", state:
@@ -85,7 +85,7 @@ class Haproxy:
     def _statistics(self, name, server):
         engine = server.host.engine_at(server.port)
         status = "MAINT" if not server.is_open else "UP" if engine else "DOWN"
-        return f"{name.replace('/', ',')},{status},{int(bool(engine and engine.is_streaming))}"
+        return f"{name.replace('/', ',')},{status},{int(bool(engine and engine.is_streaming))},L7OK"
 
     def _note_changes(self, was_open):
         self.fleet.events += [f"{host} is drained" for host in was_open if host not in self.open]

@@ -146,7 +146,7 @@ class Host:
         shown = {"UnitFileState": "enabled" if (WANTS / unit).exists() else "disabled"}
         process = self.units.get(unit)
         if process and process.is_running:
-            shown |= {"SubState": "running", "MainPID": 1}
+            shown |= {"SubState": "running", "MainPID": getattr(process, "pid", 1)}
         if isinstance(process, Engine):
             shown["NRestarts"] = process.restarts
             if not process.is_running:

@@ -61,8 +61,20 @@ def test_a_failure_with_a_known_cause_leaves_the_cache_alone(layout, log, is_sus
     write(service.supervisord(0) / "engine.log", log)
     graph = write(layout.stored("caches", "a") / "graph", "compiled")
 
-    assert caches.set_cache_aside(layout, "llm", {"out of memory": "no room"}) == is_suspect
+    assert caches.set_cache_aside(layout, "llm", ["out of memory"]) == is_suspect
     assert graph.exists() != is_suspect
+
+
+def test_a_cache_that_is_set_aside_twice_comes_back_whole(layout):
+    write(layout.service("llm").state_file, '{"replicas": 1, "cache": "a"}')
+    graphs = layout.stored("caches", "a") / "graphs"
+
+    for name in ("an hour's work", "half a start's"):
+        write(graphs / name, "compiled")
+        assert caches.set_cache_aside(layout, "llm", [])
+    caches.settle_cache(layout, "llm", was_at_fault=False)
+
+    assert [path.name for path in graphs.iterdir()] == ["an hour's work"]
 
 
 @pytest.mark.parametrize(("spare", "read"), [(100, 30), (31, 0)])

@@ -1,14 +1,12 @@
 """The keys for monitoring, and the files for Prometheus."""
 
 import json
-import subprocess
 
 import pytest
 import yaml
 
 from inferfleet.fleet import load_fleet
 from tests.support.commands import invoke
-from tests.support.prometheus import require_prometheus
 
 FLEET = """\
 name: lab
@@ -69,5 +67,3 @@ def test_the_usual_port_gives_way_to_a_service_and_a_host_that_is_out_is_not_scr
     ]
     assert "Requests waiting" in titles
     assert not {"KV cache in use", "Power"} & {*titles}
-
-

@@ -7,9 +7,10 @@ from dataclasses import replace
 import pytest
 
 from inferfleet.probe.host import replies
-from inferfleet.probe.host.traffic import Connection
+from inferfleet.probe.host.traffic import OUR_SEGMENT_SIZE, Connection
 
 ASKED = Connection(8000, 50_000, False, 1448, 9000, 3000, bytes_sent=0, bytes_received=300)
+OURS = replace(ASKED, is_within_host=True, segment_size=OUR_SEGMENT_SIZE)
 STREAMING = replace(ASKED, bytes_sent=900, ms_since_sent=200)
 ANSWERED = replace(ASKED, bytes_sent=40_000, ms_since_sent=2990)
 SILENT = replace(ASKED, bytes_sent=150, ms_since_received=14_000, ms_since_sent=13_990)
@@ -26,6 +27,7 @@ SILENT = replace(ASKED, bytes_sent=150, ms_since_received=14_000, ms_since_sent=
         ("the head of a new stream", replace(ASKED, ms_since_received=1), 150, 0, False),
         ("another scrape on a kept connection", ANSWERED, 40_000, 200, False),
         ("a client that gives up", STREAMING, 1, 1, False),
+        ("an error for the watchdog itself", OURS, 400, 1, False),
         ("a late first request", replace(ASKED, bytes_received=0), 400, 1, False),
     ],
 )

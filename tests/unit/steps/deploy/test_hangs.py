@@ -116,3 +116,47 @@ def test_a_damaged_watchdog_is_drift_and_is_repaired_without_a_restart(serving):
 
     assert drift == {"kind": "watchdog", "text": "its watchdog is not set up"}
     assert (code.read_bytes(), fleet.starts()) == (b"code", [["old"]])
+
+
+def test_an_engine_that_is_frozen_whole_is_not_waited_for_as_if_it_were_loading(serving):
+    fleet = serving()
+    fleet.behave("old", keeps_loading=True)
+    fleet.at("halt", lambda: fleet.behave("old"))
+
+    assert "(it is hung)" in fleet.serve().output
+
+    fleet.assert_whole("old")
+
+
+def test_without_a_watchdog_a_hang_is_reported_and_nothing_is_restarted(fleet):
+    fleet.release("old", watchdog=False)
+    fleet.serve()
+    fleet.behave("old", hangs=True)
+
+    refused = fleet.serve(status=1)
+
+    assert "inferfleet restart --now --limit node1 --service llm" in refused.stderr
+    assert fleet.starts() == [["old"]]
+    fleet.release("new", watchdog=False, rollout={"max_slowdown": None})
+    fleet.serve()
+    fleet.assert_whole("new")
+
+
+def test_a_replica_that_the_watchdog_has_brought_back_since_the_survey_is_not_cut_off(serving):
+    fleet = serving()
+    fleet.behave("old", hangs=True)
+    fleet.at("lock", lambda: setattr(fleet["node1"].engine(), "pid", 2))
+
+    assert "the watchdog has restarted llm since the survey" in fleet.serve(status=1).stderr
+
+    assert fleet.starts() == [["old"]]
+
+
+def test_a_held_replica_that_fails_its_gates_is_not_let_in_as_it_is(serving):
+    fleet = serving(2, gateway=True)
+    fleet["node1"].engine().pid = 2
+    fleet.behave("old", answer="Rome", only_on="node1")
+
+    fleet.serve(status=1)
+
+    assert (fleet.starts(), fleet.admitted()) == ([["old"] * 2, ["old"]], [False, True])
