@@ -8,7 +8,7 @@ import pytest
 
 from inferfleet.artifacts.conda import build_environment
 from tests.lab import observe
-from tests.support import lab
+from tests.support import hangs, lab
 from tests.support.controller import MODEL
 from tests.support.hub import serving_hub
 from tests.support.lab import wait_until
@@ -60,6 +60,7 @@ def test_llama_cpp_serves_from_an_image_under_podman(hosts, spend, real_model, t
             files=None,
             api_key={"env": "LLM_KEY"},
             args={"threads": 1},
+            watchdog=5,
             checks=[{"prompt": "The capital of France is", "contains": "Paris", "max_tokens": 4}],
         )
         served = controller.serve()
@@ -73,10 +74,17 @@ def test_llama_cpp_serves_from_an_image_under_podman(hosts, spend, real_model, t
     pid = observe.unit(host, "MainPID")
     controller.serve()
     assert observe.unit(host, "MainPID") == pid
+    variables = host.run("cat /proc/$(pgrep llama-server)/environ").split("\0")
+    (cache,) = (one.partition("=")[2] for one in variables if one.startswith("TRITON_CACHE_DIR="))
+    host.run(f"mkdir /proc/$(pgrep llama-server)/root{cache}")
+    assert host.path(cache).is_dir()
+
+    root = host.path("/opt/inferfleet")
     host.reboot()
-    wait_until(
-        lambda: '"ok"' in host.run(f"curl -s 127.0.0.1:{controller.port}/health", check=False)
-    )
+    hangs.await_deeds(root, ["rebooted", "passed"])
+    host.run("pkill -STOP llama-server")
+    hangs.await_deeds(root, ["rebooted", "passed", "hung", "restarted", "passed"])
+    assert len(host.run("pgrep llama-server").split()) == 1
     controller.pyinfra("remove", "-y")
     assert (images(host, "podman"), observe.traces(host)) == ([], "")
 

@@ -10,6 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 
 from inferfleet.agent.host.system import delete, make_folder, write_file
+from inferfleet.probe.commands import processes
+from inferfleet.probe.files import read_text
 
 LINGERING = Path("/var/lib/systemd/linger")
 UNIT = "inferfleet.service"
@@ -23,7 +25,7 @@ def run_at_boot(script: Path) -> str | None:
         _put_unit(script)
         _put_cron_line(script, is_wanted=False)
         return "systemd"
-    return "cron" if _put_cron_line(script, is_wanted=True) else None
+    return "cron" if _cron_may_run() and _put_cron_line(script, is_wanted=True) else None
 
 
 def not_at_boot(script: Path) -> None:
@@ -54,6 +56,15 @@ def _put_unit(script: Path) -> None:
     make_folder(link.parent)
     delete(link)
     link.symlink_to(unit)
+
+
+def _cron_may_run() -> bool:
+    """Containers often have crontab and no daemon. /proc may hide other users' processes."""
+    try:
+        names = {read_text(Path(f"/proc/{pid}/comm")).strip() for pid in processes()}
+    except PermissionError:
+        return True
+    return 1 not in processes() or bool(names & {"cron", "crond"})
 
 
 def _put_cron_line(script: Path, is_wanted: bool) -> bool:

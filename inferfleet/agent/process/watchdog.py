@@ -35,6 +35,8 @@ ExecStart={command}
 SyslogIdentifier=inferfleet-watchdog
 Restart=always
 RestartSec=1
+# Or SIGTERM could reach the systemctl that it asks whether the host is shutting down.
+KillMode=mixed
 
 [Install]
 WantedBy=multi-user.target

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import signal
 import threading
 import time
 
@@ -10,10 +12,11 @@ from inferfleet.agent.process.watchdog import start_watchdog
 from inferfleet.agent.watchdog.listener import Listener
 from inferfleet.agent.watchdog.metrics import Exporter
 from inferfleet.agent.watchdog.replica import ReplicaWatch, Watches, say
+from inferfleet.probe.commands import ask
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import Layout
 from inferfleet.probe.service.supervisors import process_state
-from inferfleet.probe.service.watchdog import read_settings, zipapp_of
+from inferfleet.probe.service.watchdog import GATEWAY_POLL_MS, read_settings, zipapp_of
 
 # How soon it follows a change of the services or their settings.
 REREAD_SECONDS = 2
@@ -23,6 +26,7 @@ def watch(layout: Layout) -> None:
     watches: Watches = {}
     listeners: dict[tuple[str, int], Listener | None] = {}
     exporter = Exporter(layout, watches)
+    signal.signal(signal.SIGTERM, lambda *_: _leave(watches))
     while zipapp_of(layout).exists():
         settings = {service: read_settings(service) for service in layout.services()}
         ours = {service: own for service, own in settings.items() if own.get("port")}
@@ -43,6 +47,15 @@ def boot(layout: Layout) -> None:
                 start(service)
             except (Failure, OSError) as failure:
                 say(f"{service.name} does not start: {failure}")
+
+
+def _leave(watches: Watches) -> None:
+    """At a shutdown, the gateway hears "down" first, and keeps to that until it hears otherwise."""
+    if ask(["systemctl", "is-system-running"], patience=5)["output"].strip() == "stopping":
+        for one in watches.values():
+            one.has_ended = True
+        time.sleep(2 * GATEWAY_POLL_MS / 1000)
+    os._exit(0)
 
 
 def _watch_only(watches: Watches, replicas: set[tuple[str, int]], layout: Layout) -> None:

@@ -73,7 +73,7 @@ class ReplicaWatch:
 
     @property
     def may_have_requests(self) -> bool:
-        return self.verdict == OK or not watchdog.is_watched(self.service)
+        return not self.has_ended and (self.verdict == OK or not watchdog.is_watched(self.service))
 
     def keep_watching(self) -> None:
         while not self.has_ended:
