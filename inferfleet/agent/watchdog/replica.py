@@ -10,10 +10,12 @@ is on the disk, so a watchdog that is restarted goes on where it was.
 from __future__ import annotations
 
 import asyncio
+import os
 import time
 import traceback
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, cast
 
 from inferfleet.agent.background.jobs import has_job
@@ -58,14 +60,27 @@ class ReplicaWatch:
     waits_since: float | None = None
     # A verdict that is not on the disk: the gateway has yet to hear of it, or the disk is full.
     _unsaved: Verdict | None = None
-    _rested_since: float = field(default_factory=time.monotonic)
+    _read: tuple[object, Verdict] = (None, {})
+    # When its next request for a token is due.
+    _due: float = 0
     # While it is not in service: the supervisor's count of restarts at the last look.
     _starts: int | None = None
     _crash_loop: CrashLoop | None = None
 
     @property
     def stored(self) -> Verdict:
-        return self._unsaved or watchdog.read_verdict(self.service, self.replica)
+        """A gateway asks all the time, so the file is read only when it has been replaced."""
+        try:
+            status = os.stat(self._file)
+        except OSError:
+            return self._unsaved or {}
+        if (stamp := (status.st_ino, status.st_ctime_ns)) != self._read[0]:
+            self._read = (stamp, watchdog.read_verdict(self.service, self.replica))
+        return self._unsaved or self._read[1]
+
+    @cached_property
+    def _file(self) -> str:
+        return str(watchdog.verdict_file(self.service, self.replica))
 
     @property
     def verdict(self) -> str:
@@ -87,6 +102,8 @@ class ReplicaWatch:
             time.sleep(TICK_SECONDS)
 
     def step(self) -> None:
+        if self.verdict == OK and time.monotonic() < self._due:
+            return
         if not watchdog.is_watched(self.service):
             self._unsaved = None
             self._begin_afresh()
@@ -100,7 +117,7 @@ class ReplicaWatch:
             self._await_cards()
         elif self.verdict != OK:
             self._recover()
-        elif time.monotonic() - self._rested_since > min(REST_SECONDS, self._timeout / 2):
+        else:
             self._examine()
 
     @property
@@ -130,7 +147,7 @@ class ReplicaWatch:
             self.waits_since = None
             self._begin_afresh()
         if not hangs:
-            self.answered_in = self._rested_since - began
+            self.answered_in = time.monotonic() - began
             return
         self._unsaved, detail = {**stored, "verdict": HUNG}, f"no progress for {self._timeout:g} s."
         if self.service.manifest().get("gateway"):
@@ -222,8 +239,8 @@ class ReplicaWatch:
         self._note("passed", "checked, warmed up and in service again.")
 
     def _begin_afresh(self) -> None:
-        self._rested_since, self.answered_in = time.monotonic(), None
-        self._starts = self._crash_loop = None
+        self._due = time.monotonic() + min(REST_SECONDS, self._timeout / 2) - TICK_SECONDS / 2
+        self.answered_in = self._starts = self._crash_loop = None
 
     def _count_failure(self) -> None:
         self._crash_loop = self._crash_loop or CrashLoop(self.service)

@@ -38,8 +38,10 @@ def read_verdict(service: ServiceFolder, replica: int) -> Verdict:
 
 def process_name(pid: int) -> str | None:
     """No other process has this name, in this boot or any other. None once it has ended."""
-    fields = read_text(Path(f"/proc/{pid}/stat")).rpartition(")")[2].split()
-    return f"{pid}/{fields[19]}/{_boot()}" if fields and fields[0] != "Z" else None
+    with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
+        fields = stat.read(4096).rpartition(b")")[2].split()
+        return f"{pid}/{int(fields[19])}/{_boot()}" if fields[0] != b"Z" else None
+    return None
 
 
 def is_running(process: str | None) -> bool:
