@@ -51,7 +51,7 @@ def update(hosts: Sequence[lab.LabHost], folder: Path, shares: bool) -> dict[str
 def main() -> None:
     if obstacle := lab.obstacle():
         raise SystemExit(obstacle)
-    os.environ["LAB_PACKAGES"] = "g++,python3-dev"
+    os.environ["LAB_PACKAGES"] = "g++,openssl,python3-dev"
     seconds = []
     with lab.running(3) as hosts:
         for host in hosts[:2]:

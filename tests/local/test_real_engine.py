@@ -66,7 +66,7 @@ def test_the_demo_fleet_serves_a_correctly_converted_model(local, real_model):
 
 
 def test_llama_cpp_is_left_alone_while_overloaded_and_restarted_once_frozen(local, real_model):
-    """tests/soak/test_overload.py has twenty minutes of this."""
+    """tests/soak/test_busy_engine.py has twenty minutes of this."""
     # In steps of 64 tokens, a long prompt takes longer than the timeout, and no step does.
     args = {"threads": 1, "ctx-size": 8192, "batch-size": 64}
     workload = {"input_tokens": 16, "output_tokens": 8, "concurrency": 2, "requests": 8}
