@@ -71,6 +71,18 @@ def session_members(leader: int) -> list[int]:
     return members
 
 
+def cpu_seconds(pids: Sequence[int]) -> float | None:
+    """Their sum. None if one of them is stopped, as the others may spin while they wait for it."""
+    ticks = 0
+    for pid in pids:
+        with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
+            fields = stat.read().rpartition(b")")[2].split()
+            if fields[0] in (b"T", b"t"):
+                return None
+            ticks += int(fields[11]) + int(fields[12])
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
 def _engine_account() -> dict[str, Any]:
     try:
         entry = pwd.getpwnam(ACCOUNT)

@@ -58,6 +58,18 @@ def test_a_full_queue_or_a_long_prompt_is_no_hang_and_a_hang_under_that_load_is_
             hangs.await_deeds(local.root, RECOVERY, service=name)
 
 
+def test_on_the_cpu_a_silent_step_gets_ten_timeouts_while_it_computes(local):
+    local.write(watchdog=1, args={"spins": 3600, "slots": 1})
+    local.serve()
+
+    with ThreadPoolExecutor() as pool:
+        began = time.monotonic()
+        pool.submit(hangs.complete, local.port, "a long prompt " * 10, 1, patience=120)
+        hangs.await_deeds(local.root, RECOVERY)
+
+    assert time.monotonic() - began > 10
+
+
 def test_it_waits_for_a_deploy_to_end_and_restarts_only_the_replica_that_hangs(local):
     local.env["KEY"] = "open-sesame"
     local.write(

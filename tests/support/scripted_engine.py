@@ -62,6 +62,7 @@ parser.add_argument("--only-on", metavar="HOSTNAME", help="elsewhere it has no f
 parser.add_argument("--card-share", type=float, help="hold its stand-in cards; with 1, alone")
 parser.add_argument("--slots", type=int, default=10_000, help="more requests wait in a queue")
 parser.add_argument("--per-word", type=float, default=0, help="seconds for each word of a prompt")
+parser.add_argument("--spins", type=float, default=0, help="seconds of CPU for a long prompt")
 parser.add_argument("--metrics", action="store_true", help="some of vLLM's")
 parser.add_argument("--compiles", type=float, metavar="SECONDS", help="unless it has a cache")
 options = parser.parse_args()
@@ -214,6 +215,8 @@ class Handler(BaseHTTPRequestHandler):
             print("fatal: out of memory", flush=True)
             os._exit(3)
         step(options.first_token)
+        while len(prompt.split()) >= LONG_PROMPT and time.thread_time() < options.spins:
+            pass
         for _ in prompt.split() if options.per_word else ():
             step(options.per_word)
             count_up(cached=1)

@@ -12,6 +12,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from inferfleet.probe.commands import cpu_seconds
+from inferfleet.probe.devices.usage import engine_processes
 from inferfleet.probe.host.replies import watching_output
 from inferfleet.probe.layout import Layout, ServiceFolder
 from inferfleet.probe.llm.client import Client, Dialect
@@ -23,6 +25,9 @@ from inferfleet.probe.service.watchdog import is_running, passed_proof, process_
 TICK_SECONDS = 1.0
 # At most, between two readings of an engine's counters, and between two requests that fail.
 PAUSE_SECONDS = 5
+# On the CPU one step of a long prompt may take minutes. It gets so many timeouts, while the engine
+# takes at least this share of a core.
+LONGEST_STEP, WORKING_SHARE = 10, 0.1
 # A full queue may hold the request for any time.
 _NO_LIMIT = 86_400
 # The server has judged the request, so it is not the model that is at fault.
@@ -36,6 +41,8 @@ class _Signs:
     has_errors: bool = False
     counters: dict[str, float] | None = None
     has_counted: bool = False
+    # llama.cpp answers for its counters only between two steps.
+    awaits_counters: bool = False
 
     def take_progress(self, has_output: bool | None) -> bool:
         """Bytes may be errors that others have waited for. Counters tell, where there are any."""
@@ -67,7 +74,14 @@ async def is_hung(
                 quiet = 0 if signs.take_progress(output) else quiet + 1
                 if not (quiet or awaits_answer):
                     break
-                if quiet > most:
+                if quiet > most and (quiet - 1) % most == 0:
+                    may_be_a_step = signs.awaits_counters or not signs.counters
+                    if (
+                        may_be_a_step
+                        and quiet < LONGEST_STEP * most
+                        and await _computes(service, replica)
+                    ):
+                        continue
                     is_blind = output is None and not signs.counters
                     return not (is_blind and await asyncio.to_thread(is_healthy, where))
                 if quiet == most // 2 + 1:
@@ -109,6 +123,19 @@ def read_load(layout: Layout, name: str, patience: float) -> list[dict[str, Any]
     return asyncio.run(read_all())
 
 
+async def _computes(service: ServiceFolder, replica: int) -> bool:
+    """With cards this says nothing, as a process spins while it waits for one that hangs."""
+    if service.manifest().get("cards"):
+        return False
+    pids = engine_processes(service, replica, process_state(service, replica).pid)
+    before = cpu_seconds(pids)
+    await asyncio.sleep(TICK_SECONDS)
+    after = cpu_seconds(pids)
+    return (
+        before is not None and after is not None and after - before > WORKING_SHARE * TICK_SECONDS
+    )
+
+
 async def _ends_within_a_tick(tasks: list[asyncio.Task[None]]) -> bool:
     done, _ = await asyncio.wait(tasks, timeout=TICK_SECONDS, return_when=asyncio.FIRST_COMPLETED)
     return bool(done)
@@ -127,8 +154,10 @@ async def _follow_counters(where: Endpoint, pause: float, signs: _Signs) -> None
     """llama.cpp answers only between two steps, so a first answer that is late is progress too."""
     clock = asyncio.get_running_loop().time
     while True:
-        asked = clock()
-        if now := await metrics.read_metrics(where, metrics.PROGRESS, _NO_LIMIT):
+        asked, signs.awaits_counters = clock(), True
+        now = await metrics.read_metrics(where, metrics.PROGRESS, _NO_LIMIT)
+        signs.awaits_counters = False
+        if now:
             is_new = now != signs.counters if signs.counters else clock() - asked > TICK_SECONDS
             signs.counters, signs.has_counted = now, signs.has_counted or is_new
         await asyncio.sleep(pause)

@@ -19,7 +19,7 @@ from inferfleet.agent.host import account, lock, system
 from inferfleet.agent.rpc import code, wire
 from inferfleet.agent.rpc.registry import MODULES
 from inferfleet.probe import commands, layout
-from inferfleet.probe.devices import drop_ins
+from inferfleet.probe.devices import drop_ins, usage
 from inferfleet.probe.host import containers, ports, replies, traffic
 from inferfleet.probe.host import system as host_system
 from inferfleet.probe.jobs.tasks import run_job
@@ -228,6 +228,8 @@ class Machine:
             endpoint.is_healthy: self._is_healthy,
             endpoint.are_healthy: lambda places: list(map(self._is_healthy, places)),
             http.request: self._request,
+            commands.cpu_seconds: lambda pids: 0,
+            usage.engine_processes: lambda *_: [],
             replies.watching_output: lambda port: nullcontext(lambda: self.host.has_other_traffic),
             watchdog.process_name: self._process_name,
             traffic.requests_of_others: self._requests_of_others,
