@@ -238,5 +238,6 @@ def _service(service: ServiceFolder, supervised_replicas: int) -> dict[str, Any]
         "previous_pin": state.get("previous_pin"),
         "paused_by": state.get("paused_by"),
         "watchdog": watchdog.read_settings(service),
+        "has_enabled_file": service.enabled_file.exists(),
         "exposed": is_exposed(service, [i for i, seen in enumerate(replicas) if seen["running"]]),
     }

@@ -8,12 +8,15 @@ import subprocess
 from contextlib import closing, suppress
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import patch
 
 import pytest
 
+from inferfleet.agent.process import watchdog
 from inferfleet.agent.process.supervision import start
 from inferfleet.agent.storage import store
 from inferfleet.probe.layout import MARKER, Layout
+from inferfleet.probe.service.watchdog import record_of, zipapp_of
 from inferfleet.steps.install.transfer import describe
 from tests.support.disks import send
 from tests.support.lab import wait_until
@@ -86,6 +89,10 @@ class Host:
         self.records = [self.service.state_file, self.service.current, proof]
         self.records += [self.service.path / "masking.py", self.service.supervisord(0) / "start.sh"]
         self.records += self.root.glob(f"*/*/{MARKER}")
+        # Their drift names the watchdog, and not the file.
+        layout = self.service.layout
+        self.watchdogs = [zipapp_of(layout), record_of(layout), self.service.watchdog_file]
+        self.watchdogs.append(self.service.enabled_file)
 
     def paths(self):
         """All below the root folder, in an order that ids and times do not change."""
@@ -104,13 +111,18 @@ class Host:
         if is_up:
             start(self.service)
             wait_until(self.answers)
+            watchdog.mark_verified(self.service)
+            with patch.object(watchdog, "_arrange_boot"):
+                watchdog.start_watchdog(self.service.layout)
 
     def suffer(self, path, how, is_up, command, share=0.5):
         """Run `command` on the damaged host, and then `serve`, which must put it right."""
         self.reset(is_up)
         needed = (*self.fixed, *self.records)
         is_harmed = how == "delete" or path.lstat().st_size
-        is_needed = is_harmed and any(file.is_relative_to(path) for file in needed)
+        is_needed = is_harmed and any(
+            one.is_relative_to(path) for one in (*needed, *self.watchdogs)
+        )
         # A folder's loss is told by what was in it.
         is_named = is_harmed and path in needed
         harm(path, how, share)

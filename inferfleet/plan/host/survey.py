@@ -180,6 +180,7 @@ class ObservedService(BaseModel, defer_build=True):
     # Where no manifest names its ports: those that its processes listen on.
     held_ports: list[int] = []
     watchdog: Annotated[WatchdogSettings, _AS_IT_IS] = {}
+    has_enabled_file: bool = False
 
     @property
     def pins(self) -> list[RuntimePin]:

@@ -37,4 +37,7 @@ def watchdog_fault(host: Survey, name: str, wanted: WatchdogSettings) -> str | N
         return "is not set up"
     if settings != wanted:
         return "has other settings"
+    seen = host.service(name)
+    if host.supervisor != "systemd" and seen.running and not seen.has_enabled_file:
+        return "would not start it at boot"
     return "is not running" if wanted["port"] and not host.watchdog.running else None
