@@ -6,13 +6,10 @@ from contextlib import suppress
 
 import pytest
 
-from tests.support.controller import BIN, free_port
+from tests.support.controller import BIN, free_port, json_lines
 
 
 def test_status_waits_for_services_that_hang_together(local):
-    engine, switch = local.folder / "engine.py", local.folder / "hang"
-    hangs = f"3600 if __import__('os').path.exists({str(switch)!r})"
-    engine.write_text(engine.read_text().replace("3600 if options.hang", hangs))
     local.write_services(**{name: local.service(port=free_port()) for name in "abc"})
     local.serve()
 
@@ -20,7 +17,8 @@ def test_status_waits_for_services_that_hang_together(local):
         rows = local.inferfleet("status", "--json", *options, status=1).json["replicas"]
         return [(row["state"], "raise --timeout" in (row["error"] or "")) for row in rows]
 
-    switch.touch()
+    for log in local.root.glob("services/*/work/0/starts.log"):
+        os.kill(json_lines(log)[-1]["pid"], signal.SIGUSR1)
     assert states() == [("failing", False)] * 3
     assert states("--timeout=15") == [("failing", True)] * 3
 
