@@ -71,15 +71,20 @@ def session_members(leader: int) -> list[int]:
     return members
 
 
+def stat_fields(pid: int) -> list[bytes]:
+    """Those of /proc/PID/stat after the name, so from the state on. Empty once it has gone."""
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
+        return stat.read(4096).rpartition(b")")[2].split()
+    return []
+
+
 def cpu_seconds(pids: Sequence[int]) -> float | None:
     """Their sum. None if one of them is stopped, as the others may spin while they wait for it."""
     ticks = 0
-    for pid in pids:
-        with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
-            fields = stat.read().rpartition(b")")[2].split()
-            if fields[0] in (b"T", b"t"):
-                return None
-            ticks += int(fields[11]) + int(fields[12])
+    for fields in filter(None, map(stat_fields, pids)):
+        if fields[0] in (b"T", b"t"):
+            return None
+        ticks += int(fields[11]) + int(fields[12])
     return ticks / os.sysconf("SC_CLK_TCK")
 
 

@@ -18,14 +18,14 @@ UNIT = "inferfleet.service"
 _MARK = b" # Written by inferfleet."
 
 
-def run_at_boot(script: Path) -> str | None:
-    """Returns which of the two will, if either."""
+def run_at_boot(script: Path) -> bool:
+    """Returns whether either of the two will."""
     # Without lingering, a user's systemd starts only at a login.
     if (LINGERING / getpass.getuser()).exists():
         _put_unit(script)
         _put_cron_line(script, is_wanted=False)
-        return "systemd"
-    return "cron" if _cron_may_run() and _put_cron_line(script, is_wanted=True) else None
+        return True
+    return _cron_may_run() and _put_cron_line(script, is_wanted=True)
 
 
 def not_at_boot(script: Path) -> None:

@@ -159,7 +159,7 @@ def _arrange_boot(layout: Layout) -> bool:
     )
     if read_text(script) != text:
         write_file(script, os.fsencode(text))
-    return bool(boot.run_at_boot(script))
+    return boot.run_at_boot(script)
 
 
 def _cancel_boot(layout: Layout) -> None:

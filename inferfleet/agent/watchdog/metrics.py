@@ -22,10 +22,10 @@ from inferfleet.agent.watchdog.replica import ReplicaWatch, Watches
 from inferfleet.probe.devices.cards import CardMeter, gpu_of
 from inferfleet.probe.devices.health import examine_cards
 from inferfleet.probe.files import link_name
-from inferfleet.probe.layout import WHOLE_HOST, Layout, ServiceFolder
+from inferfleet.probe.layout import Layout, ServiceFolder
 from inferfleet.probe.llm import http
 from inferfleet.probe.loadgen.metrics import metrics_endpoints
-from inferfleet.probe.service.history import drained
+from inferfleet.probe.service.history import is_drained
 from inferfleet.probe.service.supervisors import process_state
 from inferfleet.probe.service.watchdog import VERDICTS, is_watched, read_settings
 
@@ -106,7 +106,7 @@ class Exporter:
             about = {"release": release, "revision": state.get("revision") or ""}
             about["engine"] = service.manifest().get("engine")
             yield "release_info", {"service": service.name, **about}, 1
-            yield "drained", {"service": service.name}, _is_drained(service)
+            yield "drained", {"service": service.name}, is_drained(service)
             for replica in service.replicas():
                 watch = self.watches.get((service.name, replica)) or ReplicaWatch(service, replica)
                 own = {"service": service.name, "replica": replica}
@@ -133,7 +133,7 @@ def _replica(watch: ReplicaWatch) -> Iterator[Sample]:
     yield (
         "replica_expected",
         {},
-        is_enabled and not (state.get("paused_by") or _is_drained(service)),
+        is_enabled and not (state.get("paused_by") or is_drained(service)),
     )
     yield "replica_running", {}, process.running
     is_verified = process.running and state.get("proof") and watch.may_have_requests
@@ -166,10 +166,6 @@ def _cards(layout: Layout) -> Iterator[Sample]:
             yield _READINGS[key][0], {"card": number}, readings[key] * _READINGS[key][1]
 
 
-def _is_drained(service: ServiceFolder) -> bool:
-    return bool(drained(service.layout).keys() & {service.name, WHOLE_HOST})
-
-
 def _as_text(samples: list[Sample]) -> str:
     lines = []
     for name, meaning in _MEANINGS.items():
@@ -187,7 +183,7 @@ def _path_of(service: ServiceFolder, replica: int) -> str:
 
 
 def _targets(services: list[ServiceFolder], authority: str, host: str) -> Iterator[dict[str, Any]]:
-    for service in (one for one in services if not _is_drained(one)):
+    for service in (one for one in services if not is_drained(one)):
         for replica in service.replicas():
             labels = {"host": host, "service": service.name, "replica": str(replica)}
             labels |= {"instance": f"{host}/{service.name}/{replica}"}

@@ -22,6 +22,7 @@ from inferfleet.agent.background.jobs import has_job
 from inferfleet.agent.host import history, lock
 from inferfleet.agent.process.supervision import supervisor
 from inferfleet.agent.process.watchdog import save_verdict
+from inferfleet.agent.service.draining import QUIET_MS
 from inferfleet.agent.watchdog import cards
 from inferfleet.agent.watchdog.crash_loop import CrashLoop
 from inferfleet.agent.watchdog.incidents import save_incident
@@ -29,11 +30,11 @@ from inferfleet.agent.watchdog.verification import CalledOff, verification_fault
 from inferfleet.probe.files import link_name
 from inferfleet.probe.host.traffic import requests_of_others
 from inferfleet.probe.jobs.progress import is_hung
-from inferfleet.probe.layout import WHOLE_HOST, ServiceFolder
+from inferfleet.probe.layout import ServiceFolder
 from inferfleet.probe.records import Verdict
 from inferfleet.probe.service import watchdog
 from inferfleet.probe.service.endpoint import endpoints, is_healthy
-from inferfleet.probe.service.history import drained
+from inferfleet.probe.service.history import is_drained
 from inferfleet.probe.service.supervisors import process_state, uptime
 from inferfleet.probe.service.watchdog import FAILING, GIVEN_UP, HUNG, OK, VERIFYING
 
@@ -45,7 +46,6 @@ BACKOFF_SECONDS = (0, 10, 30, 120, 600, 1800)
 STEADY_SECONDS = 3600
 # Between two looks at a card that has failed.
 CARD_SECONDS = 60
-QUIET_MS = 2000
 
 Watches = dict[tuple[str, int], "ReplicaWatch"]
 
@@ -275,8 +275,11 @@ class ReplicaWatch:
 
     def _may_act(self) -> bool:
         layout = self.service.layout
-        is_drained = drained(layout).keys() & {self.service.name, WHOLE_HOST}
-        return not (is_drained or lock.is_deploying(layout) or any(map(has_job, layout.services())))
+        return not (
+            is_drained(self.service)
+            or lock.is_deploying(layout)
+            or any(map(has_job, layout.services()))
+        )
 
     def _save(self, verdict: str, detail: str | None = None, **changes: Any) -> None:
         changes |= {"verdict": verdict, "detail": detail, "since": time.time()}

@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from inferfleet.probe.files import read_json, read_text
-from inferfleet.probe.layout import WHOLE_HOST, Layout
+from inferfleet.probe.layout import WHOLE_HOST, Layout, ServiceFolder
 
 
 def read_history(layout: Layout) -> list[dict[str, Any]]:
@@ -35,3 +35,7 @@ def drained(layout: Layout) -> dict[str, Any]:
         return {}
     marks = read_json(layout.maintenance_file).get("drained")
     return dict(marks or {WHOLE_HOST: {"reason": f"{layout.maintenance_file} is damaged"}})
+
+
+def is_drained(service: ServiceFolder) -> bool:
+    return bool(drained(service.layout).keys() & {service.name, WHOLE_HOST})

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from inferfleet.probe.commands import processes
+from inferfleet.probe.commands import processes, stat_fields
 from inferfleet.probe.files import read_text
 from inferfleet.probe.layout import OPEN, UNIT_FOLDER, Layout, ServiceFolder
 from inferfleet.probe.masking import mask
@@ -114,7 +114,7 @@ def journal_since_start(service: ServiceFolder, replica: int, lines: int) -> tup
 
 def uptime(pid: int) -> float | None:
     """In seconds. By the boot clock, since a container's /proc/uptime may count from its start."""
-    fields = read_text(Path(f"/proc/{pid}/stat")).rpartition(")")[2].split()
+    fields = stat_fields(pid)
     if not fields:
         return None
     return time.clock_gettime(time.CLOCK_BOOTTIME) - int(fields[19]) / os.sysconf("SC_CLK_TCK")
@@ -164,9 +164,7 @@ def supervisord_pid(folder: Path) -> int:
 
 
 def parent_of(pid: int) -> int | None:
-    with suppress(OSError, IndexError):
-        return int(Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()[1])
-    return None
+    return int(fields[1]) if (fields := stat_fields(pid)) else None
 
 
 def replica_processes(folder: Path) -> list[int]:

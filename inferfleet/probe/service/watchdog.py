@@ -8,7 +8,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any, cast
 
-from inferfleet.probe.commands import processes
+from inferfleet.probe.commands import processes, stat_fields
 from inferfleet.probe.files import link_name, read_json, read_text
 from inferfleet.probe.layout import Layout, ServiceFolder
 from inferfleet.probe.records import Proof, Verdict, WatchdogSettings
@@ -38,10 +38,8 @@ def read_verdict(service: ServiceFolder, replica: int) -> Verdict:
 
 def process_name(pid: int) -> str | None:
     """No other process has this name, in this boot or any other. None once it has ended."""
-    with suppress(OSError, IndexError), open(f"/proc/{pid}/stat", "rb", buffering=0) as stat:
-        fields = stat.read(4096).rpartition(b")")[2].split()
-        return f"{pid}/{int(fields[19])}/{_boot()}" if fields[0] != b"Z" else None
-    return None
+    fields = stat_fields(pid)
+    return f"{pid}/{int(fields[19])}/{_boot()}" if fields and fields[0] != b"Z" else None
 
 
 def is_running(process: str | None) -> bool:
