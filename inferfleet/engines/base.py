@@ -33,6 +33,32 @@ class Toolchain:
 
 
 @dataclass(frozen=True)
+class Rank:
+    """One host's place in a replica that spans several. The head has index 0."""
+
+    index: int
+    # By rank: each host's name in the fleet file, and its address on their network.
+    hosts: tuple[str, ...]
+    addresses: tuple[str, ...]
+    # Its own interface on that network, and its active RDMA ports as DEVICE:PORT.
+    interface: str = "INTERFACE"
+    rdma: tuple[str, ...] = ()
+
+    @classmethod
+    def unseen(cls, index: int, hosts: tuple[str, ...]) -> "Rank":
+        """Where no host was asked, names stand in for addresses."""
+        return cls(index, hosts, hosts)
+
+    @property
+    def address(self) -> str:
+        return self.addresses[self.index]
+
+    @property
+    def head(self) -> str:
+        return self.addresses[0]
+
+
+@dataclass(frozen=True)
 class Placement:
     """Where one replica runs."""
 
@@ -53,6 +79,8 @@ class Placement:
     # The CUDA release that its image holds, where that is known.
     cuda: str | None = None
     toolchain: Toolchain = Toolchain()
+    # None for a replica on one host. `cards` are always this host's.
+    rank: Rank | None = None
 
     @property
     def on_gaudi(self) -> bool:
@@ -94,6 +122,8 @@ class Needs:
     offloaded_bytes: float = 0
     # It compiles C at start: "always", or "perhaps" where it could be told not to.
     compiles: Literal["always", "perhaps"] | None = None
+    # The stages of its pipeline, each with a part of the layers on `shards` cards.
+    stages: int = 1
 
 
 @dataclass(frozen=True)
@@ -165,7 +195,7 @@ class Engine:
     # The kinds of accelerator that it uses. With cpu among them it runs on any host.
     accelerators: tuple[str, ...] = ("cpu",)
     tasks: tuple[str, ...] = ("generate",)
-    # How many groups of `tensor_parallel` cards one replica takes.
+    # How many groups of `tensor_parallel` cards its `args` ask for.
     card_groups: Callable[[Service], int] = lambda service: 1
     # For an engine whose flags go by its release: prints its version, then `Installed.site`.
     version_query: tuple[str, ...] = ()
@@ -192,3 +222,6 @@ class Engine:
     path_flags: tuple[PathFlag, ...] = ()
     # The kinds of accelerator on which it compiles kernels as it starts.
     compiles_on: tuple[str, ...] = ()
+    # Whether it heeds `hosts_per_replica` and `pipeline_parallel`. See parallel.py.
+    spans_hosts: bool = False
+    has_pipeline: bool = False

@@ -9,6 +9,8 @@ from inferfleet.errors import SettingWarning
 from inferfleet.fleet import Service
 
 FILLED = ("port", "bind", "model", "card_share")
+# Only with hosts_per_replica. Elsewhere these braces may be the program's own, as in log-{rank}.
+FILLED_FOR_RANKS = ("rank", "hosts", "head")
 
 _SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
 _VARIABLE = re.compile(r"\$([A-Z_][A-Z0-9_]*)\b|\$\{(\w+)[^{}]*\}")
@@ -20,24 +22,29 @@ _KEY_ADVICE = (
 )
 
 
+def filled(service: Service) -> tuple[str, ...]:
+    return FILLED + (FILLED_FOR_RANKS if "hosts_per_replica" in service.model_fields_set else ())
+
+
 def unfilled(service: Service) -> Iterator[SettingWarning]:
     for index, word in enumerate(service.command):
-        for text in _in_word(word, service.command[:index]):
+        for text in _in_word(word, service.command[:index], filled(service)):
             yield ("command", index), text
     for flag, value in service.args.items():
         if isinstance(value, str) and value in ("$API_KEY", "${API_KEY}"):
             yield ("args", flag), f"no shell expands {value} here. {_KEY_ADVICE}"
         elif isinstance(value, str) and _PLACEHOLDER.fullmatch(value):
-            advice = "Move the flag to command." if value[1:-1] in FILLED else "Write the value."
+            is_known = value[1:-1] in filled(service)
+            advice = "Move the flag to command." if is_known else "Write the value."
             yield ("args", flag), f"nothing fills in {value} here. {advice}"
 
 
-def _in_word(word: str, before: Sequence[str]) -> Iterator[str]:
+def _in_word(word: str, before: Sequence[str], known: Sequence[str]) -> Iterator[str]:
     if _is_json(word):
         return
     for found in _VARIABLE.finditer(word):
         name = found[1] or found[2]
-        if found[0] in (f"${{{one}}}" for one in FILLED):
+        if found[0] in (f"${{{one}}}" for one in known):
             yield f"{found[0]} leaves a $ before the value. Write {{{name}}}."
         elif not _is_script(word, before):
             advice = _KEY_ADVICE if name == "API_KEY" else _advice(name)
@@ -46,7 +53,7 @@ def _in_word(word: str, before: Sequence[str]) -> Iterator[str]:
         name = found[1]
         # Within longer text, other braces may be the program's own.
         is_meant = found[0] == word.rpartition("=")[2] or name in Service.model_fields
-        if name not in FILLED and is_meant:
+        if name not in known and is_meant:
             advice = _KEY_ADVICE if name.lower() == "api_key" else _advice(name)
             yield f"nothing fills in {found[0]}. {advice}"
 
@@ -55,6 +62,8 @@ def _advice(name: str) -> str:
     meant = {"host": "bind"}.get(name.lower(), name.lower())
     if meant in FILLED:
         return f'Write "{{{meant}}}".'
+    if meant in FILLED_FOR_RANKS:
+        return f'Write "{{{meant}}}", and set hosts_per_replica.'
     return "Write the value itself: only {port}, {bind}, {model} and {card_share} are filled in."
 
 

@@ -22,6 +22,14 @@ class Job(TypedDict):
     failures: dict[str, str]
 
 
+class RankRecord(TypedDict):
+    """A host's place in a replica that spans several. The lists go by rank, head first."""
+
+    index: int
+    hosts: list[str]
+    addresses: list[str]
+
+
 class Manifest(TypedDict, total=False):
     """release.json: a release's description of itself. A key that says nothing is left out."""
 
@@ -48,6 +56,7 @@ class Manifest(TypedDict, total=False):
     copies_files: bool
     batch: bool
     trial: bool
+    rank: RankRecord
 
 
 class Proof(TypedDict, total=False):
@@ -112,6 +121,16 @@ class Verdict(TypedDict, total=False):
 def listens(manifest: Manifest) -> bool:
     """A batch has no API. A trial of `tune` is run like one, but has."""
     return bool(manifest.get("trial") or not manifest.get("batch"))
+
+
+def is_worker(manifest: Manifest) -> bool:
+    """A rank other than the head. It takes no requests."""
+    return "rank" in manifest and manifest["rank"]["index"] > 0
+
+
+def hosts_in(manifest: Manifest) -> list[str]:
+    """Those of its replica, head first. Empty for a replica on one host."""
+    return manifest["rank"]["hosts"] if "rank" in manifest else []
 
 
 def items_of(manifest: Manifest) -> list[tuple[str, str]]:

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
-from inferfleet.engines import cuda, habana, settings
+from inferfleet.engines import cuda, habana, parallel, settings
 from inferfleet.engines.base import Engine, Launch, Offline, Placement, Wheels
 from inferfleet.engines.flags import FlagSet
-from inferfleet.engines.vllm import kernels
+from inferfleet.engines.vllm import kernels, ranks
 from inferfleet.engines.vllm.options import FLAGS, PATH_FLAGS, card_groups, length, user_flags
 from inferfleet.engines.vllm.requirements import needs
 from inferfleet.errors import SettingError, SettingWarning
@@ -24,18 +24,23 @@ _ON_GAUDI = {"awq": "awq_hpu", "gptq": "gptq_hpu"}
 
 def launch(service: Service, placement: Placement) -> Launch:
     known = FLAGS.at(service, placement, DEFAULT_VERSIONS[placement.hardware.kind])
-    flags = _defaults(service, placement, known) | user_flags(service, known)
+    given = user_flags(service, known)
+    ranks.check(service, known, given)
+    ports = ranks.ports(service, placement, given)
+    flags = _defaults(service, placement, known) | given | ranks.flags(placement) | ports
     env = settings.plain_env(_variables(service, placement, known, flags), service)
-    _check(service, known, flags)
+    _check(service, placement, known, flags)
     return Launch(
         argv=("vllm", "serve", placement.model, *known.words(flags)),
         env=env,
+        internal_ports=ports,
         dialect=service.dialect,
         needs=needs(service, placement, known, flags, env),
         warnings=(
             *known.warnings(flags),
             *settings.revision_warnings(service, flags),
             *_warnings(service, placement, flags),
+            *parallel.warnings(service, placement),
             *kernels.vocabulary_warnings(service, placement, known),
             *kernels.warnings(service, placement, known, flags, env),
         ),
@@ -44,7 +49,8 @@ def launch(service: Service, placement: Placement) -> Launch:
 
 
 def _defaults(service: Service, placement: Placement, known: FlagSet) -> dict[str, Any]:
-    kind, shards = placement.hardware.kind, len(placement.cards) // card_groups(service)
+    kind, split = placement.hardware.kind, parallel.split(service, placement, card_groups(service))
+    shards = split.tensor if placement.cards or placement.rank else 0
     flags = {
         "--host": service.bind,
         "--port": placement.port,
@@ -62,6 +68,8 @@ def _defaults(service: Service, placement: Placement, known: FlagSet) -> dict[st
             "--kv-cache-dtype": "auto",
         }
         flags |= {"--tensor-parallel-size": shards or None, **settings.tuned(service, sizes)}
+    if split.pipeline > 1:
+        flags["--pipeline-parallel-size"] = split.pipeline
     if kind == "gaudi" and service.quantization in _ON_GAUDI:
         flags["--quantization"] = _ON_GAUDI[service.quantization]
     if kind == "gaudi" and service.task == "generate":
@@ -106,14 +114,13 @@ def _variables(
         "VLLM_NO_USAGE_STATS": "1",
         # Its own limit is ten minutes. rollout.ready_timeout is the one that should count.
         "VLLM_ENGINE_READY_TIMEOUT_S": "86400",
-        "VLLM_HOST_IP": "127.0.0.1",
-        "GLOO_SOCKET_IFNAME": "lo",
+        "VLLM_HOST_IP": placement.rank.address if placement.rank else "127.0.0.1",
+        **parallel.variables(placement),
     }
     if _uses_ray(placement, known, flags):
         # vLLM would wait for a Ray node of this address, and Ray goes by the host's own.
         del env["VLLM_HOST_IP"]
     if kind == "nvidia":
-        env["NCCL_SOCKET_IFNAME"] = "lo"
         env |= kernels.variables(service, placement, known, flags)
     if kind == "gaudi":
         env |= habana.bridge_variables(placement)
@@ -154,14 +161,16 @@ def _warnings(
         yield ("args", "--config"), f"{cause} {advice}"
 
 
-def _check(service: Service, known: FlagSet, flags: settings.Flags) -> None:
+def _check(service: Service, placement: Placement, known: FlagSet, flags: settings.Flags) -> None:
     if service.batch and service.task == "embed" and known.version < (0, 6, 5):
         raise SettingError("vLLM embeds offline from 0.6.5 on. Use a newer one.", "batch")
     if service.task == "rerank" and known.version < (0, 7):
         raise SettingError("vLLM reranks from 0.7 on. Use a newer one.", "task")
-    if (settings.count(flags, "--nnodes") or 1) > 1:
-        message = "a replica cannot span hosts. Remove this flag, and use one host's cards."
-        raise SettingError(message, "args", "--nnodes")
+    has_stages = (settings.count(flags, "--pipeline-parallel-size") or 1) > 1
+    if placement.rank and not placement.cards and has_stages and flags.get("--enforce-eager"):
+        # It skips the warm-up that makes a stage's buffers: v1/worker/cpu_model_runner.py.
+        message = "on the CPU, a pipeline dies at its first request with this. Remove it."
+        raise SettingError(message, "args", "--enforce-eager")
     # entrypoints/openai/cli_args.py, validate_parsed_serve_args.
     has_parser = flags.get("--tool-call-parser") or flags.get("--config")
     if flags.get("--enable-auto-tool-choice") and not has_parser:
@@ -224,6 +233,7 @@ ENGINE = Engine(
         r"libcudart\.so\.\d+: cannot open": "vLLM and PyTorch are built for different CUDAs.",
         r"Failed to infer device type": "this build is not for the host's hardware.",
         r"EADDRINUSE|Address already in use": "a port that it picked was taken. Run again.",
+        **parallel.FAILURES,
         **cuda.FAILURES,
         **habana.FAILURES,
     },
@@ -234,4 +244,6 @@ ENGINE = Engine(
     offline=Offline("python3", "with_vllm.py", ("generate", "embed")),
     path_flags=PATH_FLAGS,
     compiles_on=("nvidia",),
+    spans_hosts=True,
+    has_pipeline=True,
 )

@@ -4,7 +4,7 @@ import math
 import re
 from typing import Any
 
-from inferfleet.engines import settings
+from inferfleet.engines import parallel, settings
 from inferfleet.engines.base import PathFlag
 from inferfleet.engines.flags import FlagHistory, FlagSet
 from inferfleet.fleet import Service
@@ -19,7 +19,8 @@ FLAGS = FlagHistory(
             served_name="--served-model-name", tensor_parallel="--tensor-parallel-size"
         ),
         **settings.own_keys(task="--task"),
-        **dict.fromkeys(("--grpc", "--headless", "--uds"), settings.PLAIN_HTTP_FLAG),
+        **dict.fromkeys(("--grpc", "--uds"), settings.PLAIN_HTTP_FLAG),
+        "--headless": parallel.BY_HAND,
         "--hf-token": settings.SECRET_FLAG,
     },
     synonyms=(

@@ -34,6 +34,7 @@ def needs(service: Service, placement: Placement, known: FlagSet, flags: Flags, 
     stretching = ("--hf-overrides", "--rope-scaling")
     return Needs(
         shards=count(flags, "--tensor-parallel-size") or 1,
+        stages=count(flags, "--pipeline-parallel-size") or 1,
         context=length(flags, "--max-model-len"),
         holds_whole_context=True,
         stretches_context="VLLM_ALLOW_LONG_MAX_MODEL_LEN" in env or any(map(flags.get, stretching)),

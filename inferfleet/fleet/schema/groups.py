@@ -1,5 +1,6 @@
 """A group of hosts: how they are reached, and their cards."""
 
+import ipaddress
 import re
 from typing import Annotated, Self
 
@@ -93,6 +94,13 @@ def _hosts(patterns: list[str], info: ValidationInfo) -> list[str]:
     return hosts
 
 
+def _network(text: str) -> str:
+    try:
+        return str(ipaddress.IPv4Network(text if "/" in text else "", strict=False))
+    except ValueError:
+        raise ValueError(f'"{text[:60]}" is not an IPv4 network such as 10.0.0.0/24.') from None
+
+
 class Override(values.Section):
     skip_cards: CardList = []
     """[GPUs](gpus.md#which-gpus-a-replica-gets) that no service may use, such as `[7]`."""
@@ -116,6 +124,9 @@ class Group(values.Section):
     """How to log in to the hosts."""
     accelerator: Annotated[Accelerator, values.short_for("kind")] = Accelerator()
     """The hosts' GPUs."""
+    network: Annotated[str, AfterValidator(_network)] | None = None
+    """The subnet, such as `10.0.0.0/24`, in which [the hosts of a
+    replica](several-hosts.md#the-network) talk. By default, that of the names that SSH uses."""
     proxy: Annotated[Proxy, values.short_for("url")] | None = None
     """The [HTTP proxy](hosts.md#a-proxy-for-downloads) through which the hosts download."""
     overrides: dict[values.Text, Override] = {}

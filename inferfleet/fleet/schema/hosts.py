@@ -2,7 +2,7 @@
 
 import ipaddress
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 
 from inferfleet.errors import SettingError
 
@@ -43,6 +43,16 @@ def fold_hosts(hosts: Iterable[str]) -> list[tuple[str, int]]:
         (f"{first[1]}[{first[2]}-{rest[-1][2]}]{first[3]}" if rest else first[0], 1 + len(rest))
         for first, *rest in runs
     ]
+
+
+def form_replicas(hosts: Sequence[str], size: int, out: Collection[str]) -> list[tuple[str, ...]]:
+    """Each is head first. Spares take the places of hosts that are out, so no other host moves."""
+    whole = len(hosts) - len(hosts) % size
+    spares, replicas = [host for host in hosts[whole:] if host not in out], []
+    for own in (hosts[start : start + size] for start in range(0, whole, size)):
+        is_mendable = sum(host in out for host in own) <= len(spares)
+        replicas.append(tuple(spares.pop(0) if is_mendable and h in out else h for h in own))
+    return replicas
 
 
 def _next_in(run: list[re.Match[str]]) -> str | None:

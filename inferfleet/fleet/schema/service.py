@@ -31,6 +31,8 @@ from inferfleet.fleet.schema.runtime import Runtime
 from inferfleet.fleet.schema.workloads import Batch, Check, Workload
 from inferfleet.probe.service.endpoint import TASK_APIS, field_problem
 
+MAX_RANKS = 64
+
 
 def _task(value: Any) -> str:
     word = str(value).lower()
@@ -74,7 +76,7 @@ class Service(values.Section):
     hosts: _Hosts = []
     """Narrows `group` to these hosts. Ranges such as `"node[01-04]"` are allowed."""
     engine: values.Choice
-    """`vllm`, `fastdeploy`, `tgi`, `llamacpp` or `command`. See [Engines](engines.md)."""
+    """`vllm`, `sglang`, `fastdeploy`, `tgi`, `llamacpp` or `command`. See [Engines](engines.md)."""
     model: values.ModelSetting
     """`owner/name[@revision]` on the hub, `/path/on/the/hosts` or `./path/on/the/controller`. See
     [Models](models.md)."""
@@ -104,7 +106,13 @@ class Service(values.Section):
     `gateway`, also leaves the replicas' API ports open."""
     tensor_parallel: values.Count | None = None
     """The number of GPUs that each layer is split over. By default, a replica's share of the host's
-    GPUs; 1 with `replicas: fill` or `card_share`. Must be 1 on the CPU."""
+    GPUs; 1 with `replicas: fill` or `card_share`. On the CPU, a host counts as one GPU."""
+    pipeline_parallel: values.Count | None = None
+    """The number of stages that the layers are divided into, each on `tensor_parallel` GPUs. By
+    default, one for each host of a replica."""
+    hosts_per_replica: Annotated[values.Count, Field(le=MAX_RANKS)] = 1
+    """The number of hosts that [one replica spans](several-hosts.md), up to 64. Hosts form replicas
+    in the file's order, head first."""
     replicas: _Replicas = 1
     """The number of engines on each host, up to 64, each with its own GPUs. `fill` starts [as many
     as the host's GPUs allow](gpus.md#filling-a-host). On the CPU, replicas share the cores, so
@@ -168,6 +176,10 @@ class Service(values.Section):
     @property
     def fills(self) -> bool:
         return isinstance(self.replicas, Fill)
+
+    @property
+    def spans_hosts(self) -> bool:
+        return self.hosts_per_replica > 1
 
     def on_cards(self, replicas: int) -> Self:
         """With `fill` replaced by the number of replicas that have got cards."""
@@ -241,6 +253,22 @@ class Service(values.Section):
                 if name in names[:index]:
                     message = f'two files would be named "{name}". Rename one.'
                     raise SettingError(message, *keys, index)
+        return self
+
+    @model_validator(mode="after")
+    def _can_span_hosts(self) -> Self:
+        if not self.spans_hosts:
+            return self
+        if self.fills or self.replicas > 1:
+            message = "with hosts_per_replica, a host holds part of one replica. Remove this key."
+            raise SettingError(message, "replicas")
+        for key in (key for key in ("card_share", "batch", "tune") if getattr(self, key)):
+            message = "this is for a replica on one host. Remove it, or hosts_per_replica."
+            raise SettingError(message, key)
+        address = ipaddress.ip_address(self.bind)
+        if not (address.is_unspecified or address.is_loopback):
+            message = "a replica's hosts cannot all have this address. Write 0.0.0.0."
+            raise SettingError(message, "bind")
         return self
 
     @model_validator(mode="after")

@@ -5,9 +5,10 @@ from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
-from inferfleet.errors import SettingError, suggest
+from inferfleet.errors import SettingError, counted, suggest
 from inferfleet.fleet.schema.gateway import Gateway
 from inferfleet.fleet.schema.groups import Group, Override
+from inferfleet.fleet.schema.hosts import LOCAL, form_replicas
 from inferfleet.fleet.schema.monitoring import Monitoring
 from inferfleet.fleet.schema.service import Service
 from inferfleet.fleet.schema.values import FormatVersion, LocalPath, Many, Name, Section, Text
@@ -67,7 +68,26 @@ class Fleet(Section):
         return self.groups[self.group_of(host)].override(host)
 
     def hosts_of(self, name: str) -> list[str]:
-        """A service's hosts, those that are out included."""
+        """A service's hosts. Those that are out are included, and spares are not."""
+        if not self.services[name].spans_hosts:
+            return self._offered(name)
+        return [host for replica in self.replicas_of(name) for host in replica]
+
+    def replicas_of(self, name: str) -> list[tuple[str, ...]]:
+        """The hosts that serve together, head first. As a rule each host stands alone."""
+        return form_replicas(self._offered(name), self.services[name].hosts_per_replica, self.out)
+
+    def ranks_of(self, name: str, host: str) -> tuple[str, ...]:
+        """The hosts of that host's replica. Empty unless it is one of several."""
+        spans_hosts = name in self.services and self.services[name].spans_hosts
+        replicas = self.replicas_of(name) if spans_hosts else ()
+        return next((replica for replica in replicas if host in replica), ())
+
+    def spares_of(self, name: str) -> list[str]:
+        taken = {*self.hosts_of(name), *self.out}
+        return [host for host in self._offered(name) if host not in taken]
+
+    def _offered(self, name: str) -> list[str]:
         service = self.services[name]
         return service.hosts or [h for group in service.groups for h in self.groups[group].hosts]
 
@@ -81,12 +101,14 @@ class Fleet(Section):
     def first_alike(self) -> dict[str, str]:
         """For each host, the first that the file gives the same services, cards and variables."""
         narrowed = [set(service.hosts) for service in self.services.values() if service.hosts]
+        spanning = (name for name, service in self.services.items() if service.spans_hosts)
+        ranks = {host for name in spanning for host in self.hosts_of(name)}
         firsts: dict[object, str] = {}
         alike = {}
         for name, group in self.groups.items():
             for host in group.hosts:
                 override = group.override(host)
-                is_own = bool(override.skip_cards or override.env)
+                is_own = bool(override.skip_cards or override.env) or host in ranks
                 kind = (name, is_own and host, *(host in hosts for hosts in narrowed))
                 alike[host] = firsts.setdefault(kind, host)
         return alike
@@ -127,6 +149,20 @@ class Fleet(Section):
             for host in (host for host in service.hosts if host not in members):
                 message = f"{host} is not in the service's group. {suggest(host, [*members][:50])}"
                 raise SettingError(message, "services", name, "hosts")
+        return self
+
+    @model_validator(mode="after")
+    def _replicas_have_hosts(self) -> Self:
+        for name, service in self.services.items():
+            hosts, keys = self._offered(name), ("services", name, "hosts_per_replica")
+            if len(hosts) < service.hosts_per_replica:
+                message = (
+                    f"the service has {counted(len(hosts), 'host')}. Add hosts, or lower this."
+                )
+                raise SettingError(message, *keys)
+            if service.spans_hosts and LOCAL in hosts:
+                message = f"other hosts cannot reach {LOCAL}. Give that host's name or address."
+                raise SettingError(message, *keys)
         return self
 
     @model_validator(mode="after")

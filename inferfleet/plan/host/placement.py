@@ -3,10 +3,13 @@
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from math import ceil
 
 from inferfleet.accelerators import ACCELERATORS, Cards, Hardware
 from inferfleet.accelerators.base import listed, small_cards
 from inferfleet.engines import ENGINES
+from inferfleet.engines.parallel import stages
 from inferfleet.errors import SettingError, counted, one_of
 from inferfleet.fleet import Service
 from inferfleet.fleet.schema.cards import is_instance
@@ -67,11 +70,11 @@ def place(
 
 
 def parallel_choices(service: Service, hardware: Hardware, most: int) -> list[int]:
-    """The values of tensor_parallel that the cards allow, with `most` of them for the service."""
-    groups = ENGINES[service.engine].card_groups(service)
-    allowed = ACCELERATORS[hardware.kind].group_sizes
-    sizes = range(1, most // (service.replicas * groups) + 1)
-    return [size for size in sizes if not allowed or size * groups in allowed]
+    """The values of tensor_parallel that the cards allow, with `most` on a host for the service."""
+    allowed, unit = ACCELERATORS[hardware.kind].group_sizes, _unit(service, hardware)
+    sizes = range(1, most // (service.replicas * unit) + 1)
+    even = (size for size in sizes if (size * unit).denominator == 1)
+    return [size for size in even if not allowed or size * unit in allowed]
 
 
 @dataclass
@@ -181,7 +184,9 @@ class _Host:
 def _ample(services: Mapping[str, Service], hardware: Hardware) -> Hardware:
     """For a host whose cards nothing has counted."""
     named = {card for service in services.values() for card in service.cards}
-    sizes = (_groups(s) * (s.tensor_parallel or 1) * s.replicas for s in services.values())
+    sizes = (
+        ceil(_unit(s, hardware) * (s.tensor_parallel or 1)) * s.replicas for s in services.values()
+    )
     # With room to align each group.
     return replace(hardware, ids=tuple(sorted({*named, *range(len(named) + 2 * sum(sizes))})))
 
@@ -206,16 +211,26 @@ def _check_filling(filling: list[str], rest: Mapping[str, Service]) -> None:
         raise SettingError(message, name, "tensor_parallel")
 
 
-def _groups(service: Service) -> int:
-    return ENGINES[service.engine].card_groups(service)
+def _unit(service: Service, hardware: Hardware) -> Fraction:
+    """A replica's cards on one host, for each step of tensor_parallel."""
+    engine = ENGINES[service.engine]
+    groups = engine.card_groups(service)
+    if engine.has_pipeline:
+        groups *= stages(service, groups, hardware.cards)
+    return Fraction(groups, service.hosts_per_replica)
+
+
+def _parallel(service: Service, hardware: Hardware, most: int) -> int:
+    """tensor_parallel, or by default the most that fits."""
+    least = _unit(service, hardware).denominator
+    return service.tensor_parallel or max(parallel_choices(service, hardware, most), default=least)
 
 
 def _stated_size(name: str, service: Service, hardware: Hardware) -> int:
     """Cards for each replica of a service that has `cards`, `card_share` or `fill`."""
     whole = sum(not is_instance(card) for card in service.cards)
     most = 0 if service.fills or service.card_share else whole
-    parallel = service.tensor_parallel or max(parallel_choices(service, hardware, most), default=1)
-    return _allowed(name, parallel * _groups(service), hardware)
+    return _size(name, service, _parallel(service, hardware, most), hardware)
 
 
 def _sizes(services: Mapping[str, Service], hardware: Hardware, host: _Host) -> dict[str, int]:
@@ -225,23 +240,28 @@ def _sizes(services: Mapping[str, Service], hardware: Hardware, host: _Host) -> 
     """
     spare = set(hardware.ids) - all_cards(*host.placing.values())
     whole = sum(not is_instance(card) for card in spare - host.small)
-    units = {name: _groups(s) * s.replicas for name, s in services.items()}
+    units = {name: _unit(s, hardware) * s.replicas for name, s in services.items()}
     stated = sum(units[name] * (s.tensor_parallel or 0) for name, s in services.items())
     sharing = sum(units[name] for name, s in services.items() if not s.tensor_parallel)
-    each = max(1, (whole - stated) // max(1, sharing))
+    each = max(1, (whole - stated) // (sharing or 1))
     sizes, left = {}, len(spare)
     for name, service in services.items():
-        fitting = parallel_choices(service, hardware, each * units[name])
-        parallel = service.tensor_parallel or max(fitting, default=1)
-        wanted = parallel * units[name]
+        parallel = _parallel(service, hardware, int(each * units[name]))
+        wanted = ceil(parallel * units[name])
         if hardware.cards and wanted > left:
             raise _too_many(name, service, hardware, wanted, left)
-        sizes[name] = _allowed(name, parallel * _groups(service), hardware)
+        sizes[name] = _size(name, service, parallel, hardware)
         left -= wanted
     return sizes
 
 
-def _allowed(name: str, size: int, hardware: Hardware) -> int:
+def _size(name: str, service: Service, parallel: int, hardware: Hardware) -> int:
+    hosts, share = service.hosts_per_replica, parallel * _unit(service, hardware)
+    if (size := int(share)) != share:
+        message = (
+            f"{counted(int(share * hosts), 'card')} cannot be spread evenly over {hosts} hosts."
+        )
+        raise SettingError(f"{message} Change a parallel size.", name, "hosts_per_replica")
     if (allowed := ACCELERATORS[hardware.kind].group_sizes) and size not in allowed:
         message = f"a replica can have {one_of(allowed)} of these cards, not {size}."
         raise SettingError(message, name, "tensor_parallel")
@@ -250,14 +270,21 @@ def _allowed(name: str, size: int, hardware: Hardware) -> int:
 
 def _too_many(name: str, service: Service, hardware: Hardware, wanted: int, left: int) -> Exception:
     has = f"other services leave {left} of" if left < hardware.cards else "a host has"
-    message = f"this service requires {counted(wanted, 'card')}, but {has} {hardware.cards}. "
-    if wanted // service.replicas > hardware.cards:
-        message += "A replica cannot span hosts. "
+    each = " on each host" if service.spans_hosts else ""
+    message = f"this service requires {counted(wanted, 'card')}{each}, but {has} {hardware.cards}. "
+    if (size := wanted // service.replicas) > hardware.cards:
+        hosts = ceil(size * service.hosts_per_replica / hardware.cards)
+        if ENGINES[service.engine].spans_hosts:
+            message += f"With hosts_per_replica: {hosts}, a replica spans enough hosts. "
+        else:
+            message += f"{service.engine} cannot span hosts. "
     if choices := parallel_choices(service, hardware, left):
         message += f"Set tensor_parallel to {one_of(choices)}"
         message += ", or lower replicas." if service.replicas > 1 else "."
         return SettingError(message, name, "tensor_parallel")
-    if _groups(service) > left > 0:
+    if (service.pipeline_parallel or 0) > left * service.hosts_per_replica > 0:
+        return SettingError(f"{message}Lower this.", name, "pipeline_parallel")
+    if _unit(service, hardware) > left > 0:
         return SettingError(f"{message}Lower the parallel sizes here.", name, "args")
     advice = "Lower replicas." if left else "Give the others fewer."
     return SettingError(message + advice, name, "replicas")

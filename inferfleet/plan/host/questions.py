@@ -43,5 +43,7 @@ def questions(
         "images": [str(image) for image in images if image and image.is_on_hosts],
         "runs_images": any(images),
         "names": list(services),
-        "firewall": any(ENGINES[s.engine].opens_ports or s.gateway for s in services.values()),
+        "firewall": any(
+            ENGINES[s.engine].opens_ports or s.gateway or s.spans_hosts for s in services.values()
+        ),
     }

@@ -7,7 +7,7 @@ from typing import Any
 
 from inferfleet.accelerators import ACCELERATORS, Hardware
 from inferfleet.engines import ENGINES
-from inferfleet.engines.base import Toolchain
+from inferfleet.engines.base import Rank, Toolchain
 from inferfleet.errors import check_choice
 from inferfleet.fleet import FleetFile, ModelSource
 from inferfleet.plan.host.placement import place
@@ -65,12 +65,14 @@ def preview(
         cards = place(neighbours, hardware, held={})[name]
     unseen = {text: _unseen(one.source) for text, one in companions(service).items()}
     parts = (name, service.on_cards(len(cards)), hardware, environment, model, attachments, cards)
+    ranks = fleet.ranks_of(name, host)
     return ReleaseSpec(
         *parts,
         templates=Templates.of(file.path),
         companions={**unseen, **(here or {})},
         # Wheels are how a bare host gets its engine.
         toolchain=Toolchain(nvcc=bool(service.runtime.image) or not service.runtime.has_wheels),
+        rank=Rank.unseen(ranks.index(host), ranks) if ranks else None,
     )
 
 

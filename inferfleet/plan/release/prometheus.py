@@ -28,7 +28,7 @@ def scrape_targets(
     first_alike = file.fleet.first_alike()
     for name, service in file.fleet.services.items():
         bind = ipaddress.ip_address(service.bind)
-        hosts = [host for host in file.fleet.hosts_of(name) if host in addresses]
+        hosts = [head for head, *_ in file.fleet.replicas_of(name) if head in addresses]
         unlike = dict.fromkeys(first_alike[host] for host in hosts)
         specs = {host: preview(file, name, {}, None, host=host) for host in unlike}
         for host in hosts:

@@ -9,7 +9,7 @@ from typing import Self, cast
 
 from inferfleet.accelerators import ACCELERATORS, Cards, Hardware
 from inferfleet.engines import ENGINES, Engine, Launch, Placement
-from inferfleet.engines.base import Toolchain
+from inferfleet.engines.base import Rank, Toolchain
 from inferfleet.engines.settings import plain_env
 from inferfleet.fleet import Secret, Service
 from inferfleet.plan.ids import content_id, sha256
@@ -57,6 +57,7 @@ class ReleaseSpec:
     # By the words that name them in `args`. Of those on the host, only what an image must mount.
     companions: Mapping[str, Model] = field(default_factory=dict)
     toolchain: Toolchain = field(default_factory=Toolchain)
+    rank: Rank | None = None
 
     def on_cards(self, hardware: Hardware, cards: tuple[Cards, ...]) -> Self:
         """With a replica for each group of `cards`, and the hardware as those cards see it."""
@@ -68,12 +69,21 @@ class ReleaseSpec:
         return ENGINES[self.service.engine]
 
     @property
+    def is_worker(self) -> bool:
+        return bool(self.rank and self.rank.index)
+
+    @property
+    def opens_ports(self) -> bool:
+        """Whether it listens on ports that it may pick at random."""
+        return self.engine.opens_ports or self.service.spans_hosts
+
+    @property
     def closed_ports(self) -> str | None:
         """Whether other machines are kept from its internal ports: "required" or "if possible"."""
         service = self.service
-        if service.open_internal_ports or not (self.engine.opens_ports or service.gateway):
+        if service.open_internal_ports or not (self.opens_ports or service.gateway):
             return None
-        has_named = service.gateway or self.usual_launches[0].internal_ports
+        has_named = service.gateway or self.rank or self.usual_launches[0].internal_ports
         return "required" if has_named else "if possible"
 
     @cached_property
@@ -125,6 +135,7 @@ class ReleaseSpec:
             model_type=shape.model_type,
             cuda=self.environment.cuda,
             toolchain=self.toolchain,
+            rank=self.rank,
         )
 
     def release(self, layout: Layout) -> Release:
@@ -145,8 +156,15 @@ class ReleaseSpec:
             cards=tuple(tuple(range(len(cards))) for cards in self.cards),
             container_engine="podman",
         )
-        neutral = usual._files(Layout()) | usual._files(Layout(supervisor="supervisord"))
-        return content_id({name: [file.digest, file.executable] for name, file in neutral.items()})
+        if not self.rank:
+            return usual._files_id()
+        # All ranks share an id too, which holds the files of a head and of a worker.
+        hosts = tuple(f"rank{index}" for index in range(len(self.rank.hosts)))
+        return content_id([replace(usual, rank=Rank.unseen(n, hosts))._files_id() for n in (0, 1)])
+
+    def _files_id(self) -> str:
+        files = self._files(Layout()) | self._files(Layout(supervisor="supervisord"))
+        return content_id({name: [file.digest, file.executable] for name, file in files.items()})
 
     def _files(self, layout: Layout) -> dict[str, File]:
         folder, manifest, render = layout.service(self.name), self.manifest(), self.templates.render
@@ -172,7 +190,11 @@ class ReleaseSpec:
             files[f"launch-{replica}.sh"] = text_file(script, executable=True)
             if "closed_ports" in manifest and layout.supervisor == "systemd":
                 ports = {"api_port": self.service.ports[replica], "ports": launch.internal_ports}
-                ports |= {"gateway": "gateway" in manifest, "random": self.engine.opens_ports}
+                ports |= {
+                    "gateway": "gateway" in manifest,
+                    "random": self.opens_ports,
+                    "rank": self.rank,
+                }
                 rules = render("close-ports.sh.j2", service=folder, replica=replica, **ports)
                 files[f"close-ports-{replica}.sh"] = text_file(rules, executable=True)
         if taker:
@@ -245,7 +267,7 @@ class ReleaseSpec:
             "card_share": self.service.card_share,
             "internal_ports": [port for one in launches for port in one.internal_ports.values()],
             "closed_ports": self.closed_ports,
-            "gateway": bool(self.service.gateway),
+            "gateway": bool(self.service.gateway) and not self.is_worker,
             "companions": {text: one.recorded() for text, one in self._delivered.items()},
             "tls": first.tls,
             "base_path": first.base_path or "",
@@ -257,6 +279,9 @@ class ReleaseSpec:
             # The engine writes its scales beside the FP8 measurements.
             "copies_files": bool(first.needs and first.needs.quant_config),
         }
+        if rank := self.rank:
+            hosts, addresses = list(rank.hosts), list(rank.addresses)
+            optional["rank"] = {"index": rank.index, "hosts": hosts, "addresses": addresses}
         required: Manifest = {
             "format": RELEASE_FORMAT,
             "service": self.name,

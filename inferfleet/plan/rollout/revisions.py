@@ -11,6 +11,7 @@ _KEYS = {
     *("engine", "command", "endpoint", "task", "quantization", "served_name", "args", "defaults"),
     *("port", "bind", "open_internal_ports", "workload"),
     *("tensor_parallel", "replicas", "cards", "card_share"),
+    *("pipeline_parallel", "hosts_per_replica"),
 }
 
 

@@ -93,9 +93,7 @@ def check_service(service: Service, hardware: Hardware) -> None:
     if not {kind, "cpu"} & set(engine.accelerators):
         message = f"{service.engine} needs {one_of(engine.accelerators)} cards. Set the group's "
         raise SettingError(f"{message}accelerator, which is {kind}.", "engine")
-    if (service.tensor_parallel or 1) > 1 and not uses_cards(service, kind):
-        what = kind if kind == "cpu" else service.engine
-        raise SettingError(f"{what} has no cards to span. Remove it.", "tensor_parallel")
+    _check_parallel_keys(service, kind)
     check_card_keys(service, kind)
     for name in ACCELERATORS[kind].card_variables:
         if name in service.env and uses_cards(service, kind):
@@ -123,6 +121,22 @@ def check_service(service: Service, hardware: Hardware) -> None:
             raise SettingError(message, *keys)
     wanted_packages(service, engine)
     engine.card_groups(service)
+
+
+def _check_parallel_keys(service: Service, kind: str) -> None:
+    for key, ability in (
+        ("hosts_per_replica", "spans_hosts"),
+        ("pipeline_parallel", "has_pipeline"),
+    ):
+        able = [name for name, engine in ENGINES.items() if getattr(engine, ability)]
+        if (getattr(service, key) or 1) > 1 and service.engine not in able:
+            raise SettingError(f"{service.engine} cannot do this. Use {one_of(able)}.", key)
+    if uses_cards(service, kind) or service.spans_hosts:
+        return
+    for key in ("tensor_parallel", "pipeline_parallel"):
+        if (getattr(service, key) or 1) > 1:
+            what = kind if kind == "cpu" else service.engine
+            raise SettingError(f"{what} has no cards to span. Remove it.", key)
 
 
 def _warnings(service: Service) -> Iterator[SettingWarning]:
@@ -284,7 +298,7 @@ def check_ports(
         cause = "only Podman on cgroup v2 lets nftables tell a container's sockets from others"
     elif firewall:
         cause = "the host's nftables cannot tell a service's sockets from others"
-    is_enough = firewall == "all ports" or (firewall and not spec.engine.opens_ports)
+    is_enough = firewall == "all ports" or (firewall and not spec.opens_ports)
     if not spec.closed_ports or is_enough:
         return
     if spec.service.gateway and not firewall:

@@ -1,5 +1,6 @@
 """Whether a launch suits its model, its cards and their driver. What is unknown is not checked."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -8,6 +9,7 @@ from inferfleet.accelerators import Hardware
 from inferfleet.engines import ENGINES, Needs
 from inferfleet.errors import SettingError, SettingWarning, one_of
 from inferfleet.fleet import Fleet, Service
+from inferfleet.fleet.schema.service import MAX_RANKS
 from inferfleet.fleet.versions import agree, parse_version
 from inferfleet.plan.host.placement import parallel_choices, uses_cards
 from inferfleet.plan.software.model_files import check_still_wanted
@@ -131,7 +133,7 @@ class _Fit:
         left = memory - self._weights(shards)
         if left < 0:
             raise self._too_heavy(memory)
-        per_token = self.shape.kv_numbers(shards) * needs.kv_bytes
+        per_token = self.shape.kv_numbers(shards) * needs.kv_bytes // needs.stages
         if per_token and self.hardware.kind != "cpu":
             yield from self._check_cache(left, per_token)
 
@@ -161,13 +163,25 @@ class _Fit:
         message += f"which offers {memory / GIB:.1f} GiB. "
         if choices := [size for size in self._choices() if self._weights(size) < memory]:
             return SettingError(f"{message}Set it to {one_of(choices)}.", "tensor_parallel")
+        if hosts := self._enough_hosts(memory):
+            advice = f"Set hosts_per_replica to {hosts}, or use quantization or a smaller model."
+            return SettingError(message + advice, "model")
         fewer = "Lower replicas, or use" if self.service.replicas > 1 else "Use"
         return SettingError(f"{message}{fewer} quantization or a smaller model.", "model")
+
+    def _enough_hosts(self, memory: float) -> int | None:
+        """With all of each host's cards."""
+        service, cards = self.service, self.hardware.cards
+        if not (cards and ENGINES[service.engine].spans_hosts):
+            return None
+        total = self._weights(1) * self.needs.stages
+        hosts = math.ceil(total / (cards * max(1, memory - WORKING_BYTES)))
+        return hosts if service.hosts_per_replica < hosts <= MAX_RANKS else None
 
     def _weights(self, shards: int) -> float:
         bits = 16 if self.shape.is_quantized else self.needs.weight_bits or 16
         kept = (self.shape.loaded_weights or 0) * (1 - self.needs.offloaded_share)
-        return max(0, kept * bits / 16 / shards - self.needs.offloaded_bytes)
+        return max(0, kept * bits / 16 / shards / self.needs.stages - self.needs.offloaded_bytes)
 
     def _choices(self) -> list[int]:
         most = self.hardware.cards or self.needs.shards * self.service.replicas

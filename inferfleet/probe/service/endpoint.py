@@ -17,7 +17,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 from inferfleet.probe.layout import Layout, ServiceFolder
-from inferfleet.probe.records import listens
+from inferfleet.probe.records import is_worker, listens
 
 if TYPE_CHECKING:
     # A host's Python may have been built without it.
@@ -97,9 +97,9 @@ def replica_tls() -> ssl.SSLContext | None:
 
 
 def endpoints(service: ServiceFolder) -> list[Endpoint]:
-    """One for each replica of the current release."""
+    """One for each replica of the current release. A worker has none."""
     manifest = service.manifest()
-    if not manifest or not listens(manifest):
+    if not manifest or not listens(manifest) or is_worker(manifest):
         return []
     address = own_address(manifest["bind"])
     key = service.secrets().get(manifest["key_variable"])

@@ -243,8 +243,8 @@ def test_the_start_of_a_reserved_flag_is_not_let_through(render, flag, advice):
     assert f"set the service's {advice}" in refusal
 
 
-def test_a_launch_across_hosts_is_refused(render):
-    assert "cannot span hosts" in render.refusal("vllm", NVIDIA, args={"nnodes": 2})
+def test_a_launch_across_hosts_by_hand_is_refused(render):
+    assert "set hosts_per_replica" in render.refusal("vllm", NVIDIA, args={"nnodes": 2})
     assert render("vllm", NVIDIA, args={"nnodes": 1}).flags["--nnodes"] == "1"
 
 

@@ -83,7 +83,12 @@ def test_weights_are_counted_once_and_as_they_load():
         ("vllm", LLAMA_70B, {"tensor_parallel": 1}, "refused: .*128.5 GiB.* Set it to 2, 4 or 8."),
         ("vllm", LLAMA_70B, {"tensor_parallel": 1, "quantization": "fp8"}, ""),
         ("vllm", LLAMA_70B, {"tensor_parallel": 1, "args": {"cpu-offload-gb": 80}}, ""),
-        ("vllm", ERNIE_300B, {"gib": 40}, "refused: .*Use quantization or a smaller model."),
+        (
+            "vllm",
+            ERNIE_300B,
+            {"gib": 40},
+            "refused: .*hosts_per_replica to 2, or use quantization or a smaller model.",
+        ),
         ("vllm", LLAMA_8B, {"cards": 1, "gib": 24}, "warned: the longest request has 131,072.*"),
         ("vllm", LLAMA_8B, {"cards": 1, "gib": 24, "args": {"max-model-len": "8K"}}, ""),
         ("vllm", LLAMA_70B, {"args": {"max-model-len": 8192}}, "refused: .*max-model-len to 4096."),
