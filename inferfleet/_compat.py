@@ -138,6 +138,18 @@ def _probe_server(self: Any, task: str, doing: str, **arguments: Any) -> Any:
     return self.jobs.run(task, doing, **arguments)
 
 
+def _take(self: Any, begin: Any) -> None:
+    _find("steps.deploy.unit_update:update_unit")([self], begin)
+
+
+def _put_back(self: Any, plan: Any) -> None:
+    self.revert_unit([plan])
+
+
+def _revert_host(self: Any) -> None:
+    _find("steps.deploy.revert_fleet:revert_together")([self])
+
+
 def _send_files(plan: Any, verb: str, title: str, files: Any, **arguments: Any) -> None:
     with _find("steps.install.transfer:sending_files")(plan, title, files) as (entries, payload):
         plan.agent.call(verb, payload, entries=entries, **arguments)
@@ -551,6 +563,7 @@ RENAMED: dict[str, dict[str, Any]] = {
         "Turn": "HostUpdate",
         "HostUpdate.__init__(moves)": "actions",
         "HostUpdate.moves": "actions",
+        "HostUpdate.take": _take,
         "in_waves(slots)": "controls",
         "at_door": "on_gateway",
         "on_gateway(door)": "gateway",
@@ -564,10 +577,14 @@ RENAMED: dict[str, dict[str, Any]] = {
     },
     "steps.deploy.revert_fleet": {
         "Retreat": "FleetRevert",
-        "FleetRevert.put_back": "revert_host",
+        "FleetRevert.put_back": _put_back,
         "FleetRevert.carry_out(doors)": "gateways",
     },
-    "steps.deploy.revert_host": {"Undoing": "HostRevert", "HostRevert.__init__(slots)": "controls"},
+    "steps.deploy.revert_host": {
+        "Undoing": "HostRevert",
+        "HostRevert.__init__(slots)": "controls",
+        "HostRevert.carry_out": _revert_host,
+    },
     "steps.deploy.start": {
         "ProvingStep": "Gate",
         "Task": "Deploy",

@@ -99,6 +99,9 @@ def _data_options(name: str) -> Iterator[Callable[[click.Command], click.Command
         text = "With --dry, exit with 3 if there is something to do."
         yield click.option("--exit-code", is_flag=True, help=text)
         yield click.option("-m", "--message", metavar="TEXT", help="Why, for the history.")
+    if name == "check":
+        text = "Also time an all-reduce between the hosts of each replica."
+        yield click.option("--all-reduce", is_flag=True, help=text)
     if name == "drain":
         yield click.option("--reason", metavar="TEXT", required=True, help="Why, for status.")
     if name == "rollback":

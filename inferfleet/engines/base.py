@@ -43,6 +43,8 @@ class Rank:
     # Its own interface on that network, and its active RDMA ports as DEVICE:PORT.
     interface: str = "INTERFACE"
     rdma: tuple[str, ...] = ()
+    # What its own host name resolves to. None where no host was asked.
+    named_address: str | None = None
 
     @classmethod
     def unseen(cls, index: int, hosts: tuple[str, ...]) -> "Rank":

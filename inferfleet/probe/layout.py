@@ -181,6 +181,11 @@ class ServiceFolder:
         return self.path / "verdicts"
 
     @property
+    def peers_file(self) -> Path:
+        """Holds the processes of the other ranks that its own process has joined."""
+        return self.path / "peers.json"
+
+    @property
     def incidents(self) -> Path:
         """The evidence that the watchdog has saved."""
         return self.path / "incidents"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, TypedDict, cast
 
 
 class Job(TypedDict):
@@ -131,6 +131,12 @@ def is_worker(manifest: Manifest) -> bool:
 def hosts_in(manifest: Manifest) -> list[str]:
     """Those of its replica, head first. Empty for a replica on one host."""
     return manifest["rank"]["hosts"] if "rank" in manifest else []
+
+
+def without_figures(proof: Proof) -> Proof:
+    """For another host than the one on which they were measured."""
+    figures = ("benchmark", "baseline", "warm_up")
+    return cast(Proof, {key: value for key, value in proof.items() if key not in figures})
 
 
 def items_of(manifest: Manifest) -> list[tuple[str, str]]:

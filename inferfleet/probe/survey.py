@@ -26,6 +26,7 @@ from inferfleet.probe.host.ports import (
 from inferfleet.probe.host.system import describe_folders, describe_system
 from inferfleet.probe.host.toolchain import describe_toolchain
 from inferfleet.probe.layout import ENDED, LAST, MARKER, OPEN, STORES, Layout, ServiceFolder
+from inferfleet.probe.records import is_worker
 from inferfleet.probe.service import damage, watchdog
 from inferfleet.probe.service.checkpoints import latest_proof, show_checkpoint
 from inferfleet.probe.service.endpoint import are_healthy, bind_error, endpoints, explain_port
@@ -197,7 +198,9 @@ def _service(service: ServiceFolder, supervised_replicas: int) -> dict[str, Any]
     replicas, is_watched = [], watchdog.is_watched(service)
     for replica in service.replicas() or range(supervised_replicas):
         process = process_state(service, replica)
-        replicas.append({**asdict(process), "answers": False, "uptime": uptime(process.pid)})
+        # A worker has no API. Its head answers for it.
+        answers = process.running and is_worker(service.manifest())
+        replicas.append({**asdict(process), "answers": answers, "uptime": uptime(process.pid)})
         if is_watched:
             stored = watchdog.read_verdict(service, replica)
             replicas[-1]["watchdog"] = watchdog.present_verdict(stored) or None

@@ -6,7 +6,10 @@ _BY_MODULE = {
     "probe.service.endpoint": "answer_at_once",
     "probe.jobs.progress": "hung_replicas read_load",
     "probe.service.history": "read_history",
-    "probe.jobs.live_status": "list_cards real_answers replica_states",
+    "probe.jobs.live_status": "list_cards real_answers replica_states rank_state explain_rank",
+    "probe.host.fabric": "describe_fabric free_port await_peers try_peer",
+    "probe.host.weights": "stamp_weights hash_weights",
+    "probe.service.ranks": "unheard_peers uses_tcp",
     "probe.host.disk": "shortfalls",
     "probe.devices.usage": "stray_complaint",
     "probe.survey": "survey survey_services",
@@ -62,7 +65,9 @@ CONCURRENT = {"begin", "download", "put", "finish", "entries_of", "share", "pull
 # So that services that hang are waited for together.
 CONCURRENT |= {"real_answers", "answer_at_once", "hung_replicas"}
 # These take minutes, during which this host's gateway must go on draining others.
-CONCURRENT |= {"read_ahead", "pack_cache", "unpack_cache"}
+CONCURRENT |= {"read_ahead", "pack_cache", "unpack_cache", "hash_weights"}
+# So that peers which drop packets are waited for together.
+CONCURRENT |= {"try_peer"}
 
 # A revert needs these, so a full disk gives them some of the reserve (agent/host/reserve.py).
 USE_RESERVE = {

@@ -11,7 +11,8 @@ from inferfleet.agent.process.supervision import start
 from inferfleet.agent.process.watchdog import start_watchdog
 from inferfleet.agent.watchdog.listener import Listener
 from inferfleet.agent.watchdog.metrics import Exporter
-from inferfleet.agent.watchdog.replica import ReplicaWatch, Watches, say
+from inferfleet.agent.watchdog.ranks import watch_of
+from inferfleet.agent.watchdog.replica import Watches, say
 from inferfleet.probe.commands import ask
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.layout import Layout
@@ -53,16 +54,17 @@ def _leave(watches: Watches) -> None:
     """At a shutdown, the gateway hears "down" first, and keeps to that until it hears otherwise."""
     if ask(["systemctl", "is-system-running"], patience=5)["output"].strip() == "stopping":
         for one in watches.values():
-            one.has_ended = True
+            one.has_ended = one.is_shutting_down = True
         time.sleep(2 * GATEWAY_POLL_MS / 1000)
     os._exit(0)
 
 
 def _watch_only(watches: Watches, replicas: set[tuple[str, int]], layout: Layout) -> None:
-    for key in watches.keys() - replicas:
+    moved = {key for key, one in watches.items() if one.rank != one.service.manifest().get("rank")}
+    for key in (watches.keys() - replicas) | moved:
         watches.pop(key).has_ended = True
     for name, replica in replicas - watches.keys():
-        watches[name, replica] = one = ReplicaWatch(layout.service(name), replica)
+        watches[name, replica] = one = watch_of(layout.service(name), replica)
         threading.Thread(target=one.keep_watching, daemon=True).start()
 
 

@@ -1,11 +1,13 @@
-"""The watchdog's port, which answers HAProxy's agent checks and Prometheus's scrapes.
+"""The watchdog's port, which answers HAProxy's agent checks, Prometheus and other ranks.
 
 An agent check is one line, "SERVICE REPLICA", and its answer is "up" or "down".
+The hosts of one replica, and no others, may ask each other for /rank/SERVICE and /cards/SERVICE.
 """
 
 from __future__ import annotations
 
 import ipaddress
+import json
 import socket
 import threading
 from contextlib import suppress
@@ -13,7 +15,8 @@ from itertools import takewhile
 from typing import BinaryIO
 from urllib.parse import urlsplit
 
-from inferfleet.agent.watchdog.metrics import Exporter
+from inferfleet.agent.watchdog.metrics import Exporter, Page
+from inferfleet.agent.watchdog.ranks import RankWatch
 
 PATIENCE = 5
 MAX_LINE, MAX_HEADERS = 8192, 100
@@ -57,11 +60,21 @@ class Listener:
             with suppress(OSError, ValueError), client, client.makefile("rb") as request:
                 client.settimeout(PATIENCE)
                 url = urlsplit(request.readline(MAX_LINE).decode().split()[1])
-                status, kind, body = self.exporter.page(url, address, _host_header(request))
+                authority = _host_header(request)
+                page = self._for_a_rank(url.path, str(address))
+                status, kind, body = page or self.exporter.page(url, address, authority)
                 head = f"HTTP/1.0 {status}\r\nContent-Type: {kind}\r\nContent-Length: {len(body)}"
                 client.sendall(f"{head}\r\n\r\n".encode() + body)
         finally:
             self._room.release()
+
+    def _for_a_rank(self, path: str, peer: str) -> Page | None:
+        page, _, name = path.removeprefix("/").partition("/")
+        watch = self.exporter.watches.get((name, 0))
+        if not (isinstance(watch, RankWatch) and peer in watch.peers.rank["addresses"]):
+            return None
+        read = {"rank": watch.report, "cards": watch.read_cards}.get(page)
+        return read and ("200 OK", "application/json", json.dumps(read()).encode())
 
 
 def _host_header(request: BinaryIO) -> str:

@@ -25,6 +25,7 @@ from inferfleet.probe.files import link_name
 from inferfleet.probe.layout import Layout, ServiceFolder
 from inferfleet.probe.llm import http
 from inferfleet.probe.loadgen.metrics import metrics_endpoints
+from inferfleet.probe.records import is_worker
 from inferfleet.probe.service.history import is_drained
 from inferfleet.probe.service.supervisors import process_state
 from inferfleet.probe.service.watchdog import VERDICTS, is_watched, read_settings
@@ -183,7 +184,7 @@ def _path_of(service: ServiceFolder, replica: int) -> str:
 
 
 def _targets(services: list[ServiceFolder], authority: str, host: str) -> Iterator[dict[str, Any]]:
-    for service in (one for one in services if not is_drained(one)):
+    for service in (one for one in services if not (is_drained(one) or is_worker(one.manifest()))):
         for replica in service.replicas():
             labels = {"host": host, "service": service.name, "replica": str(replica)}
             labels |= {"instance": f"{host}/{service.name}/{replica}"}

@@ -13,6 +13,7 @@ import asyncio
 import os
 import time
 import traceback
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -31,7 +32,7 @@ from inferfleet.probe.files import link_name
 from inferfleet.probe.host.traffic import requests_of_others
 from inferfleet.probe.jobs.progress import is_hung
 from inferfleet.probe.layout import ServiceFolder
-from inferfleet.probe.records import Verdict
+from inferfleet.probe.records import RankRecord, Verdict
 from inferfleet.probe.service import watchdog
 from inferfleet.probe.service.endpoint import endpoints, is_healthy
 from inferfleet.probe.service.history import is_drained
@@ -54,7 +55,10 @@ Watches = dict[tuple[str, int], "ReplicaWatch"]
 class ReplicaWatch:
     service: ServiceFolder
     replica: int
+    # For a replica that spans hosts: see ranks.py.
+    rank: RankRecord | None = None
     has_ended: bool = False
+    is_shutting_down: bool = False
     # How long its latest request for a token took, and since when the present one has waited.
     answered_in: float | None = None
     waits_since: float | None = None
@@ -163,7 +167,7 @@ class ReplicaWatch:
         process = self.stored.get("process")
 
         def goes_on() -> bool:
-            return self._is_still(process) and self._may_act()
+            return self._is_worth_waiting_for(process) and self._may_act()
 
         hangs = asyncio.run(is_hung(self.service, self.replica, timeout, goes_on, awaits_answer))
         if not goes_on():
@@ -219,13 +223,14 @@ class ReplicaWatch:
         """A second try costs less than a start, unless the first has waited for as long as one."""
 
         def goes_on() -> bool:
-            return self._is_still(process) and self.verdict == VERIFYING
+            return self._is_worth_waiting_for(process) and self.verdict == VERIFYING
 
         end = time.monotonic() + self._ready_timeout
-        fault = verification_fault(self.service, self.replica, goes_on)
-        if fault and time.monotonic() < end:
-            return verification_fault(self.service, self.replica, goes_on)
-        return fault
+        fault = self._verification_fault(goes_on)
+        return self._verification_fault(goes_on) if fault and time.monotonic() < end else fault
+
+    def _verification_fault(self, goes_on: Callable[[], bool]) -> str | None:
+        return verification_fault(self.service, self.replica, goes_on)
 
     def _conclude(self, fault: str | None, pid: int) -> None:
         self._save(FAILING if fault else OK, fault)
@@ -268,6 +273,9 @@ class ReplicaWatch:
             supervisor(self.service.layout).start_replica(self.service, self.replica)
             self._save(VERIFYING, process=None)
             self._note("restarted", "its cards are healthy again.")
+
+    def _is_worth_waiting_for(self, process: str | None) -> bool:
+        return self._is_still(process)
 
     def _is_still(self, process: str | None) -> bool:
         is_ours = watchdog.is_watched(self.service) and not self.has_ended

@@ -4,9 +4,9 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from inferfleet.engines import cuda, habana, settings
+from inferfleet.engines import cuda, habana, parallel, settings
 from inferfleet.engines.base import Engine, Launch, Needs, Offline, PathFlag, Placement, Wheels
-from inferfleet.engines.fastdeploy import gaudi
+from inferfleet.engines.fastdeploy import gaudi, ranks
 from inferfleet.engines.fastdeploy.sizes import size
 from inferfleet.engines.fastdeploy.speculation import (
     SPECULATION,
@@ -60,12 +60,15 @@ def launch(service: Service, placement: Placement) -> Launch:
         variables |= gaudi.variables(service, placement, workload, flags | given, old)
     else:
         variables |= settings.card_variables(placement)
+    if placement.rank:
+        variables |= parallel.variables(placement)
     env = settings.plain_env(variables, service)
     if on_gaudi and service.defaults:
         flags["--num-gpu-blocks-override"] = gaudi.kv_blocks(workload, flags | given, env, old)
     if (most := _most_batched_tokens(flags | given)) < _USUAL_BATCHED_TOKENS:
         flags["--max-num-batched-tokens"] = most
     flags |= given | ports
+    flags |= ranks.flags(placement, flags)
     flags |= speculation_flags(flags, known, placement)
     _check(service, known, flags, on_gaudi)
     _check_batched_tokens(known, flags, env, on_gaudi)
@@ -79,7 +82,12 @@ def launch(service: Service, placement: Placement) -> Launch:
         dialect=_dialect(service, on_gaudi),
         caveats=("the acceptance rate is faked",) if fakes_acceptance(flags) else (),
         needs=_needs(placement, flags),
-        warnings=(*known.warnings(flags), *_warnings(service, placement, flags, env)),
+        warnings=(
+            *known.warnings(flags),
+            *_warnings(service, placement, flags, env),
+            *ranks.warnings(placement, known, flags),
+            *parallel.warnings(service, placement),
+        ),
     )
 
 
@@ -120,6 +128,8 @@ def _check(service: Service, known: FlagSet, flags: settings.Flags, on_gaudi: bo
     if path == service.model.location and (found := re.search(r"""[\s;&|<>()$`"'\\]""", path)):
         message = f"FastDeploy cannot load from a path with {found[0]!r}. Name a link to it."
         raise SettingError(message, "model")
+    if not service.spans_hosts and "," in str(flags.get("--ips")):
+        raise SettingError(parallel.BY_HAND, "args", "--ips")
     if service.api_key and "--api-key" not in known:
         raise SettingError(f"{known.title} has no keys. Remove it, or use 2.4.", "api_key")
     most = 512 if known.version >= (2, 6) else 256
@@ -169,7 +179,7 @@ def _needs(placement: Placement, flags: settings.Flags) -> Needs:
     draft = str((flags.get(SPECULATION) or {}).get("model"))
     inside = draft.removeprefix(f"{placement.model}/")
     return Needs(
-        shards=len(placement.cards),
+        shards=flags["--tensor-parallel-size"],
         context=size(flags, "--max-model-len"),
         spare_tokens=1,
         kv_tokens=blocks and blocks * block,
@@ -248,6 +258,8 @@ ENGINE = Engine(
             "this Paddle does not work with protobuf 7. Add protobuf<7 to the runtime's packages."
         ),
         r"Launch cache transfer manager failed": "the prefix cache's helper died. Turn it off.",
+        r"must be divisible by num_nodes": "this release cannot span hosts in this way. Use 2.4.",
+        **parallel.FAILURES,
         **cuda.FAILURES,
         **habana.FAILURES,
         r"Failed to launch worker processes": "a worker died while loading; workerlog.* says why.",
@@ -262,4 +274,5 @@ ENGINE = Engine(
         # A relative path there starts at the model's folder.
         PathFlag((SPECULATION,), "model", sources=()),
     ),
+    spans_hosts=True,
 )

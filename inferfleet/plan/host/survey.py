@@ -262,6 +262,16 @@ class ObservedService(BaseModel, defer_build=True):
         return next(held, "serving" if self.proof else "unproven")
 
 
+class Fabric(BaseModel, defer_build=True):
+    """A host's end of the network that its replica talks over."""
+
+    address: str
+    interface: str
+    mtu: int
+    rdma: tuple[str, ...]
+    named_address: str
+
+
 class DrainMark(BaseModel, defer_build=True):
     reason: str
     operator: str | None = None

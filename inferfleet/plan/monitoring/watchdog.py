@@ -12,8 +12,9 @@ from inferfleet.probe.service.watchdog import WATCHDOG_FORMAT
 
 
 def has_metrics(fleet: Fleet, name: str) -> bool:
-    """With `watchdog: false` and no `monitoring`, nothing of ours stays on a host."""
-    return bool(fleet.services[name].watchdog or fleet.monitoring.model_fields_set)
+    """If not, nothing of ours stays on a host. A head reads its workers' cards through theirs."""
+    service = fleet.services[name]
+    return bool(service.watchdog or service.spans_hosts or fleet.monitoring.model_fields_set)
 
 
 def watchdog_settings(fleet: Fleet, name: str, kind: str) -> WatchdogSettings:
@@ -22,7 +23,7 @@ def watchdog_settings(fleet: Fleet, name: str, kind: str) -> WatchdogSettings:
         format=WATCHDOG_FORMAT,
         timeout=service.watchdog.timeout if service.watchdog else None,
         port=fleet.watchdog_port if has_metrics(fleet, name) else None,
-        bind="" if scrapers or service.gateway else "127.0.0.1",
+        bind="" if scrapers or service.gateway or service.spans_hosts else "127.0.0.1",
         scrapers=scrapers,
         kind=kind,
         meter=ACCELERATORS[kind].meter,

@@ -75,6 +75,8 @@ class Deployment:
         wanted = self.spec.manifest()
         if seen.manifest and any(seen.manifest.get(k) != wanted.get(k) for k in ("cards", "cache")):
             return "its cards or their driver changed"
+        if seen.manifest and seen.manifest.get("rank") != wanted.get("rank"):
+            return "its replica has other hosts or addresses"
         if not self.release_is_in_place or (unit and unit.digest != seen.unit_digest):
             return "its files on the host were changed"
         if seen.damage:
@@ -85,6 +87,9 @@ class Deployment:
             return "its runtime or model was missing or damaged"
         if not seen.running or not all(replica.enabled for replica in seen.replicas):
             return "it is disabled" if seen.running else "it is not running"
+        if self.spec.rank and not (seen.proof and seen.answers and seen.verdicts == {OK}):
+            # Its ranks may be from different starts, and would then never join.
+            return f"it is {seen.state}"
         return next((f"it is {one}" for one in (HUNG, FAILING) if one in seen.verdicts), None)
 
     @property
@@ -101,6 +106,8 @@ class Deployment:
                 "workload": service.workload.model_dump(exclude_defaults=True),
                 "request": service.request,
                 **({"dialect": asked} if asked else {}),
+                # A head and a worker share a release, and a host may be each in turn.
+                **({"worker": True} if self.spec.is_worker else {}),
             }
         )
 

@@ -46,6 +46,8 @@ def file_drift(wanted: Deployment, knows_secrets: bool) -> Iterator[Drift]:
     if seen.current != release.id:
         yield Drift("release", f"it runs {seen.current}, and the fleet file has {release.id}")
         return
+    if seen.manifest.get("rank") != wanted.spec.manifest().get("rank"):
+        yield Drift("ranks", "the fleet file gives its replica other hosts or addresses")
     if not seen.written and not wanted.release_is_in_place:
         yield Drift("files", "its files changed on the host")
     if knows_secrets and (changed := _changed_secrets(seen, wanted.secrets)):

@@ -254,6 +254,22 @@ class ReleaseSpec:
             version_query=self.engine.version_query,
         )
 
+    def all_reduce(self, layout: Layout, port: int, mebibytes: int) -> str:
+        """A script that times one between the ranks' first cards, on the launch's network."""
+        return self.templates.render(
+            "all-reduce.sh.j2",
+            **dict.fromkeys(("modules", "packages", "version_query")),
+            profiles=self._profiles,
+            setup=self._image_setup,
+            env=self.launches(layout)[0].env,
+            runtime=self.environment.location(layout),
+            program="python3",
+            kind=self.hardware.kind,
+            rank=self.rank,
+            port=port,
+            mebibytes=mebibytes,
+        )
+
     def _secret_names(self) -> list[str]:
         names = [name for name, value in self.service.env.items() if isinstance(value, Secret)]
         return sorted([*names, self.engine.key_variable] if self.service.api_key else names)

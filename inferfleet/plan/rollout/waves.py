@@ -1,6 +1,6 @@
 """The order in which hosts are switched."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, zip_longest
 from typing import TypeVar
 
@@ -42,6 +42,19 @@ def pool_of(fleet: Fleet, group: str) -> frozenset[str]:
 def side_by_side(groups: Iterable[list[list[Server]]]) -> list[list[Server]]:
     """Pools share no service, so each one's first wave can go with the others'."""
     return [list(chain(*filter(None, parts))) for parts in zip_longest(*groups)]
+
+
+def connected(links: Mapping[Server, Iterable[Server]]) -> list[list[Server]]:
+    """The keys, in their order, with those together that are linked directly or through others."""
+    together = {server: {server} for server in links}
+    for server, others in links.items():
+        for other in (other for other in others if other not in together[server]):
+            joined = together[server] | together.get(other, {other})
+            together |= dict.fromkeys(joined, joined)
+    found: dict[int, list[Server]] = {}
+    for server in links:
+        found.setdefault(id(together[server]), []).append(server)
+    return list(found.values())
 
 
 def _count(share: str, hosts: int) -> int:

@@ -13,7 +13,9 @@ from inferfleet.probe.layout import Layout
 from inferfleet.probe.masking import mask
 from inferfleet.probe.records import Proof
 from inferfleet.probe.service.endpoint import SHORT_PROMPT, endpoints
+from inferfleet.probe.service.engine_logs import explain
 from inferfleet.probe.service.supervisors import process_state
+from inferfleet.probe.service.watchdog import process_name
 
 ANSWER_SECONDS = 30
 # For one token, from an engine that is still busy with a long answer.
@@ -23,6 +25,16 @@ TOKEN_SECONDS = 10
 def replica_states(layout: Layout, name: str) -> list[dict[str, Any]]:
     service = layout.service(name)
     return [asdict(process_state(service, replica)) for replica in service.replicas()]
+
+
+def rank_state(layout: Layout, name: str) -> dict[str, Any]:
+    """With the name of its process, which a reboot changes too."""
+    state = process_state(layout.service(name), 0)
+    return {**asdict(state), "process": process_name(state.pid) if state.running else None}
+
+
+def explain_rank(layout: Layout, name: str, what: str, failures: dict[str, str]) -> str:
+    return explain(layout.service(name), 0, what, failures)
 
 
 def list_cards(layout: Layout, query: Sequence[str]) -> dict[str, Any]:

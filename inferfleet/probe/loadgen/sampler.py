@@ -16,6 +16,7 @@ from inferfleet.probe.layout import CACHES, ServiceFolder
 from inferfleet.probe.loadgen.metrics import NAMES, metrics_endpoints, read_metrics
 from inferfleet.probe.loadgen.other_traffic import TrafficMonitor
 from inferfleet.probe.service.endpoint import Endpoint
+from inferfleet.probe.service.ranks import peers_of, rank_cards
 from inferfleet.probe.service.tailing import read_logs
 from inferfleet.probe.stats.telemetry import Tick
 
@@ -92,7 +93,7 @@ class Watcher:
         moment = round(time.perf_counter() - origin, 3)
         pages = asyncio.gather(*(read_metrics(endpoint, self.names) for endpoint in self.metrics))
         try:
-            cards = await asyncio.to_thread(self.meter.sample) if self.meter else {}
+            cards, workers = await asyncio.gather(self._own_cards(), self._workers_cards())
             rows = [{"time": moment, "engine": page} for page in await pages]
         finally:
             pages.cancel()
@@ -100,7 +101,19 @@ class Watcher:
         for row, own in zip(rows, held):
             if cards.keys() & set(map(str, own)):
                 row["cards"] = {str(card): cards.get(str(card), {}) for card in own}
+            row["workers"] = workers
         return [{key: value for key, value in row.items() if value != {}} for row in rows]
+
+    async def _own_cards(self) -> dict[str, Any]:
+        return await asyncio.to_thread(self.meter.sample) if self.meter else {}
+
+    async def _workers_cards(self) -> dict[str, Any]:
+        """By host, for a replica that spans several."""
+        if not (self.service and self.meter):
+            return {}
+        peers = peers_of(self.service)
+        asking = (asyncio.to_thread(rank_cards, self.service, at) for at in peers.values())
+        return dict(zip(peers, await asyncio.gather(*asking)))
 
     def _read_logs(self, cursors: dict[str, Any]) -> dict[str, Any]:
         if not self.service:

@@ -116,6 +116,8 @@ def _about_engine(
         yield f"the engine stood still for {silence:.1f} s, as it does when it compiles"
     if cards := telemetry.get("throttled_cards"):
         yield f"card {', '.join(map(str, cards))} was throttled"
+    if hosts := telemetry.get("throttled_workers"):
+        yield f"a card of {', '.join(hosts)} was throttled"
     if count := telemetry.get("preemptions"):
         yield f"the engine preempted {count:,} requests, for lack of KV cache"
     if is_synthetic and (share := telemetry.get("prefix_cache_hit_rate", 0)) > REPLAYED_SHARE:

@@ -121,6 +121,13 @@ def is_healthy(endpoint: Endpoint) -> bool:
     return False
 
 
+def get(endpoint: Endpoint, route: str) -> bytes:
+    """The body of a short reply that is not chunked. Empty unless its status is 200."""
+    with _request(endpoint, "GET", route) as reply:
+        head, _, body = reply.read(MAX_REPLY).partition(b"\r\n\r\n")
+    return body if _OK.match(head) else b""
+
+
 def are_healthy(endpoints: Sequence[Endpoint]) -> list[bool]:
     return _ask_all(is_healthy, endpoints, HEALTH_TIMEOUT)
 

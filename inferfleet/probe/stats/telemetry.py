@@ -28,10 +28,13 @@ def telemetry_figures(windows: Sequence[Window], seconds: float, tokens: int) ->
         if tokens:
             found["joules_per_token"] = found["energy_j"] / tokens
     for name in ("memory_mib", "temperature_c"):
-        if values := [card[name] for _, card in cards if name in card]:
+        if values := [card[name] for card in cards_in(rows) if name in card]:
             found[f"peak_{name}"] = max(values)
     if any("throttled" in card for _, card in cards):
         found["throttled_cards"] = sorted({int(n) for n, card in cards if card.get("throttled")})
+    workers = (pair for row in rows for pair in row.get("workers", {}).items())
+    if slowed := {host for host, own in workers for card in own.values() if card.get("throttled")}:
+        found["throttled_workers"] = sorted(slowed)
     for name in ("kv_cache_usage", "waiting"):
         # After a stage the engine is idle, which says nothing of it.
         engines = (row.get("engine", {}) for tick in during for row in tick)
@@ -59,9 +62,17 @@ def speculation_figures(windows: Sequence[Window]) -> dict[str, float]:
 
 def host_power(tick: Tick) -> float | None:
     """Of all the service's cards, or unknown: some of them would pass for all."""
-    watts = [card.get("power_w") for row in tick for card in row.get("cards", {}).values()]
-    is_whole = watts and None not in watts and all("cards" in row for row in tick)
-    return sum(watts) if is_whole else None
+    watts = [card.get("power_w") for card in cards_in(tick)]
+    answered = ("cards" in row and all(row.get("workers", {}).values()) for row in tick)
+    return sum(filter(None, watts)) if watts and None not in watts and all(answered) else None
+
+
+def cards_in(tick: Tick) -> list[dict[str, Any]]:
+    """The readings of each card, on the head and on its workers."""
+    hosts = (
+        own for row in tick for own in (row.get("cards", {}), *row.get("workers", {}).values())
+    )
+    return [card for own in hosts for card in own.values()]
 
 
 def growth(windows: Sequence[Window], counter: str) -> float | None:

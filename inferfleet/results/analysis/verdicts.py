@@ -60,7 +60,8 @@ def print_verdicts(console: Console, results: RunResults) -> None:
 
 
 def _headline(service: Fleetwide) -> str:
-    summary, where = service.summary, f"on {counted(len(service.hosts), 'host')}"
+    summary = service.summary
+    where = f"on {counted(sum(one.host_count for one in service.hosts), 'host')}"
     commands = [one for one in service.everyone if "command" in one.summary]
     if not service.hosts:
         ran = f"its own benchmark command ran on {counted(len(commands), 'host')}"

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from inferfleet.probe.stats.summary import throughput
-from inferfleet.probe.stats.telemetry import Tick, host_power
+from inferfleet.probe.stats.telemetry import Tick, cards_in, host_power
 from inferfleet.results.analysis.figures import Fleetwide, margin, merit
 from inferfleet.results.analysis.verdicts import amount
 from inferfleet.results.report.charts import Chart, Line, Point, histogram, thinned
@@ -167,9 +167,9 @@ def _telemetry(service: Fleetwide) -> Section:
     ticks = {one: _ticks(one) for one in service.everyone}
     readings: dict[str, Callable[[Tick], float | None]] = {
         "Power of a host's cards (W)": host_power,
-        "Hottest card (°C)": lambda tick: _of(max, _cards(tick), "temperature_c"),
-        "Memory of the fullest card (MiB)": lambda tick: _of(max, _cards(tick), "memory_mib"),
-        "Cards that are throttled": lambda tick: _of(sum, _cards(tick), "throttled"),
+        "Hottest card (°C)": lambda tick: _of(max, cards_in(tick), "temperature_c"),
+        "Memory of the fullest card (MiB)": lambda tick: _of(max, cards_in(tick), "memory_mib"),
+        "Cards that are throttled": lambda tick: _of(sum, cards_in(tick), "throttled"),
         "KV cache in use (share)": lambda tick: _of(max, _engines(tick), "kv_cache_usage"),
         "Requests running": lambda tick: _of(sum, _engines(tick), "running"),
         "Requests waiting": lambda tick: _of(sum, _engines(tick), "waiting"),
@@ -196,10 +196,6 @@ def _ticks(one: Measured) -> list[tuple[float, Tick]]:
     return [(moment - ticks[0][0], tick) for moment, tick in ticks]
 
 
-def _cards(tick: Tick) -> Iterator[Summary]:
-    return (card for row in tick for card in row.get("cards", {}).values())
-
-
 def _engines(tick: Tick) -> Iterator[Summary]:
     return (row.get("engine", {}) for row in tick)
 
@@ -218,7 +214,7 @@ def _hosts(service: Fleetwide) -> Section:
         noise = margin(list(map(throughput, one.repeats))) if one.has_figures else None
         state = summary.get("state") or one.service.get("state")
         notes = [f"straggler, {loss:.0%} slower"] if loss else []
-        if telemetry.get("throttled_cards"):
+        if telemetry.get("throttled_cards") or telemetry.get("throttled_workers"):
             notes.append("throttled")
         if state not in (None, "serving", "done"):
             notes.append(str(state))

@@ -10,6 +10,7 @@ from typing import Any
 
 from inferfleet.errors import Failure
 from inferfleet.probe.llm.client import Record
+from inferfleet.probe.records import is_worker
 from inferfleet.probe.stats.tally import Tally
 from inferfleet.results.storage.folder import RESULTS, RESULTS_FORMAT
 
@@ -33,6 +34,11 @@ class Measured:
     @property
     def has_figures(self) -> bool:
         return "completed" in self.summary
+
+    @property
+    def host_count(self) -> int:
+        """Of its replica, whose figures are all with the head."""
+        return len(self.service["rank"]["hosts"]) if "rank" in self.service else 1
 
     @property
     def repeats(self) -> list[dict[str, Any]]:
@@ -113,6 +119,9 @@ def read_run(path: Path) -> RunResults:
             for name, service in machine["services"].items():
                 folder = _folder_of(path, service.get("results"), host, name)
                 summary = _read_json(folder / "summary.json") if folder else {}
+                # A worker has no figures of its own, but may be where a gate has failed.
+                if is_worker(service) and not machine.get("gate"):
+                    continue
                 measured = Measured(host, summary, folder, machine, service)
                 results.services.setdefault(name, []).append(measured)
         return results

@@ -72,6 +72,9 @@ class ReplicaStatus:
     kept: list[str] = field(default_factory=list)
     # None where it is turned off, and while a deploy has yet to verify the replica.
     watchdog: WatchdogStatus | None = None
+    # In a replica that spans hosts: its rank, and the host that takes the requests.
+    rank: int | None = None
+    head: str | None = None
 
 
 @dataclass(frozen=True)
@@ -134,7 +137,7 @@ class Status:
 
 def print_status(console: Console, status: Status, grouped: bool = False) -> None:
     def look(row: ReplicaStatus) -> Hashable:
-        same = (_name(row), row.replica, row.release, row.state, row.restarts, row.answer)
+        same = (_name(row), row.replica, row.release, row.state, row.restarts, row.answer, row.rank)
         return same if grouped else id(row)
 
     names = (Column(name, overflow="fold") for name in ("host", "service", "release", "state"))
@@ -150,7 +153,7 @@ def print_status(console: Console, status: Status, grouped: bool = False) -> Non
             spread(uptimes, time_span),
             "-" if row.restarts is None else str(row.restarts),
             spread(rates, "{:,.1f}".format),
-            Text(one_line(row.answer or "-", SHOWN_ANSWER)),
+            Text(f"(rank {row.rank})" if row.rank else one_line(row.answer or "-", SHOWN_ANSWER)),
         )
     for gateway in status.gateways:
         place = (Text(gateway.host), Text(_name(gateway)), "gateway", state_cell(gateway.state))

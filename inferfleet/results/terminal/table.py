@@ -21,7 +21,7 @@ _MEASURABLE = ("serving", "done")
 _COLOURS = {
     **dict.fromkeys(_MEASURABLE, "green"),
     **dict.fromkeys(("stopped", "removed", "batch running", "batch ended"), "cyan"),
-    **dict.fromkeys(("trial running", "trial ended"), "cyan"),
+    **dict.fromkeys(("trial running", "trial ended", "spare"), "cyan"),
     **dict.fromkeys(("not installed", "paused", "verifying"), "yellow"),
 }
 

@@ -1,7 +1,7 @@
 """What all hosts of one pyinfra process share, and each host's part of it."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -59,7 +59,7 @@ _FOR_DRAINED_HOSTS = (*(goal for goal in _HARMLESS if goal != "check"), "drain",
 
 
 class Out(NamedTuple):
-    # "out" by the fleet file, or "drained" by the host's mark.
+    # "out" by the fleet file, "drained" by a host's mark, or "incomplete" for lack of a rank.
     state: str
     reason: str
 
@@ -164,10 +164,24 @@ class HostPlan:
         return bool(out and out.state == "drained") if self.run.undrains else not out
 
     def why_out(self, name: str) -> Out | None:
-        if reason := self.run.file.fleet.out.get(self.host.name):
+        """A replica is out if any of its hosts is."""
+        run, out = self.run, self.run.file.fleet.out
+        if reason := out.get(self.host.name):
             return Out("out", reason)
-        mark = self.seen.drained.get(WHOLE_HOST) or self.seen.drained.get(name)
-        return Out("drained", str(mark)) if mark else None
+        ranks = run.file.fleet.ranks_of(name, self.host.name)
+        for host in (host for host in ranks if host in out):
+            return Out("incomplete", f"{host} is out: {out[host]}")
+        for host in (host for host in ranks if run.plans and host not in run.plans):
+            if host in run.hosts:
+                return Out("incomplete", f"{host} does not answer")
+        for plan in (self, *self.plans_of(ranks)):
+            if mark := plan.seen.drained.get(WHOLE_HOST) or plan.seen.drained.get(name):
+                return Out("drained", str(mark))
+        return None
+
+    def plans_of(self, hosts: Iterable[str]) -> list["HostPlan"]:
+        """Of those that are in the run."""
+        return [self.run.plans[host] for host in hosts if host in self.run.plans]
 
     @property
     def is_passed_over(self) -> bool:

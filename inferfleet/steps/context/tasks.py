@@ -30,28 +30,28 @@ class Tasks:
         code = getattr(inspect.unwrap(function), "__code__", function)
         call = (function.__module__, code, arguments if key is None else key)
         if call not in self._shared:
-            self._shared[call] = self._spawn(function, *arguments)
-        result: T = _unwrap(self._shared[call])
+            self._shared[call] = self.spawn(function, *arguments)
+        result: T = self.outcome(self._shared[call])
         return result
 
     def each(self, work: Callable[[Item], T], items: Iterable[Item]) -> list[T]:
         """All at once, and outside pyinfra's pool, whose slots the waiting hosts hold."""
-        tasks = [self._spawn(work, item) for item in items]
+        tasks = [self.spawn(work, item) for item in items]
         gevent.joinall(tasks)
-        return [_unwrap(task) for task in tasks]
+        return [self.outcome(task) for task in tasks]
 
     @contextmanager
     def meanwhile(self, work: Callable[[], object]) -> Iterator[None]:
         """Do `work` beside the block, and wait for it. If the block fails, it is called off."""
-        task = self._spawn(work)
+        task = self.spawn(work)
         try:
             yield
         except Exception:
             task.kill()
             raise
-        _unwrap(task)
+        self.outcome(task)
 
-    def _spawn(self, work: Callable[..., Any], *arguments: Any) -> "gevent.Greenlet[..., Any]":
+    def spawn(self, work: Callable[..., Any], *arguments: Any) -> "gevent.Greenlet[..., Any]":
         def outcome() -> Any:
             # Returned, because gevent prints a traceback for whatever a greenlet raises.
             try:
@@ -61,9 +61,10 @@ class Tasks:
 
         return self.tasks.spawn(outcome)
 
-
-def _unwrap(task: "gevent.Greenlet[..., Any]") -> Any:
-    outcome = task.get()
-    if isinstance(outcome, BaseException):
-        raise outcome
-    return outcome
+    @staticmethod
+    def outcome(task: "gevent.Greenlet[..., Any]") -> Any:
+        """Waits for a task from `spawn`, and raises what it has raised."""
+        outcome = task.get()
+        if isinstance(outcome, BaseException):
+            raise outcome
+        return outcome

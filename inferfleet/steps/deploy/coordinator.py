@@ -1,6 +1,7 @@
 """Takes a fleet through its waves. All of that is one pyinfra operation."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 
@@ -23,9 +24,11 @@ from inferfleet.steps.context.survey import survey_services
 from inferfleet.steps.deploy import host_update
 from inferfleet.steps.deploy.host_update import HostUpdate, on_each, on_gateway
 from inferfleet.steps.deploy.revert_fleet import FleetRevert
+from inferfleet.steps.deploy.unit_update import update_unit
 from inferfleet.steps.driver.upgrade import running_driver
 from inferfleet.steps.gateway.discovery import dropped_gateways, gateways
 from inferfleet.steps.service.control import ServiceControl, unfinished
+from inferfleet.steps.service.ranks import units
 
 
 def coordinate(
@@ -115,6 +118,7 @@ class Coordinator:
             what = "undo" if self.undoes and self.undoes.is_cut_short else "finish"
             announce(plan, [f"{what} a rollout that was cut short"])
         planned = self._waves()
+        self._warn_of_large_units()
         for number, wave in enumerate(planned, 1):
             when = f", in wave {number} of {len(planned)}" if len(planned) > 1 else ""
             for plan in wave:
@@ -143,7 +147,7 @@ class Coordinator:
             if len(planned) > 1:
                 hosts = name_hosts([plan.host.name for plan in wave])
                 run.say(f"Wave {number} of {len(planned)}: {hosts}")
-            run.each(partial(self._update_host, revert), wave)
+            run.each(partial(self._update_unit, revert), units(self._controls(wave)))
             # A release may pass its gates, and then fall at its first real request.
             on_each(_require_steady, [p for p in self.involved if p.host.name not in run.failures])
             if run.failures:
@@ -155,10 +159,26 @@ class Coordinator:
 
     def _waves(self) -> list[list[HostPlan]]:
         """Hosts with nothing to protect go first, all at once: that only adds capacity."""
-        updates = [self.updates[plan] for plan in self.due if self.updates[plan].interrupts]
-        serving = {one.plan: [action.control for action in one.actions] for one in updates}
+        busy = (u for u in units(self._controls(self.due)) if self._interrupts(u))
+        serving = self._controls(plan for unit in busy for plan in unit)
         idle = [plan for plan in self.due if plan not in serving]
         return waves(idle) + host_update.in_waves(serving)
+
+    def _warn_of_large_units(self) -> None:
+        """As when a host is put into the list, and all after it get new partners."""
+        for unit in units(self._controls(self.due)):
+            actions = (action for plan in unit for action in self.updates[plan].actions)
+            names = Counter(action.control.name for action in actions if action.interrupts)
+            for name in (name for name, count in names.items() if count > 1):
+                hosts = name_hosts([plan.host.name for plan in unit])
+                text = f"{names[name]} replicas of {name} stop at once, as {hosts} are linked."
+                self.run.warn([f"{text} To avoid that, keep each host's partners as they are."])
+
+    def _interrupts(self, unit: list[HostPlan]) -> bool:
+        return any(self.updates[plan].interrupts for plan in unit)
+
+    def _controls(self, plans: Iterable[HostPlan]) -> dict[HostPlan, list[ServiceControl]]:
+        return {plan: [action.control for action in self.updates[plan].actions] for plan in plans}
 
     def _prepare(self) -> None:
         """Have every lock, and every gateway working, before the first host is touched."""
@@ -184,13 +204,14 @@ class Coordinator:
         if not self.undoes:
             plan.agent.remote(reserve.keep_reserve)()
 
-    def _update_host(self, revert: FleetRevert, plan: HostPlan) -> None:
-        self.updates[plan].take(
-            lambda control: control.open(self.kind, self.id, running_driver(plan))
+    def _update_unit(self, revert: FleetRevert, unit: list[HostPlan]) -> None:
+        update_unit(
+            [self.updates[plan] for plan in unit],
+            lambda control: control.open(self.kind, self.id, running_driver(control.plan)),
         )
         # At once, as a release that has failed may be taking requests.
-        if plan.host.name in self.run.failures:
-            revert.revert_host(plan)
+        if any(plan.host.name in self.run.failures for plan in unit):
+            revert.revert_unit(unit)
 
     def _finish(self) -> None:
         for gateway in self.gateways:

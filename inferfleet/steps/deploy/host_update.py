@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from itertools import chain
 from typing import Any
 
 from inferfleet.agent.service import lifecycle
@@ -12,12 +12,14 @@ from inferfleet.errors import Failure
 from inferfleet.fleet import Rollout
 from inferfleet.plan.rollout.waves import most_careful, pool_of, side_by_side, sizes, waves
 from inferfleet.plan.software.versions import Versions
+from inferfleet.probe.records import hosts_in, is_worker
 from inferfleet.steps.context.gate_failure import GateFailure, gate
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.gateway.controller import GatewayController
 from inferfleet.steps.rpc.connection import ConnectionLost
-from inferfleet.steps.service.control import ServiceControl, control_of
+from inferfleet.steps.service.control import ServiceControl
 from inferfleet.steps.service.evidence import fetch_evidence, keep_failure
+from inferfleet.steps.service.ranks import units
 
 
 class ServiceAction(ABC):
@@ -37,12 +39,18 @@ class ServiceAction(ABC):
         """Whether it takes something out of service. If not, it need not wait for a wave."""
         seen = self.control.seen
         is_cut_short = seen.before and not seen.proof
-        return any(replica.answers for replica in seen.replicas) and not is_cut_short
+        takes_requests = any(one.answers for one in seen.replicas) and not is_worker(seen.manifest)
+        return takes_requests and not is_cut_short
 
     @property
     def goal_versions(self) -> Versions | None:
         """What it leaves running."""
         return self.control.seen.versions
+
+    @property
+    def goal_hosts(self) -> list[str]:
+        """Those of the replica that it leaves running, if that spans several."""
+        return hosts_in(goal.manifest) if (goal := self.goal_versions) else []
 
     @property
     def changes(self) -> list[str]:
@@ -82,63 +90,29 @@ class HostUpdate:
     def interrupts(self) -> bool:
         return any(action.interrupts for action in self.actions)
 
-    def take(self, begin: Callable[[ServiceControl], None]) -> None:
-        """One after another, so that none is measured while another loads. Stops at a failure."""
-        controls = {name: control_of(self.plan, name) for name in self.plan.listed}
-        controls |= {action.control.name: action.control for action in self.actions}
-        try:
-            for control in controls.values():
-                control.watch()
-            if self.meanwhile:
-                self._make(self.actions, begin)
-            else:
-                for action in self.actions:
-                    self._make([action], begin)
-            # A service that starts can take the memory of one that was fine a moment ago.
-            if len(controls) > 1:
-                for control in controls.values():
-                    require_steady(control, "while another service started")
-        except Failure as failure:
-            fail_host(self.plan, failure)
-
-    def _make(
-        self, actions: Sequence[ServiceAction], begin: Callable[[ServiceControl], None]
-    ) -> None:
-        for action in actions:
-            action.prepare()
-        for action in actions:
-            self.plan.host.log(action.description)
-            with self.plan.timed("checkpoint"):
-                _attempt(action.control, partial(begin, action.control))
-            _attempt(action.control, action.withdraw)
-        for action in actions:
-            _attempt(action.control, action.stop)
-        if self.meanwhile:
-            with gate("driver"):
-                self.meanwhile()
-        for action in actions:
-            _attempt(action.control, action.start)
-
 
 def in_waves(controls: Mapping[HostPlan, Sequence[ServiceControl]]) -> list[list[HostPlan]]:
-    """Cut hosts into waves, pool by pool, as the services in `controls` allow."""
+    """Cut hosts into waves, pool by pool, as the services in `controls` allow.
+
+    The hosts of a unit count as one, and stay together.
+    """
     if not controls:
         return []
     run = next(iter(controls)).run
-    fleet, pools = run.file.fleet, dict[frozenset[str], list[HostPlan]]()
-    for plan in controls:
-        pools.setdefault(pool_of(fleet, plan.group), []).append(plan)
+    fleet, pools = run.file.fleet, dict[frozenset[str], list[list[HostPlan]]]()
+    for unit in units(controls):
+        pools.setdefault(pool_of(fleet, unit[0].group), []).append(unit)
 
     def in_service(name: str) -> int:
         plans = run.plans.items()
         drained = (host for host, plan in plans if plan.why_out(name) and plan not in controls)
-        return len({*fleet.hosts_of(name)} - {*fleet.out, *drained})
+        return sum(map({*fleet.out, *drained}.isdisjoint, fleet.replicas_of(name)))
 
-    def cut(plans: list[HostPlan]) -> list[list[HostPlan]]:
-        names = {s.name for plan in plans for s in controls[plan] if s.name in fleet.services}
+    def cut(own: list[list[HostPlan]]) -> list[list[HostPlan]]:
+        names = {s.name for plan in chain(*own) for s in controls[plan] if s.name in fleet.services}
         asked = [sizes([fleet.services[name].rollout], in_service(name)) for name in names]
-        asked = asked or [sizes([Rollout()], len(fleet.groups[plans[0].group].hosts))]
-        return waves(plans, *most_careful(asked))
+        asked = asked or [sizes([Rollout()], len(fleet.groups[own[0][0].group].hosts))]
+        return [list(chain(*wave)) for wave in waves(own, *most_careful(asked))]
 
     return side_by_side(map(cut, pools.values()))
 
@@ -169,7 +143,7 @@ def require_steady(control: ServiceControl, when: str) -> None:
         if control.has_exited:
             raise GateFailure("stability", f"the engine exited {when}.")
 
-    _attempt(control, look)
+    attempt_on(control, look)
 
 
 def fail_host(plan: HostPlan, failure: Failure) -> None:
@@ -185,22 +159,22 @@ def fail_host(plan: HostPlan, failure: Failure) -> None:
     plan.fail(failure)
 
 
-def _attempt(control: ServiceControl, work: Callable[[], None]) -> None:
+def attempt_on(control: ServiceControl, work: Callable[[], None]) -> None:
     try:
         with gate("switch"):
             work()
     except GateFailure as failure:
-        notes = _after_failure(control, failure)
+        notes = after_failure(control, failure.gate)
         raise GateFailure(failure.gate, f"{control.name}: {failure}{notes}") from None
 
 
-def _after_failure(control: ServiceControl, failure: GateFailure) -> str:
+def after_failure(control: ServiceControl, gate_name: str) -> str:
     """Fetch the evidence while the host still has it."""
     result, notes = control.result, []
     never_came_up = result.state == "starting"
-    result.state, result.gate = "failed", failure.gate
+    result.state, result.gate = "failed", gate_name
     with suppress(Failure):
-        control.note("failed", f"gate {failure.gate}")
+        control.note("failed", f"gate {gate_name}")
     with suppress(Failure):
         keep_failure(control.plan, control.name)
     with suppress(Failure):

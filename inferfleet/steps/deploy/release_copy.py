@@ -4,7 +4,7 @@ from base64 import b64decode
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NoReturn, cast
+from typing import NoReturn
 
 from inferfleet.agent.service import checkpoints, copies
 from inferfleet.agent.storage import store
@@ -15,7 +15,7 @@ from inferfleet.plan.ids import sha256
 from inferfleet.plan.release.spec import File, Release
 from inferfleet.plan.rollout.rollback import RollbackPlan, clash
 from inferfleet.probe.layout import OLDER
-from inferfleet.probe.records import Proof, items_of
+from inferfleet.probe.records import items_of, without_figures
 from inferfleet.steps.context.operations import Change
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.install.distribution import deliver
@@ -24,9 +24,6 @@ from inferfleet.steps.install.transfer import Artifact, send_release
 from inferfleet.steps.resolve.servers import hardware_on, unfit_cards
 from inferfleet.steps.rpc.connection import ConnectionLost
 from inferfleet.steps.service.control import ServiceControl, control_of
-
-# They were measured on the other host.
-_FIGURES = ("benchmark", "baseline", "warm_up")
 
 
 @dataclass(eq=False)
@@ -100,9 +97,10 @@ def copy_for(rollback: RollbackPlan, plan: HostPlan, name: str) -> ReleaseCopy:
         copy = ReleaseCopy(control_of(plan, name))
         for source, which, earlier in _offers(rollback, plan, name):
             if earlier.proof and _suits(plan, source, name, earlier):
-                proof = {key: value for key, value in earlier.proof.items() if key not in _FIGURES}
                 changes = {"which": f"{OLDER}{earlier.release}", "driver": None}
-                goal = earlier.model_copy(update={**changes, "proof": cast(Proof, proof)})
+                goal = earlier.model_copy(
+                    update={**changes, "proof": without_figures(earlier.proof)}
+                )
                 return ReleaseCopy(copy.control, source, which, goal)
         return copy
 
@@ -132,7 +130,9 @@ def _running(seen: ObservedService) -> Checkpoint:
 
 
 def _suits(plan: HostPlan, source: HostPlan, name: str, earlier: Checkpoint) -> bool:
-    """A release names its paths and its cards, and is not written again."""
+    """A release names its paths, its cards and its rank, and is not written again."""
+    if "rank" in earlier.manifest:
+        return False
 
     def traits(host: HostPlan) -> object:
         seen, hardware = host.seen, hardware_on(host).seen_from(cards)

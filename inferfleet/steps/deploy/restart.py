@@ -11,6 +11,7 @@ from inferfleet.errors import Failure
 from inferfleet.plan.host.survey import Checkpoint, ObservedService
 from inferfleet.plan.software.versions import Versions
 from inferfleet.probe.layout import LAST, OPEN
+from inferfleet.probe.records import hosts_in
 from inferfleet.steps.context.run import HostPlan, PreflightError, Run
 from inferfleet.steps.deploy.coordinator import coordinate
 from inferfleet.steps.deploy.host_update import HostUpdate, ServiceAction
@@ -34,10 +35,13 @@ class Restart(ServiceAction):
     @property
     def is_there(self) -> bool:
         """As after a rollback that was cut short."""
-        seen = self.control.seen
-        is_well = seen.proof and seen.answers and not self.swaps_driver
-        goal = self.goal
-        return bool(goal and is_well and seen.current == goal.release and not goal.was_moved(seen))
+        control, goal, seen = self.control, self.goal, self.control.seen
+        if not goal or self.swaps_driver or seen.manifest.get("rank") != goal.manifest.get("rank"):
+            return False
+        plans = [control.plan, *control.plan.plans_of(hosts_in(goal.manifest))]
+        ranks = (plan.seen.service(control.name) for plan in plans)
+        is_well = all(one.proof and one.answers for one in ranks)
+        return is_well and seen.current == goal.release and not goal.was_moved(seen)
 
     @property
     def interrupts(self) -> bool:
@@ -115,8 +119,19 @@ def _check_restart(plan: HostPlan) -> None:
             raise Failure(f"{name} has not passed its gates here. Run serve.")
         if unfit := listed(unfit_cards(plan, seen.manifest)):
             raise Failure(f"{name} is on card {unfit}, which is failed or skipped. Run serve.")
+        for host in (host for host in hosts_in(seen.manifest) if not _takes_part(plan, host, name)):
+            raise Failure(f"{name} is one replica with {host}, which is not restarted. Run serve.")
         if not seen.before:
             plan.agent.remote(secret_names.require_secrets)(name=name)
+
+
+def _takes_part(plan: HostPlan, host: str, name: str) -> bool:
+    """Whether that host is in the run, and has the service with the same partners."""
+    hosts = hosts_in(plan.seen.service(name).manifest)
+    return any(
+        name in other.services and hosts_in(other.seen.service(name).manifest) == hosts
+        for other in plan.plans_of([host])
+    )
 
 
 def require_no_batch(name: str, seen: ObservedService) -> None:

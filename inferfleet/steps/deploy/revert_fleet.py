@@ -1,5 +1,6 @@
 """Reverts a fleet after a failed gate, and accounts for every host."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -12,6 +13,7 @@ from inferfleet.steps.gateway.controller import GatewayController
 from inferfleet.steps.install.integrity import look_for_damage
 from inferfleet.steps.service.control import ServiceControl, unfinished
 from inferfleet.steps.service.evidence import fetch_evidence
+from inferfleet.steps.service.ranks import replicas, start_together, units
 
 
 @dataclass(eq=False)
@@ -24,10 +26,13 @@ class FleetRevert:
     on_demand: str | None = None
     _undone: dict[HostPlan, HostRevert] = field(default_factory=dict)
 
-    def revert_host(self, plan: HostPlan) -> None:
-        if self._is_left(plan):
-            self._undone[plan] = HostRevert(plan, unfinished(plan), self._is_alone, self.on_demand)
-            self._undone[plan].carry_out()
+    def revert_unit(self, unit: list[HostPlan]) -> None:
+        if left := list(filter(self._is_left, unit)):
+            for plan in left:
+                self._undone[plan] = HostRevert(
+                    plan, unfinished(plan), self._is_alone, self.on_demand
+                )
+            revert_together([self._undone[plan] for plan in left])
 
     def carry_out(self, gateways: list[GatewayController]) -> None:
         """Hosts that are out of service first. The others follow in waves."""
@@ -36,10 +41,10 @@ class FleetRevert:
             hosts = [host for host, failed in run.gates.items() if failed == name]
             run.verdicts.append(f'The rollout stopped at gate "{name}" on {name_hosts(hosts)}.')
         first = [p for p in self.involved if p.host.name in culprits or _is_out_of_service(p)]
-        run.each(self.revert_host, first)
+        run.each(self.revert_unit, [u for u in _units(self.involved) if {*u} & {*first}])
         switched = {p: unfinished(p) for p in reversed(self.involved) if self._is_left(p)}
         for wave in in_waves(switched):
-            run.each(self.revert_host, wave)
+            run.each(self.revert_unit, _units(wave))
             # If the old release no longer starts on a sound host, going on would empty the fleet.
             if any(self._undone[plan].is_stuck and self._undone[plan].has_acted for plan in wave):
                 break
@@ -83,6 +88,38 @@ class FleetRevert:
         for result in map(plan.result, plan.services):
             if result.proof.get("run") == self.run.id and not result.results:
                 fetch_evidence(plan, result.service)
+
+
+def revert_together(reverts: Sequence[HostRevert]) -> None:
+    """Hosts that share a replica. Every rank has stopped before any starts."""
+    run, by_plan = reverts[0].plan.run, {one.plan: one for one in reverts}
+
+    def on_all(phase: Callable[[HostRevert], object]) -> None:
+        run.each(lambda revert: revert.attempt(phase), reverts)
+
+    def finish(control: ServiceControl) -> bool:
+        absent = run.lost | {one.plan.host.name for one in reverts if one.has_ended}
+        return by_plan[control.plan].attempt(lambda revert: revert.finish(control, absent))
+
+    def finish_replica(ranks: list[ServiceControl]) -> None:
+        if not start_together(ranks, finish) and len(ranks) > 1:
+            for control in ranks:
+                by_plan[control.plan].call_off(control)
+
+    on_all(HostRevert.choose)
+    leaving = [control for one in reverts for control in one.leaving]
+    on_all(lambda revert: revert.follow(leaving))
+    on_all(HostRevert.withdraw)
+    on_all(HostRevert.stop)
+    going = (one for one in reverts if not one.has_ended)
+    goals = {control: one.goal_hosts(control) for one in going for control in one.before}
+    for name in dict.fromkeys(control.name for control in goals):
+        own = {control: goal for control, goal in goals.items() if control.name == name}
+        run.each(finish_replica, replicas(own))
+
+
+def _units(plans: list[HostPlan]) -> list[list[HostPlan]]:
+    return units({plan: unfinished(plan) for plan in plans})
 
 
 def _is_out_of_service(plan: HostPlan) -> bool:

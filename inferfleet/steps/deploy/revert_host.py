@@ -1,7 +1,7 @@
 """Reverts one host to its open checkpoints, and says what it runs afterwards."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from contextlib import suppress
 from functools import partial
 
@@ -13,6 +13,7 @@ from inferfleet.errors import Failure
 from inferfleet.plan.host.survey import Checkpoint, ObservedService
 from inferfleet.plan.rollout.rollback import clash
 from inferfleet.probe.layout import OPEN
+from inferfleet.probe.records import hosts_in, is_worker
 from inferfleet.probe.service.watchdog import OK
 from inferfleet.results.storage.folder import find_results
 from inferfleet.steps.context.gate_failure import GateFailure
@@ -32,6 +33,7 @@ class HostRevert:
     """`is_alone` says whether a service's other hosts are left on another release.
 
     `on_demand` is the rollout, if it is `rollback` that asks for this.
+    revert_fleet.py takes it through its phases: choose, follow, withdraw, stop and finish.
     """
 
     def __init__(
@@ -48,30 +50,72 @@ class HostRevert:
         self.is_stuck = False
         # Whether anything that was in service has been stopped.
         self.has_acted = False
+        # Whether a failure has ended its revert.
+        self.has_ended = False
+        self._swap: Callable[[], None] | None = None
+        self._actions: dict[ServiceControl, _Action] = {}
 
-    def carry_out(self) -> None:
+    def attempt(self, phase: Callable[["HostRevert"], object]) -> bool:
         try:
-            self._revert()
+            return not self.has_ended and phase(self) is not False
         except ConnectionLost as lost:
             fail_host(self.plan, lost)
             self._stuck("it was lost during its revert. Run again when it answers.")
         except Failure as failure:
             self._stuck(f"it could not be reverted: {failure}")
+        self.has_ended = True
+        return False
 
-    def _revert(self) -> None:
-        swap = self._old_driver_change()
-        actions = {control: self._choose(control, bool(swap)) for control in self.before}
-        leaving = [control for control, action in actions.items() if action != self._keep]
-        for control in leaving:
+    @property
+    def leaving(self) -> list[ServiceControl]:
+        return [control for control, action in self._actions.items() if action != self._keep]
+
+    def choose(self) -> None:
+        self._swap = self._old_driver_change()
+        self._actions = {one: self._choose(one, bool(self._swap)) for one in self.before}
+
+    def follow(self, leaving: Sequence[ServiceControl]) -> None:
+        """A rank cannot stay as it is, if another of its replica stops."""
+        for control in (one for one in self._actions if one not in self.leaving):
+            hosts = (one.plan.host.name for one in leaving if one.name == control.name)
+            if not {*control.linked_hosts}.isdisjoint(hosts):
+                self._actions[control] = self._choose(control, must_stop=True)
+
+    def withdraw(self) -> None:
+        for control in self.leaving:
             self._withdraw(control)
-        for control in leaving:
+
+    def stop(self) -> None:
+        for control in self.leaving:
             self.has_acted = True
-            control.halt(for_good=bool(swap) or actions[control] != self._restart)
-        if swap:
-            self._try(swap, "its driver could not be reverted")
-        for control, action in actions.items():
-            finish = partial(self._finish, control, action)
-            self._try(finish, f"{control.name} could not be reverted", control)
+            control.halt(for_good=bool(self._swap) or self._actions[control] != self._restart)
+        if self._swap:
+            self._try(self._swap, "its driver could not be reverted")
+
+    def finish(self, control: ServiceControl, absent: Collection[str]) -> bool:
+        """`absent` are the hosts that may still run the other release."""
+        known = self.plan.run.plans
+        lacking = [host for host in control.linked_hosts if host in absent or host not in known]
+        if lacking and self._actions[control] == self._restart:
+            advice = "Run again when that host answers."
+            self._stuck(
+                f"{control.name} stays stopped, as its replica lacks {lacking[0]}. {advice}"
+            )
+            control.result.state = "stopped"
+            return False
+        finish = partial(self._finish, control, self._actions[control])
+        return self._try(finish, f"{control.name} could not be reverted", control)
+
+    def call_off(self, control: ServiceControl) -> None:
+        if not self.is_stuck and control.checkpoint:
+            control.result.state = "failed"
+            self._stuck(
+                f"{control.name} could not be reverted, as another of its ranks has failed."
+            )
+
+    def goal_hosts(self, control: ServiceControl) -> list[str]:
+        is_started = self._actions[control] == self._restart
+        return hosts_in(self.before[control].manifest) if is_started else []
 
     def _old_driver_change(self) -> Callable[[], None] | None:
         if any(map(self._is_all_there_is, self.before)):
@@ -92,10 +136,11 @@ class HostRevert:
         swap()
         self._say(f"it has driver {version} as before.")
 
-    def _choose(self, control: ServiceControl, swaps_driver: bool) -> _Action:
+    def _choose(self, control: ServiceControl, must_stop: bool) -> _Action:
         before, now = self.before[control], control.look()
         before = self.before[control] = now.before or before
-        is_same = now.current == before.release and before.has_same_secrets and not swaps_driver
+        is_same = now.current == before.release and before.has_same_secrets and not must_stop
+        is_same &= now.manifest.get("rank") == before.manifest.get("rank")
         # What the watchdog held back has not shown that it is as it was.
         is_untouched = now.started == before.state.get("started") and control.seen.verdicts <= {OK}
         has_passed = now.proof and control.result.state != "failed"
@@ -114,7 +159,7 @@ class HostRevert:
             or (other is not control and earlier.running and clash(earlier, now))
             for other, earlier in self.before.items()
         )
-        stays = is_first and not (swaps_driver or is_in_the_way or self.is_alone(control))
+        stays = is_first and not (must_stop or is_in_the_way or self.is_alone(control))
         return self._keep if stays else self._leave_stopped
 
     def _is_all_there_is(self, control: ServiceControl) -> bool:
@@ -151,7 +196,8 @@ class HostRevert:
             raise
         except Failure:
             # The disk may have filled in the midst of it, and a second try gets the reserve.
-            if action != self._restart or not self.plan.agent.remote(reserve.is_nearly_full)():
+            may_retry = action == self._restart and not control.linked_hosts
+            if not may_retry or not self.plan.agent.remote(reserve.is_nearly_full)():
                 raise
             control.halt()
             action(control)
@@ -185,7 +231,7 @@ class HostRevert:
         if self.ended:
             # After a failed gate, the results to read are those of the release that failed.
             control.result.results = find_results(control.result)
-        if control.result.gate == "slowdown":
+        if control.result.gate == "slowdown" and not is_worker(before.manifest):
             # If it is the host that has become slower, the next rollout will not be blamed.
             measure_baseline(control, before)
         if before.proof:
@@ -220,10 +266,11 @@ class HostRevert:
 
     def _try(
         self, work: Callable[[], None], what: str, control: ServiceControl | None = None
-    ) -> None:
+    ) -> bool:
         """What goes wrong with one must not keep the host's other services down."""
         try:
             work()
+            return True
         except ConnectionLost:
             raise
         except Failure as failure:
@@ -236,6 +283,7 @@ class HostRevert:
                 self._say(f"{back}, but its revert did not finish: {failure}")
             else:
                 self._stuck(f"{what}: {failure}")
+            return False
 
     def _answers_as_before(self, control: ServiceControl) -> bool:
         with suppress(Failure):

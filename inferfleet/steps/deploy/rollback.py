@@ -14,6 +14,7 @@ from inferfleet.plan.rollout.rollback import RollbackPlan, clash, ended, plan_re
 from inferfleet.plan.software.versions import Versions
 from inferfleet.plan.validate.host_problems import install_problems
 from inferfleet.probe.layout import OPEN
+from inferfleet.probe.records import hosts_in
 from inferfleet.steps.context.operations import Change, apply
 from inferfleet.steps.context.run import HostPlan, PreflightError, Run
 from inferfleet.steps.deploy.coordinator import coordinate
@@ -76,6 +77,8 @@ def _rollback_update(rollback: RollbackPlan, plan: HostPlan) -> HostUpdate:
     # A change of driver stops the host's other services too.
     bystanders = [name for name in plan.services if _is_bystander(plan.seen.service(name), version)]
     names = dict.fromkeys([*goals, *bystanders])
+    for name, goal in goals.items():
+        control_of(plan, name).goal_hosts = hosts_in(goal.manifest) if goal else ()
     actions = [
         _Join(copy_for(rollback, plan, name))
         if name in _lacking(rollback, plan)
@@ -156,6 +159,7 @@ def _check_rollback(rollback: RollbackPlan, plan: HostPlan) -> None:
     for name, goal in goals.items():
         seen = plan.seen.service(name)
         require_no_batch(name, seen)
+        _require_whole_replicas(rollback, seen, name, goal)
         if not goal:
             _check_copy(rollback, plan, name)
             continue
@@ -177,8 +181,24 @@ def _check_rollback(rollback: RollbackPlan, plan: HostPlan) -> None:
                 advice = f"Run stop --service {other} first."
                 raise Failure(f'{release} needs {held}, which "{other}" has. {advice}')
     if old := driver_to_return_to(plan, _old_driver(rollback, plan)):
+        for name in (name for name in plan.services if name not in goals):
+            _require_whole_replicas(rollback, plan.seen.service(name), name, None)
         for problem in install_problems(old, plan.services):
             raise Failure(str(problem))
+
+
+def _require_whole_replicas(
+    rollback: RollbackPlan, seen: ObservedService, name: str, goal: Checkpoint | None
+) -> None:
+    """Both the replica that it leaves and the one that it returns to."""
+    earlier = hosts_in(goal.manifest) if goal else []
+    lacking = [host for host in hosts_in(seen.manifest) if (host, name) not in rollback.goals]
+    for host in earlier:
+        theirs = rollback.goals.get((host, name))
+        lacking += [] if theirs and hosts_in(theirs.manifest) == earlier else [host]
+    if lacking:
+        cause = f"{name} cannot go back without {lacking[0]}, of the same replica."
+        raise Failure(f"{cause} Undo the change in the fleet file, and serve.")
 
 
 def _check_copy(rollback: RollbackPlan, plan: HostPlan, name: str) -> None:

@@ -15,9 +15,12 @@ from inferfleet.plan.release.confinement import obstacle, strays
 from inferfleet.plan.release.drift import differences
 from inferfleet.plan.software.versions import Versions
 from inferfleet.plan.validate.checks import takes_over
+from inferfleet.plan.validate.ranks import FELL_BACK
 from inferfleet.probe.devices import usage
 from inferfleet.probe.jobs import tasks
-from inferfleet.probe.records import Proof, items_of
+from inferfleet.probe.records import Proof, is_worker, items_of, without_figures
+from inferfleet.probe.service import ranks
+from inferfleet.results.terminal.grouping import name_hosts
 from inferfleet.steps.context.gate_failure import GateFailure, gate
 from inferfleet.steps.context.server import Server
 from inferfleet.steps.deploy.host_update import ServiceAction
@@ -27,7 +30,7 @@ from inferfleet.steps.install.staging import supervisord_item, write_release
 from inferfleet.steps.quality import baselines
 from inferfleet.steps.quality.gates import check_after_load
 from inferfleet.steps.quality.own_gates import code_hash
-from inferfleet.steps.resolve.servers import revision_of
+from inferfleet.steps.resolve.servers import revision_of, servers
 from inferfleet.steps.service.api_keys import check_api_key
 from inferfleet.steps.service.control import ServiceControl, control_of
 
@@ -68,14 +71,22 @@ class Deploy(ServiceAction):
 
     @property
     def start_reason(self) -> str | None:
-        deployment = self.server.deployment
-        return deployment.start_reason or strays(deployment.host, self.server.name)
+        """If one rank of a replica must start, all must."""
+        others = (f"{one.host} must start" for one in self._ranks if _start_reason(one))
+        return _start_reason(self.server) or next(others, None)
 
     @property
     def needs_proof(self) -> bool:
-        return bool(self.start_reason) or self.server.deployment.needs_proof(
-            self.step_names, self.code
-        )
+        lacking = (one.deployment.needs_proof(self.step_names, self.code) for one in self._ranks)
+        return bool(self.start_reason) or any(lacking)
+
+    @property
+    def _ranks(self) -> list[Server]:
+        server, rank = self.server, self.server.deployment.spec.rank
+        if not rank:
+            return [server]
+        plans = server.plan.plans_of(rank.hosts)
+        return [one for plan in plans for one in servers(plan) if one.name == server.name]
 
     @property
     def is_due(self) -> bool:
@@ -125,7 +136,12 @@ class Deploy(ServiceAction):
             control.drain()
         server.before = before = control.checkpoint
         server.is_changed = bool(before) and self._differs_from_before()
-        if before and server.is_changed and self.needs_proof:
+        if (
+            before
+            and server.is_changed
+            and self.needs_proof
+            and not server.deployment.spec.is_worker
+        ):
             self._complete_proof_of(before)
 
     def _complete_proof_of(self, before: Checkpoint) -> None:
@@ -133,7 +149,7 @@ class Deploy(ServiceAction):
         control, service, seen = self.control, self.server.service, self.server.deployment.seen
         still_runs = control.restarts is not None and seen.answers
         is_same = seen.current == before.release and seen.started == before.state.get("started")
-        if not (before.proof and still_runs and is_same):
+        if not (before.proof and still_runs and is_same) or is_worker(before.manifest):
             return
         steps = set(self.step_names)
         if "check_answers" in steps:
@@ -180,22 +196,37 @@ class Deploy(ServiceAction):
         server.restarts = control.restarts or server.restarts
         if self.needs_proof:
             self._begin_proof()
-        await_ready(server, may_start_again=bool(self.start_reason))
-        control.note_outage("until_ready")
+        if deployment.spec.is_worker:
+            with server.plan.timed("wait for the head"), gate("start"):
+                control.await_head()
+                _require_own_cards(server)
+            # What its head has been verified with. The figures stay there, to count once.
+            server.proof |= without_figures(self._ranks[0].proof) | server.proof
+        else:
+            self._pass_gates()
         if self.needs_proof:
-            # While it counts as starting, so that one that is open to all is stopped.
-            if server.service.api_key:
-                check_api_key(server.jobs, server.proof["dialect"], deployment.spec.manifest())
-            result.state = "unproven"
-            for name, step in zip(self.step_names, self.prove, strict=True):
-                with server.plan.timed(name.replace("_", " ")), gate(name):
-                    _pass_through(step, server)
-            check_after_load(server)
             with server.plan.timed("store the proof"):
                 control.remote(lifecycle.set_proof)(deployment.release.id, server.proof)
                 control.note("passed")
         result.state = "serving"
         control.enable()
+        if deployment.spec.rank and self.start_reason:
+            _warn_of_network(server)
+
+    def _pass_gates(self) -> None:
+        server = self.server
+        await_ready(server, may_start_again=bool(self.start_reason))
+        self.control.note_outage("until_ready")
+        if not self.needs_proof:
+            return
+        # While it counts as starting, so that one that is open to all is stopped.
+        if server.service.api_key:
+            check_api_key(server.jobs, server.proof["dialect"], server.deployment.spec.manifest())
+        server.result.state = "unproven"
+        for name, step in zip(self.step_names, self.prove, strict=True):
+            with server.plan.timed(name.replace("_", " ")), gate(name):
+                _pass_through(step, server)
+        check_after_load(server)
 
     def _differs_from_before(self) -> bool:
         before, deployment = self.control.checkpoint, self.server.deployment
@@ -288,10 +319,28 @@ def await_ready(server: Server, may_start_again: bool = False) -> None:
             control_of(server.plan, server.name).await_start(wait)
         else:
             wait()
-        look_for_strays = server.plan.agent.remote(usage.stray_complaint)
-        if deployment.spec.cards and (complaint := look_for_strays(server.name)):
-            raise Failure(complaint)
+        _require_own_cards(server)
     server.log("ready")
+
+
+def _require_own_cards(server: Server) -> None:
+    look_for_strays = server.plan.agent.remote(usage.stray_complaint)
+    if server.deployment.spec.cards and (complaint := look_for_strays(server.name)):
+        raise Failure(complaint)
+
+
+def _start_reason(server: Server) -> str | None:
+    return server.deployment.start_reason or strays(server.deployment.host, server.name)
+
+
+def _warn_of_network(server: Server) -> None:
+    agent, fleet = server.plan.agent, server.plan.run.file.fleet
+    has_rdma = "NCCL_IB_HCA" in server.deployment.launches[0].env
+    if has_rdma and agent.remote(ranks.uses_tcp)(server.name):
+        server.warn(FELL_BACK)
+    if unheard := agent.remote(ranks.unheard_peers)(server.name):
+        cause = f"it cannot reach port {fleet.watchdog_port} of {name_hosts(unheard)}"
+        server.warn(f"{cause}, so its watchdog cannot restart the replica. Open that port.")
 
 
 def start_request(server: Server) -> StartRequest:

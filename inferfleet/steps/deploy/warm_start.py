@@ -66,6 +66,7 @@ def _likeness(server: Server) -> list[object]:
     """The cache's name covers the runtime, the driver and the card. Caches hold their own paths."""
     deployment, machine = server.deployment, server.plan.seen.machine
     system = [machine["arch"], machine["glibc"], not deployment.spec.cards and machine["cpu"]]
+    system += [deployment.spec.rank.index] if deployment.spec.rank else []
     return [deployment.release.id, deployment.spec.cache, str(server.plan.seen.root), *system]
 
 

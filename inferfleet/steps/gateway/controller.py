@@ -24,6 +24,7 @@ from inferfleet.plan.gateway.routing import (
 from inferfleet.plan.host.survey import ObservedGateway, ObservedService
 from inferfleet.probe.files import digest_of
 from inferfleet.probe.layout import GatewayFolder
+from inferfleet.probe.records import hosts_in
 from inferfleet.probe.service import gateways
 from inferfleet.results.terminal.grouping import name_hosts
 from inferfleet.steps.console import progress
@@ -183,7 +184,8 @@ class GatewayController:
         assert routing, "only serve acts on a gateway that is not set up"
         for plan in self._hosts:
             host, seen = plan.host.name, plan.seen.service(self.name)
-            if seen.proof and seen.answers:
+            ranks = (one.seen.service(self.name) for one in plan.plans_of(hosts_in(seen.manifest)))
+            if seen.proof and seen.answers and all(one.answers for one in ranks):
                 backend = self._backend(host, seen)
                 known = backend if backend and self._knows(backend) else None
                 routing = routing.with_member(host, known)
@@ -197,7 +199,10 @@ class GatewayController:
         if not self.wanted:
             return routing
         if has_succeeded:
-            hosts = set(run.file.fleet.hosts_of(self.name)) - set(run.file.fleet.out)
+            whole = filter(
+                run.file.fleet.out.keys().isdisjoint, run.file.fleet.replicas_of(self.name)
+            )
+            hosts = {host for replica in whole for host in replica}
             members = {host: one for host, one in routing.members.items() if host in hosts}
             routing = routing.having(front=self.wanted.front, members=members)
         absent = [host for host in run.hosts if host not in run.plans]

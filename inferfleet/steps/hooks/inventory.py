@@ -12,6 +12,7 @@ from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import LOCAL, FleetFile, fleet_path, load_fleet
 from inferfleet.fleet.access import read_access
 from inferfleet.plan.validate.checks import check_fleet
+from inferfleet.results.terminal.grouping import name_hosts
 from inferfleet.results.terminal.streams import guard_streams
 from inferfleet.steps.context.config import data_of
 from inferfleet.steps.context.run import Run
@@ -56,10 +57,14 @@ def load_inventory() -> dict[str, list[Any]]:
     if retired := file.fleet.groups.get(RETIRED):
         text = "is not in the fleet file. Only what this fleet has put there is touched."
         run.warn(f"{host} {text}" for host in retired.hosts)
-    return {"all": everyone} | {
+    for option, hosts in selection.partners.items():
+        if hosts:
+            run.say(f"--{option} takes in {name_hosts(hosts)} too, as a replica goes as a whole.")
+    groups = {
         name: [host for host in group.hosts if host not in selection.hidden]
         for name, group in file.fleet.groups.items()
     }
+    return {"all": everyone, **groups, **selection.groups}
 
 
 def _data(file: FleetFile, host: str, run: Run) -> dict[str, Any]:

@@ -66,6 +66,7 @@ def _host_record(run: Run, host: str) -> dict[str, Any]:
                 "tried": result.tried,
                 **{key: result.manifest.get(key) for key in ("engine", "runtime", "model")},
                 "cards": result.manifest.get("cards", []),
+                **({"rank": result.manifest["rank"]} if "rank" in result.manifest else {}),
                 "packages": result.packages,
                 "out_of_service": result.out_of_service or None,
                 "results": result.results and result.results.name,

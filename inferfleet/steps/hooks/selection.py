@@ -1,19 +1,22 @@
 """Which hosts a run connects to, by --limit, --exclude, --service and the fleet file's `out`."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatch
 from typing import Any
 
 from inferfleet.errors import Failure, suggest
 from inferfleet.fleet import Fleet, Group
 from inferfleet.fleet.schema.hosts import expand_hosts
+from inferfleet.plan.rollout.waves import connected
 from inferfleet.steps.context.config import data_of, services_of
 
 # The group of the hosts that --limit names, and that have left the fleet file.
 RETIRED = "retired:hosts"
+# These only read, and need no other host of a replica.
+_BY_HOST = {"collect.py", "follow_logs.py", "history.py"}
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,10 @@ class Selection:
     # Those that are kept from pyinfra, which would connect to them.
     hidden: set[str]
     out: dict[str, str]
+    # For --limit and --exclude: the hosts that follow, as they share a replica with one it names.
+    partners: dict[str, list[str]] = field(default_factory=dict)
+    # pyinfra takes each pattern for a group's name first. These groups have the partners too.
+    groups: dict[str, list[str]] = field(default_factory=dict)
 
 
 def select_hosts(fleet: Fleet, options: Mapping[str, Any]) -> Selection:
@@ -30,8 +37,13 @@ def select_hosts(fleet: Fleet, options: Mapping[str, Any]) -> Selection:
     if playbooks <= {"remove.py", "stop.py"}:
         _add_retired(fleet, options)
     takes_away = bool(playbooks & {"remove.py", "stop.py", "drain.py"})
-    limited = _matching(fleet, options, "limit", suggests=not takes_away) or set(fleet.hosts)
-    if not (chosen := limited - _matching(fleet, options, "exclude")):
+    names = [] if playbooks <= _BY_HOST else services_of(options) or fleet.services
+    named = {
+        "limit": _matching(fleet, options, "limit", suggests=not takes_away),
+        "exclude": _matching(fleet, options, "exclude"),
+    }
+    whole = {option: _with_partners(fleet, names, hosts) for option, hosts in named.items()}
+    if not (chosen := (whole["limit"] or set(fleet.hosts)) - whole["exclude"]):
         raise Failure("--exclude leaves no host. Exclude fewer.")
 
     unrelated = _unrelated(fleet, services_of(options))
@@ -41,7 +53,22 @@ def select_hosts(fleet: Fleet, options: Mapping[str, Any]) -> Selection:
     if not chosen - out.keys():
         raise Failure("The fleet file has all of these hosts as out. Name one with --limit HOST.")
     hosts = [host for host in fleet.hosts if host in chosen and host not in out]
-    return Selection(hosts, unrelated | out.keys(), {h: out[h] for h in out if h in chosen})
+    hidden, partners, groups = unrelated | out.keys(), {}, {}
+    for option in (option for option in whole if whole[option] != named[option]):
+        shown = [host for host in fleet.hosts if host in whole[option] and host not in hidden]
+        groups[options[option][0]] = shown
+        partners[option] = [host for host in shown if host not in named[option]]
+    return Selection(hosts, hidden, {h: out[h] for h in out if h in chosen}, partners, groups)
+
+
+def _with_partners(fleet: Fleet, names: Iterable[str], hosts: set[str]) -> set[str]:
+    """And all that share a replica of these services with them, directly or through others."""
+    links: dict[str, list[str]] = {host: [] for host in hosts}
+    for name in (n for n in names if n in fleet.services and fleet.services[n].spans_hosts):
+        for replica in fleet.replicas_of(name):
+            for host in replica:
+                links.setdefault(host, []).append(replica[0])
+    return {host for some in connected(links) if not hosts.isdisjoint(some) for host in some}
 
 
 def _matching(

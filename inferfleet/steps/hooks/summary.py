@@ -14,6 +14,7 @@ from rich.console import Console
 from inferfleet.errors import Failure, Problem
 from inferfleet.fleet.parsing.text import save_text
 from inferfleet.plan.host.ownership import marked
+from inferfleet.probe.records import is_worker
 from inferfleet.results.control_codes import printable
 from inferfleet.results.service_result import ServiceResult
 from inferfleet.results.storage.folder import REPORT
@@ -177,8 +178,9 @@ def _advice(run: Run, service_results: list[ServiceResult]) -> Iterator[str]:
     serving = [
         row for row in service_results if row.state == "serving" and row.host not in run.failures
     ]
+    heads = [row for row in serving if not is_worker(row.manifest)]
     for name, service in fleet.services.items():
-        if not (example := next((row for row in serving if row.service == name), None)):
+        if not (example := next((row for row in heads if row.service == name), None)):
             continue
         ssh = fleet.hosts[example.host].ssh
         yield ""

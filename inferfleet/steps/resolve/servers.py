@@ -28,6 +28,7 @@ from inferfleet.steps.context.run import HostPlan, PreflightError, Run
 from inferfleet.steps.context.server import Server
 from inferfleet.steps.resolve.lockfile import accelerator_of, locked_pins, runtime_pin
 from inferfleet.steps.resolve.models import find_companions, find_model
+from inferfleet.steps.resolve.ranks import rank_of
 
 T = TypeVar("T")
 
@@ -96,15 +97,16 @@ def refuse(run: Run, problems: Mapping[str, Sequence[Problem]]) -> None:
 
 
 def require_hosts(run: Run) -> None:
-    """Refuse the run if more of a service's hosts are unreachable than it allows."""
+    """Refuse the run if more of a service's replicas have unreachable hosts than it allows."""
     fleet, absent = run.file.fleet, [host for host in run.hosts if host not in run.plans]
     for host in absent:
         names = filter(run.selects, fleet.services_on(host))
         allowed = {name: fleet.services[name].rollout.max_unreachable for name in names}
         if not any(allowed.values()):
             raise PreflightError(_ALL_MUST_ANSWER)
-        if any(len({*absent} & {*fleet.hosts_of(name)}) > most for name, most in allowed.items()):
-            raise PreflightError(_TOO_MANY_ABSENT)
+        for name, most in allowed.items():
+            if sum(not {*absent}.isdisjoint(hosts) for hosts in fleet.replicas_of(name)) > most:
+                raise PreflightError(_TOO_MANY_ABSENT)
     if absent:
         run.warn([f"Going on without {name_hosts(absent)}, as rollout.max_unreachable allows."])
 
@@ -257,7 +259,9 @@ def _spec(
     model, container = find_model(plan, name), seen.system.chosen_engine
     parts = (name, service, hardware, environment, model, files, placing[name], container)
     toolchain = toolchain_for(environment, seen.toolchains.get(name))
-    own = ReleaseSpec(*parts, run.templates, find_companions(plan, name), toolchain)
+    own = ReleaseSpec(
+        *parts, run.templates, find_companions(plan, name), toolchain, rank_of(plan, name)
+    )
     own = own.on_cards(hardware, own.cards)
     # Equal hosts share one, and so what is worked out from it.
     known: list[ReleaseSpec] = run.call_once(lambda: [], key=name)

@@ -1,12 +1,13 @@
 """What any rollout does to one service on one host: checkpoint, drain, stop, start, enable."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 import gevent
+from gevent.event import Event
 
 from inferfleet.accelerators import ACCELERATORS
 from inferfleet.accelerators.base import listed
@@ -22,7 +23,7 @@ from inferfleet.plan.host.survey import Checkpoint, ObservedReplica, ObservedSer
 from inferfleet.plan.software.versions import Versions
 from inferfleet.probe.jobs import live_status, tasks
 from inferfleet.probe.layout import OPEN
-from inferfleet.probe.records import Manifest
+from inferfleet.probe.records import Manifest, hosts_in, is_worker
 from inferfleet.probe.service.watchdog import HUNG
 from inferfleet.results.service_result import ServiceResult
 from inferfleet.results.storage.folder import find_results
@@ -39,6 +40,8 @@ from inferfleet.steps.service.api_keys import check_api_key
 
 # An engine's workers take a while to give back its cards, and a server of the user's its port.
 FREE_SECONDS = 120
+# Between two looks at a worker, while its head starts.
+WATCH_SECONDS = 1
 
 
 def control_of(plan: HostPlan, name: str) -> "ServiceControl":
@@ -64,6 +67,10 @@ class ServiceControl:
     complaint: str = ""
     # What its runtime is pinned to.
     pin: RuntimePin | None = field(init=False)
+    # For a worker, while its head starts beside it.
+    head_has_passed: Event | None = None
+    # The hosts of the replica that a rollback is to give it.
+    goal_hosts: Sequence[str] = ()
     # When it stopped taking requests, on the run's clock.
     _out_since: float | None = None
 
@@ -87,6 +94,15 @@ class ServiceControl:
     @property
     def gateway(self) -> GatewayController | None:
         return gateways(self.plan.run).get(self.name)
+
+    @property
+    def linked_hosts(self) -> list[str]:
+        """Those with which it forms a replica now, did before the rollout, or is to."""
+        run, before = self.plan.run, self.checkpoint
+        now = [] if self.seen.stopped else hosts_in(self.seen.manifest)
+        earlier = hosts_in(before.manifest) if before and before.running else []
+        planned = run.file.fleet.ranks_of(self.name, self.plan.host.name) if run.serves else ()
+        return list(dict.fromkeys([*now, *earlier, *planned, *self.goal_hosts]))
 
     def remote(self, handler: ServiceHandler[P, R], report: Report | None = None) -> Callable[P, R]:
         return partial(self.plan.agent.remote(handler, report), self.name)
@@ -140,11 +156,14 @@ class ServiceControl:
             self.plan.warn(f"{self.name}: {text}")
 
     def halt(self, for_good: bool = False) -> None:
-        """Unless it is `for_good`, a reboot starts it again."""
+        """Unless it is `for_good`, a reboot starts it again.
+
+        A rank always stays stopped, or it could join the ranks of the next release.
+        """
         self.restarts = None
         self._go_out()
         with self.plan.progress(f"{self.name}: stopping, by force after 120 s"):
-            self.remote(lifecycle.stop if for_good else lifecycle.halt)()
+            self.remote(lifecycle.stop if for_good or self.linked_hosts else lifecycle.halt)()
         self.result.state = "stopped" if for_good else "switching"
 
     def await_room(self, manifest: Manifest) -> None:
@@ -191,7 +210,11 @@ class ServiceControl:
             self.result.state = "unproven"
             return
         with self.plan.timed("verify"), gate("verification"):
-            self.await_start(lambda: self.jobs(checkpoint).remote(tasks.verify, "verifying")(proof))
+            if is_worker(checkpoint.manifest):
+                self.await_head()
+            else:
+                verify = self.jobs(checkpoint).remote(tasks.verify, "verifying")
+                self.await_start(lambda: verify(proof))
         self.remote(lifecycle.set_proof)(release=checkpoint.release, proof=proof)
         self.result.state, self.result.proof = "serving", proof
         if not (self.result.tried or self.result.gate):
@@ -209,7 +232,32 @@ class ServiceControl:
             self.log(f"starting again without its compile cache: {str(failure).splitlines()[0]}")
             self._start_without_cache(wait)
 
+    def await_head(self) -> None:
+        """For a worker: fail as soon as its process ends, until its head has passed."""
+        look, passed = self.remote(live_status.rank_state), self.head_has_passed
+        first = now = look()
+        while now["process"] and now["process"] == first["process"]:
+            if self.restarts and now["restarts"] > self.restarts[0]:
+                break
+            if not passed or passed.is_set():
+                return
+            passed.wait(WATCH_SECONDS)
+            now = look()
+        how = f"exited ({now['last_exit']})" if now["last_exit"] else "was started again"
+        raise Failure(self.explain(f"{self.rank_name} {how}."))
+
+    @property
+    def rank_name(self) -> str:
+        return f"rank {self.result.manifest['rank']['index']}"
+
+    def explain(self, what: str) -> str:
+        """With its log, and the likely cause in that."""
+        return self.remote(live_status.explain_rank)(what, _failures(self.result.manifest))
+
     def _sets_cache_aside(self) -> bool:
+        """A rank that is started again alone would never rejoin."""
+        if hosts_in(self.result.manifest):
+            return False
         with suppress(Failure):
             return self.remote(caches.set_cache_aside)([*_failures(self.result.manifest)])
         return False
@@ -230,7 +278,7 @@ class ServiceControl:
 
     def check_key(self, runs: Checkpoint) -> None:
         """See that a release which has been started again still requires its API key."""
-        if runs.proof:
+        if runs.proof and not is_worker(runs.manifest):
             check_api_key(self.jobs(runs), runs.proof["dialect"], runs.manifest)
 
     def jobs(self, runs: Checkpoint) -> Jobs:

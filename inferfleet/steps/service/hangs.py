@@ -6,6 +6,7 @@ from inferfleet.errors import Failure
 from inferfleet.fleet.schema.monitoring import Watchdog
 from inferfleet.probe.jobs import progress
 from inferfleet.probe.llm.client import Dialect
+from inferfleet.probe.records import is_worker
 from inferfleet.probe.service import endpoint
 from inferfleet.probe.service.watchdog import OK
 from inferfleet.steps.context.run import HostPlan, PreflightError, Run
@@ -33,7 +34,7 @@ def _look(plan: HostPlan, name: str) -> None:
         for n, one in enumerate(seen.replicas)
         if one.verdict == OK and (one.answers or one.watchdog)
     ]
-    if not (seen.proof and seen.running and up):
+    if not (seen.proof and seen.running and up) or is_worker(seen.manifest):
         return
     route, body = Dialect(**seen.proof["dialect"]).request(endpoint.SHORT_PROMPT, 1)
     with plan.or_fail():

@@ -9,6 +9,7 @@ from inferfleet.agent.service import lifecycle
 from inferfleet.agent.service.gateways import remove_gateway, stop_gateway
 from inferfleet.errors import Failure
 from inferfleet.plan.host.ownership import describe
+from inferfleet.probe.records import hosts_in
 from inferfleet.steps.context.operations import Change, apply
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.rpc.connection import ConnectionLost
@@ -77,7 +78,15 @@ def draining(plan: HostPlan, names: list[str]) -> list[Change]:
         # A stopped service may still be a member of its gateway.
         running += [n for n in names if n not in running and control_of(plan, n).gateway]
     controls = (control_of(plan, name) for name in running)
-    return [Change(f"drain {c.name}", partial(_drain, c)) for c in controls if not c.seen.is_batch]
+    servers = (control for control in controls if not control.seen.is_batch)
+    return [Change(f"drain {one.name}", partial(_drain_replica, one)) for one in servers]
+
+
+def _drain_replica(control: ServiceControl) -> None:
+    """A worker waits for the requests of its head."""
+    plan = control.plan
+    head = next(iter(plan.plans_of(hosts_in(control.seen.manifest)[:1])), plan)
+    plan.run.call_once(_drain, control_of(head, control.name))
 
 
 def _drain(control: ServiceControl) -> None:

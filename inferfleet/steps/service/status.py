@@ -18,7 +18,7 @@ from inferfleet.plan.release.deployments import Deployment
 from inferfleet.plan.release.drift import Drift, file_drift, host_drift
 from inferfleet.plan.rollout.rollback import kept_releases
 from inferfleet.probe.jobs import live_status
-from inferfleet.probe.records import Proof
+from inferfleet.probe.records import Proof, hosts_in, is_worker
 from inferfleet.probe.service import history
 from inferfleet.probe.stats.summary import throughput
 from inferfleet.results.terminal.status import (
@@ -72,6 +72,10 @@ def _gather(run: Run) -> None:
     found = run.each(_examine, run.plans.values())
     replicas = [row for rows, _ in found for row in rows]
     cards = [card for plan in run.plans.values() for card in _cards(plan)]
+    for name in filter(run.selects, run.file.fleet.services):
+        spares = (run.plans[host] for host in run.file.fleet.spares_of(name) if host in run.plans)
+        idle = (plan.host.name for plan in spares if name not in plan.seen.services)
+        replicas += [ReplicaStatus(host, name, None, "spare", is_wanted=False) for host in idle]
     run.status = Status(replicas, [row for _, rows in found for row in rows], cards)
 
 
@@ -114,7 +118,8 @@ def _replicas(plan: HostPlan, name: str, entries: list[dict[str, Any]]) -> Itera
     seen, is_wanted = plan.seen.service(name), name in plan.services
     other_fleet = plan.owned.other_owner(name)
     proof, drift = seen.proof or seen.passed, list[Drift]()
-    can_ask = is_wanted and not other_fleet and any(replica.answers for replica in seen.replicas)
+    has_api = any(replica.answers for replica in seen.replicas) and not is_worker(seen.manifest)
+    can_ask = is_wanted and not other_fleet and has_api
     with plan.run.meanwhile(lambda: drift.extend(_drift_in_time(plan, name))):
         replies = _ask(plan, name, proof) if proof and can_ask else []
     events = (one for one in reversed(entries) if one.get("service") == name)
@@ -128,6 +133,8 @@ def _replicas(plan: HostPlan, name: str, entries: list[dict[str, Any]]) -> Itera
         "last_event": next(events, None),
         "deploying": plan.seen.deploying,
         "other_fleet": other_fleet,
+        "rank": seen.manifest["rank"]["index"] if "rank" in seen.manifest else None,
+        "head": next(iter(hosts_in(seen.manifest)), None),
         "engine": seen.versions.engine,
         "kept": [one.release for one in kept_releases(seen) if one.release != seen.current],
     }

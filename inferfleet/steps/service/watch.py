@@ -92,7 +92,7 @@ class _Followed:
 
     def _replicas(self, plan: HostPlan, now: Survey, name: str) -> Iterator[LiveRow]:
         seen, loads = now.service(name), plan.agent.remote(read_load)(name, REFRESH_SECONDS)
-        for index, (replica, load) in enumerate(zip(seen.replicas, loads, strict=False)):
+        for index, (replica, load) in enumerate(zip(seen.replicas, loads or [{}], strict=False)):
             watchdog = watchdog_status(replica)
             yield LiveRow(
                 *(self.host, name, replica_state(seen, replica), str(index), seen.current),

@@ -39,6 +39,9 @@ class BatchShard:
             if owner := self.plan.owned.barring_owner(name):
                 cause = f'it needs what "{name}" is running on, which belongs to {describe(owner)}.'
                 raise SettingError(f"{cause} Use other hosts, or have that fleet stop it.", "batch")
+            if "rank" in self.plan.seen.service(name).manifest:
+                cause = f'it needs what "{name}" is running on, and a rank cannot pause alone.'
+                raise SettingError(f"{cause} Use other hosts.", "batch")
 
     @property
     def plan(self) -> HostPlan:

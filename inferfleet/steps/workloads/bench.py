@@ -18,7 +18,7 @@ from inferfleet.fleet.inputs.samples import Samples
 from inferfleet.plan.workloads.benches import bench_dialect, bench_plan, runner_settings, samples_of
 from inferfleet.probe.jobs.bench import bench, harness
 from inferfleet.probe.llm.client import Dialect
-from inferfleet.probe.records import Proof
+from inferfleet.probe.records import Proof, is_worker
 from inferfleet.probe.service import evidence
 from inferfleet.steps.context.jobs import Jobs
 from inferfleet.steps.context.operations import announce, together
@@ -35,7 +35,8 @@ def run_bench(plan: HostPlan) -> OperationMeta:
     run = plan.run
     run.pursue("benchmark")
     run.call_once(_read_inputs, run)
-    announce(plan, [f"put load on {name}, to measure it" for name in plan.services])
+    heads = (name for name in plan.services if not is_worker(plan.seen.service(name).manifest))
+    announce(plan, [f"put load on {name}, to measure it" for name in heads])
     return together(plan, "Benchmark", lambda: run.each(_bench_host, run.plans.values()))
 
 
@@ -147,6 +148,10 @@ def _bench(plan: HostPlan, name: str) -> None:
     proof = seen.proof or seen.passed
     if not (proof and seen.answers):
         raise Failure(f"it is {seen.state}, so there is nothing to measure. Run serve first.")
+    if is_worker(seen.manifest):
+        # Its head measures the replica. The lock keeps a deploy from stopping this part of it.
+        plan.agent.lock()
+        return
     if Dialect(**proof["dialect"]).task != service.task:
         raise Failure(f"what runs here is not for task {service.task}. Run serve first.")
     plan.agent.lock()

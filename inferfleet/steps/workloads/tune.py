@@ -81,6 +81,8 @@ def _lease(plan: HostPlan, name: str) -> TuneLease:
         raise Failure(f"{busy[0]} is running. Wait until it has ended.")
     if own.before:
         raise Failure(f"a {own.before.kind} of {name} was cut short. Run it again, or rollback.")
+    if "rank" in own.manifest and not own.stopped:
+        raise Failure(f"{name} still spans hosts here, and a rank cannot pause alone. Run serve.")
     serving = [other for other, one in seen if not (one.stopped or one.is_batch)]
     if serving and not (service.tune and service.tune.take_hosts):
         raise SettingError(

@@ -9,5 +9,6 @@ pyinfra, the playbooks, the agent's handlers and the probe's jobs are real. Each
     cards.py    Its NVIDIA cards.
     gateway.py  HAProxy, and its clients.
     engine.py   An engine, and the faults that it can have.
+    faults.py   Seeded faults in a rollout over replicas of two hosts.
     clock.py    Time that passes only while everything waits.
 """

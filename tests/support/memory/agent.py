@@ -8,6 +8,7 @@ import time
 from contextlib import ExitStack, chdir, nullcontext
 from functools import partial
 from importlib import import_module
+from ipaddress import ip_address, ip_network
 from types import SimpleNamespace
 from unittest.mock import patch
 
@@ -25,7 +26,7 @@ from inferfleet.probe.host import system as host_system
 from inferfleet.probe.jobs.tasks import run_job
 from inferfleet.probe.llm import http
 from inferfleet.probe.loadgen import runner, workers
-from inferfleet.probe.service import endpoint, gateways, supervisors, watchdog
+from inferfleet.probe.service import endpoint, gateways, ranks, supervisors, watchdog
 from inferfleet.steps import ssh
 from inferfleet.steps.context import config
 from inferfleet.steps.rpc import zipapp
@@ -45,6 +46,7 @@ REAL = {
     *("mark_drained", "unmark_drained", "export_checkpoint", "import_checkpoint"),
     *("list_cards", "stray_complaint", "set_watchdog", "unheard_watchdogs", "hung_replicas"),
     *("pack_cache", "unpack_cache", "read_pack", "set_cache_aside", "settle_cache"),
+    *("rank_state", "explain_rank", "stamp_weights", "hash_weights", "uses_tcp"),
 }
 ROUND_TRIP_SECONDS = 0.001
 
@@ -78,6 +80,23 @@ class Modelled:
             bool(one and not (one.behaviour.hangs or one.behaviour.keeps_loading))
             for one in engines
         ]
+
+    def describe_fabric(self, layout, network, peer):
+        host = self.host
+        if network and ip_address(host.address) not in ip_network(network):
+            return None
+        own = {"address": host.address, "named_address": host.address, "interface": "eth0"}
+        return own | {"mtu": host.mtu, "rdma": host.rdma}
+
+    def await_peers(self, layout, address, peers):
+        return 40_000
+
+    def try_peer(self, layout, source, address, port):
+        hosts = self.host.fleet.machines.values()
+        return next(host.network_fault for host in hosts if host.address == address)
+
+    def unheard_peers(self, layout, name):
+        return []
 
     def read_ahead(self, layout, paths):
         self.host.read_ahead.append(paths)
@@ -232,6 +251,7 @@ class Machine:
             usage.engine_processes: lambda *_: [],
             replies.watching_output: lambda port: nullcontext(lambda: self.host.has_other_traffic),
             watchdog.process_name: self._process_name,
+            ranks.rank_cards: lambda service, address: {},
             traffic.requests_of_others: self._requests_of_others,
         }
 

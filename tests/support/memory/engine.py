@@ -4,7 +4,7 @@ import asyncio
 import json
 import re
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from inferfleet.probe.llm.responses import HttpError
 from inferfleet.probe.masking import parse_exports
@@ -60,6 +60,8 @@ class Engine:
         self.requests, self.streams_until = [], 0.0
         self.log = []
         self._in_flight, self._has_met_long_prompt = 0, False
+        self.rank, self.partners = service.manifest().get("rank"), []
+        self.pid = len(host.starts) + 1 if self.rank else 1
         self._print("engine starting")
         if not all(can_take(host, card, self.share) for card in self.cards):
             self._print("CUDA out of memory")
@@ -72,7 +74,24 @@ class Engine:
     def behaviour(self):
         wanted = self.host.fleet.behaviours[self.note]
         is_here = wanted.only_on in (None, self.host.name)
-        return wanted if is_here and wanted.only_at_port in (None, self.port) else Behaviour()
+        own = wanted if is_here and wanted.only_at_port in (None, self.port) else Behaviour()
+        if self.rank and not self.partners:
+            return replace(own, keeps_loading=True)
+        return own if all(one.is_live for one in self.partners) else replace(own, hangs=True)
+
+    @property
+    def is_live(self):
+        return self.is_running and self in self.host.units.values()
+
+    def rendezvous(self):
+        """As vLLM 0.30.0 was seen to: ranks join once, whatever their releases. A head waits with
+        its port closed until then, and is healthy but generates nothing once it has lost a rank.
+        """
+        ranks = [self.host.fleet[host].engine(self.service) for host in self.rank["hosts"]]
+        if all(one and one.is_live and not one.partners for one in ranks):
+            for one in ranks:
+                one.partners = ranks
+            self.host.fleet.joined.append({one.note for one in ranks})
 
     @property
     def is_streaming(self):

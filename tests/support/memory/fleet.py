@@ -50,6 +50,8 @@ class Fleet:
         # The keys of the clients that use the gateway without pause, and how they have fared.
         self.clients, self.served, self.lost_requests = [], set(), []
         self.bugs, self._cues = [], []
+        # For each time that ranks have formed a replica, the notes of their releases.
+        self.joined = []
         (folder / "model").mkdir()
         (folder / "model/weights.bin").write_bytes(b"weights")
 
@@ -88,6 +90,11 @@ class Fleet:
             **(gateway if self.has_gateway else {}),
             **settings,
         }
+
+    def span(self, note, hosts=2, **settings):
+        """Write a fleet file whose replicas each have so many hosts."""
+        service = self.service(note, hosts_per_replica=hosts, **settings)
+        self.write(llm=service | {"command": [*service["command"], "--rank", "{rank}"]})
 
     def sharing(self, note, share, port, **settings):
         """A service with no gateway, that takes a share of a card."""
@@ -172,7 +179,7 @@ class Fleet:
             pytest.fail(self.bugs[0], pytrace=False)
         assert ("Traceback" in outcome.output) == shows_traceback, outcome.output
         assert not (self.folder / "pyinfra-debug.log").exists(), outcome.output
-        assert outcome.status == status, outcome.output
+        assert status in (None, outcome.status), outcome.output
         assert not self._cues, f"the run never came to {self._cues[0]}"
         return outcome
 

@@ -76,7 +76,8 @@ class Haproxy:
             engine = server.host.engine_at(server.port)
             if engine and engine.behaviour.exits_at_real_request:
                 engine.crash()
-            if engine and engine.is_running and engine.accepts(server.key):
+            is_whole = engine and all(one.is_live for one in engine.partners)
+            if is_whole and engine.is_running and engine.accepts(server.key):
                 engine.stream_for(STREAM_SECONDS)
                 fleet.served.add((server.host.name, engine.note))
             else:

@@ -32,6 +32,8 @@ class Host:
         self.connections, self.cards = [], []
         # What it has been asked to read into the page cache.
         self.read_ahead = []
+        # Its end of a replica's network, and what goes wrong on the way to it.
+        self.mtu, self.rdma, self.network_fault = 1500, [], None
 
     @property
     def folder(self):
@@ -47,7 +49,14 @@ class Host:
 
     def engine_at(self, port):
         engines = (one for one in self.starts if one in self.units.values() and one.is_running)
-        return next((engine for engine in engines if engine.port == port), None)
+        return next(
+            (
+                engine
+                for engine in engines
+                if engine.port == port and not (engine.rank or {}).get("index")
+            ),
+            None,
+        )
 
     def placed(self, service="llm"):
         """What CUDA_VISIBLE_DEVICES is for each replica that runs."""
@@ -133,13 +142,15 @@ class Host:
             return
         self.units[unit] = engine = Engine(self, LAYOUT.service(name), replica)
         self.starts.append(engine)
+        if engine.rank:
+            engine.rendezvous()
         self.fleet.events.append(f"{self.name} starts {engine.note}")
 
     def _stop(self, pattern):
         for unit in [unit for unit in self.units if fnmatch(unit, pattern)]:
             if isinstance(engine := self.units.pop(unit), Engine):
                 self.fleet.events.append(f"{self.name} stops {engine.note}")
-                if engine.is_streaming:
+                if any(one.is_streaming for one in engine.partners or [engine]):
                     self.fleet.lost_requests.append(f"a stream from {self.name} was cut")
 
     def _show(self, unit):

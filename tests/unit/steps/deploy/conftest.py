@@ -31,9 +31,9 @@ def fleet(folder):
 @pytest.fixture(scope="session")
 def _served():
     @cache
-    def serve(hosts, gateway):
+    def serve(hosts, gateway, per_replica):
         fleet = Fleet(Path(mkdtemp(dir=parent)), hosts, gateway)
-        fleet.release("old")
+        fleet.span("old", per_replica) if per_replica > 1 else fleet.release("old")
         fleet.serve()
         return fleet
 
@@ -45,8 +45,8 @@ def _served():
 def serving(_served, folder):
     """Makes a fleet whose hosts serve the release "old". A gateway has clients that never pause."""
 
-    def make(hosts=1, gateway=False):
-        fleet = _served(hosts, gateway).copy_to(folder)
+    def make(hosts=1, gateway=False, per_replica=1):
+        fleet = _served(hosts, gateway, per_replica).copy_to(folder)
         if gateway:
             fleet.start_clients()
         return fleet

@@ -12,6 +12,7 @@ from inferfleet.steps.context.run import HostPlan, Run
 from inferfleet.steps.context.server import Server
 from inferfleet.steps.context.survey import survey_fleet
 from inferfleet.steps.gateway.discovery import gateway_problems
+from inferfleet.steps.preflight.ranks import rank_problems
 from inferfleet.steps.resolve import servers
 from inferfleet.steps.resolve.lockfile import lock_of
 from inferfleet.steps.resolve.models import model_pin
@@ -91,6 +92,7 @@ def _all_problems(plan: HostPlan) -> Iterator[Problem]:
     knows_why = any(one.is_error and one.check in ("driver", "secure boot") for one in found)
     yield from (one for one in host.problems if not (knows_why and one.check == "cards"))
     yield from (p for server in host.servers for p in confinement_problems(server.deployment))
+    yield from rank_problems(plan)
     yield from file_problems(plan.seen, [server.deployment for server in host.servers])
     yield from _disk_problems(plan, host.servers)
     if plan.run.dry or plan.run.goal == "check":

@@ -1,0 +1,56 @@
+"""Asks the watchdog of another host of the same replica how its rank is doing."""
+
+from __future__ import annotations
+
+import json
+from contextlib import suppress
+from typing import Any, TypedDict, cast
+
+from inferfleet.probe.layout import Layout, ServiceFolder
+from inferfleet.probe.service.endpoint import Endpoint, get
+from inferfleet.probe.service.supervisors import engine_log
+from inferfleet.probe.service.watchdog import read_settings
+
+# NCCL's src/init.cc says this for each communicator.
+OVER_TCP = "NCCL INFO Using network Socket"
+
+
+class RankReport(TypedDict):
+    # As probe/service/watchdog.py names them: its own process, and the head's that it has joined.
+    process: str | None
+    head: str | None
+    verdict: str
+
+
+def rank_report(service: ServiceFolder, address: str) -> RankReport | None:
+    return cast("RankReport | None", _ask(service, address, "rank"))
+
+
+def rank_cards(service: ServiceFolder, address: str) -> dict[str, Any]:
+    """A CardMeter's readings of that rank's cards. Empty if it does not answer."""
+    return _ask(service, address, "cards") or {}
+
+
+def peers_of(service: ServiceFolder) -> dict[str, str]:
+    """The other hosts of its replica, each with its address."""
+    if not (rank := service.manifest().get("rank")):
+        return {}
+    peers = dict(zip(rank["hosts"], rank["addresses"]))
+    del peers[rank["hosts"][rank["index"]]]
+    return peers
+
+
+def unheard_peers(layout: Layout, name: str) -> list[str]:
+    service = layout.service(name)
+    return [host for host, at in peers_of(service).items() if not rank_report(service, at)]
+
+
+def uses_tcp(layout: Layout, name: str) -> bool:
+    return OVER_TCP in engine_log(layout.service(name), 0)
+
+
+def _ask(service: ServiceFolder, address: str, page: str) -> dict[str, Any] | None:
+    where = Endpoint(address, read_settings(service).get("port") or 0)
+    with suppress(OSError, ValueError):
+        return dict(json.loads(get(where, f"/{page}/{service.name}")))
+    return None
