@@ -79,13 +79,25 @@ def cases():
     ]
 
 
+def rank_cases():
+    """For two replicas of two hosts. Each phase is the head's, and either rank is struck."""
+    chance = random.Random(SEED)
+    faults = ("kill", "cut", "reboot", "kill and reboot")
+    return [
+        Case(fault, phase, chance.randrange(4), phase in BACKWARD, chance.random() / 20)
+        for phase in [*FORWARD, *BACKWARD]
+        for fault in chance.sample(faults, 2)
+    ]
+
+
 def survive(pool, case, disks=None):
     """`disks` has the disk of each host, for the faults that need one."""
     old, new = pool.running()[0], f"release-{time.monotonic_ns()}"
     faults = {"garble": True, "only_on": pool.hosts[3].name} if case.is_bad else {}
     pool.release(new, rollout={"wave": 2}, **faults)
     first = pool.start(pool.playbook_argv("serve", "-y", "-vvv"))
-    output = read_until_phase(first, pool.hosts[case.host].address, case.phase)
+    head = pool.hosts[case.host - case.host % pool.per_replica]
+    output = read_until_phase(first, head.address, case.phase, pool.per_replica > 1)
     reader = threading.Thread(target=lambda: output.extend(first.stderr))
     reader.start()
     victim = pool.gateway if "gateway" in case.fault else pool.hosts[case.host]
@@ -124,12 +136,13 @@ def survive(pool, case, disks=None):
     return first.returncode
 
 
-def read_until_phase(process, address, phase):
+def read_until_phase(process, address, phase, is_a_rank=False):
     if phase == SUCCESS:
         output = list(process.stderr)
         assert process.wait() == 0, "".join(output)
         return output
     verb, count = {**FORWARD, **BACKWARD}[phase]
+    verb = "stop" if is_a_rank and verb == "halt" else verb
     output = []
     for line in process.stderr:
         output.append(line)
@@ -166,10 +179,11 @@ def _strike(fault, controller, host, disk):
 def _assert_done(pool, note):
     """With no checkpoint open, no later failure can lead back to before this rollout."""
     pool.assert_whole(note)
-    for folder in (host.path(SERVICE) for host in pool.hosts):
+    for host, is_head in zip(pool.hosts, pool.heads, strict=True):
+        folder = host.path(SERVICE)
         assert not (folder / "checkpoints/open").exists()
         key = json.loads((folder / "state.json").read_text())["proof"]
-        assert (folder / "proofs" / key / "requests-0.jsonl").stat().st_size
+        assert not is_head or (folder / "proofs" / key / "requests-0.jsonl").stat().st_size
 
 
 def _await_fleet(pool):

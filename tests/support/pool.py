@@ -13,19 +13,25 @@ GATEWAY_PORT = 8080
 # A benchmark of this takes a third of a second, nearly all of it the engine's own sleep.
 WORKLOAD = {"input_tokens": 8, "output_tokens": 8, "concurrency": 2, "requests": 4}
 PER_TOKEN = 0.025
+RANK_COMMAND = ["python3", "engine.py", "--bind", "{bind}", "--port", "{port}"]
+RANK_COMMAND += ["--rank", "{rank}", "--hosts", "{hosts}", "--head", "{head}"]
 
 
 class Pool(Controller):
-    def __init__(self, folder, all_hosts):
+    def __init__(self, folder, all_hosts, per_replica=1):
+        self.per_replica, self.heads = per_replica, [n % per_replica == 0 for n in range(4)]
         self.hosts, self.gateway = all_hosts[:4], all_hosts[4]
         ssh = {"user": "ops", "key": str(lab.KEY), "known_hosts": "known_hosts"}
         super().__init__(folder, [host.address for host in self.hosts], ssh)
         self.env["LLM_KEY"] = "first-key"
 
-    def release(self, note, rollout=(), gateway=(), workload=(), **args):
+    def release(self, note, rollout=(), gateway=(), workload=(), watchdog=True, **args):
         """Write a fleet file. `note` tells its release from others, and `args` are its faults."""
         flags = {name.replace("_", "-"): value for name, value in args.items()}
+        ranks = {"command": RANK_COMMAND, "hosts_per_replica": self.per_replica}
         self.write(
+            **(ranks if self.per_replica > 1 else {}),
+            watchdog=watchdog,
             args={"note": note, "per-token": PER_TOKEN, **flags},
             api_key={"env": "LLM_KEY"},
             workload=WORKLOAD | dict(workload),
@@ -69,9 +75,12 @@ class Pool(Controller):
         return [states.get(host.address, "MAINT") != "MAINT" for host in self.hosts]
 
     def assert_whole(self, note):
-        """Every host runs that release, has proved it, and gets requests."""
+        """Every host runs that release, proved. Every head gets requests, and none mixed releases."""
         assert (self.running(), self.proved()) == ([note] * 4, [True] * 4)
-        assert self.admitted() == [True] * 4
+        assert self.admitted() == self.heads
+        for host in self.hosts:
+            joined = json_lines(host.path(f"{SERVICE}/work/0/joined.log"))
+            assert all(notes == notes[:1] * len(notes) for notes in joined)
 
     def clear_away(self):
         self.group["hosts"] = [host.address for host in (*self.hosts, self.gateway)]

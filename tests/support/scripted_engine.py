@@ -3,6 +3,10 @@
 It appends a line to starts.log when it starts, and to requests.log for each generation. A request
 for one token of SHORT_PROMPT, which only asks whether it hangs, goes to tokens.log and is not
 counted. After SIGUSR1 it is healthy and generates nothing, like vLLM with a frozen worker.
+
+With --hosts it does what vLLM 0.30.0 was seen to do over two hosts. The head's port opens once
+every worker has joined, whatever its release, and no worker joins later. Each step needs every
+worker, and the head stays healthy without one. A worker outlives its head.
 """
 
 import argparse
@@ -20,6 +24,7 @@ import sys
 import threading
 import time
 from collections import Counter
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -65,6 +70,9 @@ parser.add_argument("--per-word", type=float, default=0, help="seconds for each 
 parser.add_argument("--spins", type=float, default=0, help="seconds of CPU for a long prompt")
 parser.add_argument("--metrics", action="store_true", help="some of vLLM's")
 parser.add_argument("--compiles", type=float, metavar="SECONDS", help="unless it has a cache")
+parser.add_argument("--hosts", type=int, default=1)
+parser.add_argument("--rank", type=int, default=0)
+parser.add_argument("--head")
 options = parser.parse_args()
 if options.only_on not in (None, socket.gethostname()) or options.only_at not in (
     None,
@@ -72,7 +80,8 @@ if options.only_on not in (None, socket.gethostname()) or options.only_at not in
 ):
     faults = ["exit_at_start", "fail_from_request", "hang", "garble", "slower"]
     vars(options).update({fault: parser.get_default(fault) for fault in faults})
-LONG_PROMPT = 20
+LONG_PROMPT, MASTER_PORT = 20, 29501
+workers, stepping = [], threading.Lock()
 SHORT_PROMPT = "1, 1000, 2000"
 numbers, attempts = itertools.count(1), itertools.count()
 slots, counts, counting = threading.Semaphore(options.slots), Counter(), threading.Lock()
@@ -86,8 +95,41 @@ def count_up(**changes):
 
 def step(seconds):
     time.sleep(seconds)
-    while options.hang:
+    with stepping:
+        has_lost_one = not all(map(takes_a_step, workers))
+    while options.hang or has_lost_one:
         time.sleep(1)
+
+
+def takes_a_step(worker):
+    with suppress(OSError):
+        worker.sendall(b".")
+        return worker.recv(1)
+    return False
+
+
+def await_workers():
+    master, notes = socket.create_server(("", MASTER_PORT)), [options.note]
+    while len(workers) < options.hosts - 1:
+        workers.append(master.accept()[0])
+        worker = json.loads(workers[-1].recv(1000))
+        options.garble |= worker["garble"]
+        notes.append(worker["note"])
+    note("joined.log", notes)
+    return master
+
+
+def work_for_head():
+    # A real worker first imports for a while.
+    time.sleep(0.7)
+    while (link := socket.socket()).connect_ex((options.head, MASTER_PORT)):
+        link.close()
+        time.sleep(0.1)
+    with suppress(OSError):
+        link.sendall(json.dumps({"note": options.note, "garble": options.garble}).encode())
+        while link.recv(1):
+            link.sendall(b".")
+    threading.Event().wait()
 
 
 def metrics_page():
@@ -294,6 +336,9 @@ if options.exit_at_start is not None:
     sys.exit(options.exit_at_start)
 if options.compiles is not None:
     compile_once()
+if options.rank:
+    work_for_head()
+master = options.hosts > 1 and await_workers()
 loaded_at = time.monotonic() + options.load_seconds
 server = Server((options.bind, options.port), Handler)
 if options.tls:

@@ -111,6 +111,7 @@ class Engine:
         """Returns the status. `send` takes a piece of the reply, and when it arrived."""
         behaviour = self.behaviour
         if behaviour.keeps_loading:
+            await asyncio.sleep(0.001)
             status, reply = 503, {"error": {"message": "loading"}}
         elif not self.accepts(key):
             status, reply = 401, {"error": "Unauthorized"}
