@@ -8,7 +8,7 @@ from inferfleet.errors import Failure
 from inferfleet.fleet.parsing.document import Bare, Document, bare_flag, read_document
 from inferfleet.fleet.schema.values import as_switch, one_or_many
 
-_ENGINES = ("fastdeploy", "vllm")
+_ENGINES = ("fastdeploy", "sglang", "vllm")
 # Flags for which a service has keys of its own.
 _OWN_KEYS = {
     "host": "bind",
@@ -16,6 +16,11 @@ _OWN_KEYS = {
     "port": "port",
     "served-model-name": "served_name",
     "tensor-parallel-size": "tensor_parallel",
+}
+_SGLANG_KEYS = {
+    "model-path": "model",
+    **dict.fromkeys(("tp", "tp-size"), "tensor_parallel"),
+    **dict.fromkeys(("pp", "pp-size", "pipeline-parallel-size"), "pipeline_parallel"),
 }
 
 
@@ -53,8 +58,9 @@ def _read(document: Document, name: str, flag: str, written: str) -> Document:
 def _include(document: Document, name: str, config: Document) -> None:
     service = document.data["services"][name]
     given = set(map(bare_flag, service["args"]))
+    own_keys = _OWN_KEYS | (_SGLANG_KEYS if str(service["engine"]).lower() == "sglang" else {})
     for key, value in (config.data or {}).items():
-        own = None if isinstance(value, list) else _OWN_KEYS.get(bare_flag(key))
+        own = None if isinstance(value, list) else own_keys.get(bare_flag(key))
         if own and service.get(own) is None:
             service[own] = value
             document.included["services", name, own] = (config, key)
