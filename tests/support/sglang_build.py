@@ -27,7 +27,7 @@ PACKAGES = [
     *("IPython", "msgspec", "orjson", "partial_json_parser", "pillow<13", "prometheus-client"),
     *("psutil", "pybase64", "python-dateutil", "python-multipart", "pyzmq", "requests", "scipy"),
     *("sentencepiece", "setproctitle", "soundfile", "tiktoken", "uvicorn", "uvloop", "xxhash"),
-    *("jsonschema", "zstandard"),
+    *("dill", "jsonschema", "zstandard"),
 ]
 WITHOUT_REQUIREMENTS = [f"sglang=={SERVING}", "triton==3.9.0", "torchvision==0.28.0"]
 PATCHES = {
