@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-fast test-soak test-vllm hardware-test lint
+.PHONY: demo test test-fast test-soak test-vllm test-sglang test-ranks hardware-test lint
 
 demo: .venv/installed
 	$(BIN)/inferfleet serve inventories/local.yaml -y
@@ -17,6 +17,12 @@ test-soak: .venv/installed-dev
 
 test-vllm: .venv/installed-dev
 	$(BIN)/pytest tests/vllm
+
+test-sglang: .venv/installed-dev
+	$(BIN)/pytest tests/sglang
+
+test-ranks: .venv/installed-dev
+	$(BIN)/pytest tests/ranks
 
 hardware-test: .venv/installed
 	$(if $(FLEET),,$(error Name a fleet file: make hardware-test FLEET=fleet.yaml))

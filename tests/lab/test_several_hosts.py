@@ -1,4 +1,4 @@
-"""Replicas of two real hosts, with the scripted engine. tests/vllm and tests/sglang have real ones."""
+"""Replicas of two real hosts, with the scripted engine. tests/ranks has real engines."""
 
 import json
 import os

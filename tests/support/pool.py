@@ -75,7 +75,7 @@ class Pool(Controller):
         return [states.get(host.address, "MAINT") != "MAINT" for host in self.hosts]
 
     def assert_whole(self, note):
-        """Every host runs that release, proved. Every head gets requests, and none mixed releases."""
+        """Every host runs that release, proved. Every head gets requests. No releases mixed."""
         assert (self.running(), self.proved()) == ([note] * 4, [True] * 4)
         assert self.admitted() == self.heads
         for host in self.hosts:
