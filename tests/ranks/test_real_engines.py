@@ -119,8 +119,8 @@ def test_a_replica_of_vllm_heals_as_a_unit_and_the_other_is_untouched(all_hosts,
             hangs.await_deeds(host.path("/opt/inferfleet"), deeds[host], PATIENCE)
         print(f"{fault}: in service after {time.monotonic() - began:.0f} s")
         body = '{"prompt": "The capital of Japan is", "max_tokens": 4, "temperature": 0}'
-        ask = f"curl -sm 60 -H 'Content-Type: application/json' -d '{body}' 127.0.0.1:8000/v1/completions"
-        assert "Tokyo" in head.run(ask)
+        ask = f"curl -sm 60 -H 'Content-Type: application/json' -d '{body}'"
+        assert "Tokyo" in head.run(f"{ask} 127.0.0.1:8000/v1/completions")
 
     def kill(host):
         return lambda: host.run(f"systemctl kill --kill-whom=main --signal=KILL {observe.UNIT}")
