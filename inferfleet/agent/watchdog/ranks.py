@@ -22,6 +22,7 @@ from inferfleet.probe.layout import ServiceFolder
 from inferfleet.probe.records import is_worker
 from inferfleet.probe.service import watchdog
 from inferfleet.probe.service.ranks import RankReport
+from inferfleet.probe.service.supervisors import process_state
 from inferfleet.probe.service.watchdog import FAILING, OK
 
 POLL_SECONDS = 0.5
@@ -66,10 +67,18 @@ class RankWatch(ReplicaWatch):
         own = self.peers.own
         if not (own.process and own.loss and watchdog.is_watched(self.service)):
             super().step()
-        elif self._may_act():
+        elif self._is_to_run():
+            # Also during a deploy or another service's job, since this rank can serve nobody.
             self._save(FAILING, own.loss, process=own.process)
             self._report("lost a rank", own.loss, watchdog.pid_of(own.process))
-            self._restart()
+            if self._is_still(own.process):
+                self._kill()
+
+    def _is_to_run(self) -> bool:
+        """False once inferfleet has begun to stop it, which is why the other rank has ended."""
+        if self.service.layout.supervisor == "systemd":
+            return process_state(self.service, self.replica).enabled
+        return self.service.enabled_file.exists()
 
     def _follow(self, index: int) -> None:
         while not self.has_ended:

@@ -194,12 +194,15 @@ class ReplicaWatch:
             self._restart()
 
     def _restart(self) -> None:
+        if self._is_still(self.stored["process"]) and self._may_act():
+            self._kill()
+
+    def _kill(self) -> None:
         stored = self.stored
-        if self._is_still(stored["process"]) and self._may_act():
-            restarts, streak = stored.get("restarts", 0) + 1, stored.get("streak", 0) + 1
-            self._save(stored["verdict"], stored.get("detail"), restarts=restarts, streak=streak)
-            supervisor(self.service.layout).kill_replica(self.service, self.replica)
-            self._note("restarted", f"restart {restarts} by the watchdog.")
+        restarts, streak = stored.get("restarts", 0) + 1, stored.get("streak", 0) + 1
+        self._save(stored["verdict"], stored.get("detail"), restarts=restarts, streak=streak)
+        supervisor(self.service.layout).kill_replica(self.service, self.replica)
+        self._note("restarted", f"restart {restarts} by the watchdog.")
 
     def _follow_start(self) -> None:
         """Verify the process that the supervisor has started, once there is one."""

@@ -19,8 +19,8 @@ _BY_HAND = (
 
 
 def check(service: Service, known: FlagSet, given: settings.Flags) -> None:
-    if service.pipeline_parallel and given.get("--pipeline-parallel-size"):
-        message = "pipeline_parallel says this too. Remove this flag."
+    if given.get("--pipeline-parallel-size") and (service.pipeline_parallel or service.spans_hosts):
+        message = "set the service's pipeline_parallel in place of this flag."
         raise SettingError(message, "args", "--pipeline-parallel-size")
     if not service.spans_hosts:
         if (settings.count(given, "--nnodes") or 1) > 1:
@@ -30,6 +30,11 @@ def check(service: Service, known: FlagSet, given: settings.Flags) -> None:
     if "--nnodes" not in known:
         message = "vLLM spans hosts without Ray from 0.11.1 on. Use a newer one."
         raise SettingError(message, "hosts_per_replica")
+    copies, hosts = settings.count(given, "--data-parallel-size") or 1, service.hosts_per_replica
+    if copies % hosts and hosts % copies:
+        # config/parallel.py, nnodes_within_dp.
+        message = f"vLLM cannot lay {copies} copies over {hosts} hosts. Let one divide the other."
+        raise SettingError(message, "args", "--data-parallel-size")
     for flag in ("--distributed-executor-backend", "--data-parallel-backend"):
         if given.get(flag) not in (None, "mp"):
             raise SettingError("across hosts, vLLM runs on mp. Remove this flag.", "args", flag)

@@ -87,8 +87,9 @@ class Deployment:
             return "its runtime or model was missing or damaged"
         if not seen.running or not all(replica.enabled for replica in seen.replicas):
             return "it is disabled" if seen.running else "it is not running"
-        if self.spec.rank and not (seen.proof and seen.answers and seen.verdicts == {OK}):
-            # Its ranks may be from different starts, and would then never join.
+        has_passed = all(one.watchdog for one in seen.replicas) or (seen.proof and seen.answers)
+        if self.spec.rank and not (has_passed and seen.verdicts == {OK}):
+            # Unless this very process has passed, the ranks may be from different starts.
             return f"it is {seen.state}"
         return next((f"it is {one}" for one in (HUNG, FAILING) if one in seen.verdicts), None)
 

@@ -16,6 +16,7 @@ from inferfleet.fleet.schema.groups import Override
 from inferfleet.plan.host.ownership import Ownership
 from inferfleet.plan.host.survey import Survey
 from inferfleet.probe.layout import WHOLE_HOST
+from inferfleet.probe.records import hosts_in
 from inferfleet.results.service_result import ServiceResult
 from inferfleet.results.terminal.table import failure_lines, plain
 from inferfleet.results.timeline import Span, span
@@ -177,7 +178,21 @@ class HostPlan:
         for plan in (self, *self.plans_of(ranks)):
             if mark := plan.seen.drained.get(WHOLE_HOST) or plan.seen.drained.get(name):
                 return Out("drained", str(mark))
-        return None
+        # A spare that stands in stays for as long as its partners are left as they are.
+        partners = [] if name in self.listed else self.partners(name)
+        return next(
+            filter(None, (one.why_out(name) for one in partners if name in one.listed)), None
+        )
+
+    def partners(self, name: str) -> list["HostPlan"]:
+        """The other hosts of this run with which the service runs as one replica now."""
+
+        def hosts(plan: HostPlan) -> list[str]:
+            seen = plan.seen.service(name)
+            return [] if seen.stopped else hosts_in(seen.manifest)
+
+        others = (plan for plan in self.plans_of(hosts(self)) if plan is not self)
+        return [plan for plan in others if hosts(plan) == hosts(self)]
 
     def plans_of(self, hosts: Iterable[str]) -> list["HostPlan"]:
         """Of those that are in the run."""

@@ -1,6 +1,5 @@
 """Takes a fleet through its waves. All of that is one pyinfra operation."""
 
-from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
@@ -24,7 +23,7 @@ from inferfleet.steps.context.survey import survey_services
 from inferfleet.steps.deploy import host_update
 from inferfleet.steps.deploy.host_update import HostUpdate, on_each, on_gateway
 from inferfleet.steps.deploy.revert_fleet import FleetRevert
-from inferfleet.steps.deploy.unit_update import update_unit
+from inferfleet.steps.deploy.unit_update import linked_by, update_unit
 from inferfleet.steps.driver.upgrade import running_driver
 from inferfleet.steps.gateway.discovery import dropped_gateways, gateways
 from inferfleet.steps.service.control import ServiceControl, unfinished
@@ -166,13 +165,16 @@ class Coordinator:
 
     def _warn_of_large_units(self) -> None:
         """As when a host is put into the list, and all after it get new partners."""
-        for unit in units(self._controls(self.due)):
-            actions = (action for plan in unit for action in self.updates[plan].actions)
-            names = Counter(action.control.name for action in actions if action.interrupts)
-            for name in (name for name, count in names.items() if count > 1):
-                hosts = name_hosts([plan.host.name for plan in unit])
-                text = f"{names[name]} replicas of {name} stop at once, as {hosts} are linked."
-                self.run.warn([f"{text} To avoid that, keep each host's partners as they are."])
+        updates = [self.updates[plan] for plan in self.due]
+        for name in self.run.file.fleet.services:
+            for unit in linked_by(name, updates):
+                own = (
+                    action for one in unit for action in one.actions if action.control.name == name
+                )
+                if (count := sum(action.interrupts for action in own)) > 1:
+                    hosts = name_hosts([update.plan.host.name for update in unit])
+                    text = f"{count} replicas of {name} stop at once, as {hosts} change partners."
+                    self.run.warn([text])
 
     def _interrupts(self, unit: list[HostPlan]) -> bool:
         return any(self.updates[plan].interrupts for plan in unit)

@@ -20,7 +20,7 @@ from inferfleet.steps.deploy.host_update import (
     require_steady,
 )
 from inferfleet.steps.service.control import ServiceControl, control_of
-from inferfleet.steps.service.ranks import replicas, start_together
+from inferfleet.steps.service.ranks import replicas, start_together, units
 
 
 def update_unit(updates: Sequence[HostUpdate], begin: Callable[[ServiceControl], None]) -> None:
@@ -36,12 +36,22 @@ def update_unit(updates: Sequence[HostUpdate], begin: Callable[[ServiceControl],
     # What leaves goes first on every host, as the others may need its cards and ports.
     actions.sort(key=lambda action: action.goal_versions is not None)
     names = list(dict.fromkeys(action.control.name for action in actions))
-    for batch in [names] if any(one.meanwhile for one in updates) else [[name] for name in names]:
-        if not _switch(updates, batch, begin):
-            return
+    if any(update.meanwhile for update in updates):
+        turns = [(updates, names)]
+    else:
+        turns = [(some, [name]) for name in names for some in linked_by(name, updates)]
+    if not all(_switch(*turn, begin) for turn in turns):
+        return
     # A service that starts can take the memory of one that was fine a moment ago.
     if len({control.name for control in controls}) > 1:
         _on_all(updates, lambda update: _require_all_steady(update.plan, controls))
+
+
+def linked_by(name: str, updates: Sequence[HostUpdate]) -> list[Sequence[HostUpdate]]:
+    """The units of one service alone. Hosts that only another service links take turns."""
+    own = {one.plan: one for one in updates if any(a.control.name == name for a in one.actions)}
+    found = units({plan: [control_of(plan, name)] for plan in own})
+    return [[own[plan] for plan in unit] for unit in found]
 
 
 def _switch(

@@ -185,7 +185,7 @@ class GatewayController:
         for plan in self._hosts:
             host, seen = plan.host.name, plan.seen.service(self.name)
             ranks = (one.seen.service(self.name) for one in plan.plans_of(hosts_in(seen.manifest)))
-            if seen.proof and seen.answers and all(one.answers for one in ranks):
+            if all(one.proof and one.answers for one in (seen, *ranks)):
                 backend = self._backend(host, seen)
                 known = backend if backend and self._knows(backend) else None
                 routing = routing.with_member(host, known)

@@ -44,14 +44,20 @@ def rank_problems(plan: HostPlan) -> Iterator[Problem]:
 
 
 def _left_behind(plan: HostPlan) -> Iterator[Problem]:
-    """--limit goes by the fleet file's replicas, and what runs may be paired otherwise."""
+    """A run goes by the fleet file's replicas, and what runs may be paired otherwise."""
     run, fleet = plan.run, plan.run.file.fleet
     for name in (*plan.services, *plan.dropped):
         seen = plan.seen.service(name)
         peers = [] if seen.stopped else hosts_in(seen.manifest)
-        if absent := [h for h in peers if h in fleet.hosts and h not in (*run.hosts, *fleet.out)]:
-            cause = f"{name} runs as one replica with {name_hosts(absent)}, which would break."
-            yield Problem("ranks", cause, "Include those hosts in the run.")
+        left = [h for h in peers if h in fleet.hosts and h not in (*run.hosts, *fleet.out)]
+        left += [one.host.name for one in plan.partners(name) if not one.acts_on(name)]
+        if left:
+            cause = (
+                f"{name} runs as one replica with {name_hosts(left)}, which this run leaves out."
+            )
+            yield Problem(
+                "ranks", cause, "Include that, or keep them together in the list of hosts."
+            )
 
 
 def _examine(ranks: Sequence[Server]) -> list[tuple[str, Problem]]:

@@ -55,6 +55,15 @@ def unfinished(plan: HostPlan) -> list["ServiceControl"]:
     return [control for control in controls if control.checkpoint]
 
 
+@dataclass
+class JointStart:
+    """A head passes its gates, then its workers store their proofs, and then it gets requests."""
+
+    head: "ServiceControl"
+    head_has_passed: Event = field(default_factory=Event)
+    workers_have_passed: Event = field(default_factory=Event)
+
+
 @dataclass(eq=False)
 class ServiceControl:
     plan: HostPlan
@@ -67,8 +76,10 @@ class ServiceControl:
     complaint: str = ""
     # What its runtime is pinned to.
     pin: RuntimePin | None = field(init=False)
-    # For a worker, while its head starts beside it.
-    head_has_passed: Event | None = None
+    # While the other ranks of its replica start beside it.
+    joint_start: JointStart | None = None
+    # For a rank: its process when it was last known to be well.
+    _process: str | None = None
     # The hosts of the replica that a rollback is to give it.
     goal_hosts: Sequence[str] = ()
     # When it stopped taking requests, on the run's clock.
@@ -142,11 +153,15 @@ class ServiceControl:
             if one.verdict == HUNG
         }
         ports = [port for port in ports if port not in hung]
+        # A head that is out of the run still has requests, which need this rank.
+        head = next(iter(hosts_in(self.seen.manifest)), self.plan.host.name)
+        fleet = self.plan.run.file.fleet
+        host = head if head in fleet.out or head not in fleet.hosts else self.plan.host.name
         if self.gateway:
             self._go_out()
         with self.plan.timed("drain"), gate("gateway"):
             patience = 0 if hung else timeout
-            left = self.gateway.drain(self.plan.host.name, patience) if self.gateway else 0
+            left = self.gateway.drain(host, patience) if self.gateway else 0
             if hung or not left:
                 with self.plan.progress(f"{self.name}: draining") as report:
                     left = self.remote(draining.await_requests, report)(ports, timeout)
@@ -160,7 +175,7 @@ class ServiceControl:
 
         A rank always stays stopped, or it could join the ranks of the next release.
         """
-        self.restarts = None
+        self.restarts = self._process = None
         self._go_out()
         with self.plan.progress(f"{self.name}: stopping, by force after 120 s"):
             self.remote(lifecycle.stop if for_good or self.linked_hosts else lifecycle.halt)()
@@ -234,7 +249,8 @@ class ServiceControl:
 
     def await_head(self) -> None:
         """For a worker: fail as soon as its process ends, until its head has passed."""
-        look, passed = self.remote(live_status.rank_state), self.head_has_passed
+        look, joint = self.remote(live_status.rank_state), self.joint_start
+        passed = joint.head_has_passed if joint and joint.head is not self else None
         first = now = look()
         while now["process"] and now["process"] == first["process"]:
             if self.restarts and now["restarts"] > self.restarts[0]:
@@ -287,6 +303,11 @@ class ServiceControl:
         return Jobs(self.plan, self.name, self.restarts or [], timeout, _failures(runs.manifest))
 
     def enable(self) -> None:
+        if hosts_in(self.result.manifest):
+            self._process = self.remote(live_status.rank_state)()["process"]
+        if (joint := self.joint_start) and joint.head is self:
+            joint.head_has_passed.set()
+            joint.workers_have_passed.wait()
         if self.gateway and self.plan.host.name in self.gateway.routes:
             with self.plan.timed("admit"), gate("gateway"):
                 self.gateway.enable(self.plan.host.name, self.look())
@@ -309,7 +330,9 @@ class ServiceControl:
 
     @property
     def has_exited(self) -> bool:
-        """A reboot alone does not count: it leaves no exit, and sets the counts back."""
+        """A reboot leaves no exit, and sets the counts back. It counts only for a rank."""
+        if self.restarts is not None and self._process:
+            return bool(self.remote(live_status.rank_state)()["process"] != self._process)
         return self.restarts is not None and any(
             now.restarts > before or (not now.running and now.last_exit)
             for now, before in zip(self._replicas(), self.restarts, strict=False)

@@ -85,7 +85,10 @@ def draining(plan: HostPlan, names: list[str]) -> list[Change]:
 def _drain_replica(control: ServiceControl) -> None:
     """A worker waits for the requests of its head."""
     plan = control.plan
-    head = next(iter(plan.plans_of(hosts_in(control.seen.manifest)[:1])), plan)
+    heads = hosts_in(control.seen.manifest)[:1]
+    head = next(iter(plan.plans_of(heads)), plan)
+    if heads and heads[0] not in plan.run.plans and not control.seen.stopped:
+        plan.warn(f"{control.name} is a rank of {heads[0]}, which is not in this run. Run serve.")
     plan.run.call_once(_drain, control_of(head, control.name))
 
 

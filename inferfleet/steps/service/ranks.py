@@ -3,11 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 import gevent
-from gevent.event import Event
 
 from inferfleet.plan.rollout.waves import connected
 from inferfleet.steps.context.run import HostPlan
-from inferfleet.steps.service.control import ServiceControl
+from inferfleet.steps.service.control import JointStart, ServiceControl
 
 
 def units(controls: Mapping[HostPlan, Iterable[ServiceControl]]) -> list[list[HostPlan]]:
@@ -37,18 +36,21 @@ def start_together(ranks: list[ServiceControl], start: Callable[[ServiceControl]
     """
     if len(ranks) == 1:
         return start(ranks[0])
-    head, passed = ranks[0], Event()
-    for worker in ranks[1:]:
-        worker.head_has_passed = passed
-    tasks = {head.plan.run.spawn(start, control): control for control in ranks}
+    run, joint, waiting = ranks[0].plan.run, JointStart(ranks[0]), set(ranks[1:])
+    for control in ranks:
+        control.joint_start = joint
+    tasks = {run.spawn(start, control): control for control in ranks}
     try:
         for task in gevent.iwait(list(tasks)):
-            if not head.plan.run.outcome(task):
+            if not run.outcome(task):
                 return False
-            if tasks[task] is head:
-                passed.set()
+            waiting.discard(tasks[task])
+            if tasks[task] is joint.head:
+                joint.head_has_passed.set()
+            if not waiting:
+                joint.workers_have_passed.set()
         return True
     finally:
         gevent.killall(list(tasks))
-        for worker in ranks[1:]:
-            worker.head_has_passed = None
+        for control in ranks:
+            control.joint_start = None

@@ -71,7 +71,7 @@ def test_links_join_through_others_and_keep_the_order():
         (NVIDIA, 2, {"tensor_parallel": 4}, 4, 4, 2),
         (NVIDIA, 2, {"pipeline_parallel": 1}, 8, 16, None),
         (NVIDIA, 2, {"pipeline_parallel": 4}, 8, 4, 4),
-        (NVIDIA, 2, {"args": {"pp": 2}}, 8, 8, 2),
+        (NVIDIA, 1, {"args": {"pp": 2}}, 8, 4, 2),
         (NVIDIA, 2, {"args": {"dp": 2}}, 8, 8, None),
         (NVIDIA, 2, {"args": {"dp": 16, "ep": True}}, 8, 1, None),
         (NVIDIA, 4, {"args": {"dp": 2}}, 8, 8, 2),
@@ -197,7 +197,8 @@ def test_fit_counts_every_host_and_names_the_key(load, tmp_path):
         ({"args": {"node-rank": 0}}, "args.node-rank: inferfleet sets this for each host."),
         ({"args": {"headless": True}}, "and set hosts_per_replica."),
         ({"args": {"distributed-executor-backend": "ray"}}, "across hosts, vLLM runs on mp"),
-        ({"args": {"pp": 2}, "pipeline_parallel": 2}, "pipeline_parallel says this too"),
+        ({"args": {"pp": 2}}, "set the service's pipeline_parallel in place of this flag"),
+        ({"args": {"dp": 3}}, "cannot lay 3 copies over 2 hosts"),
         ({"runtime": {"version": "0.10.2"}}, "without Ray from 0.11.1 on"),
         ({"tensor_parallel": 3, "pipeline_parallel": 1}, "3 cards cannot be spread evenly"),
         (

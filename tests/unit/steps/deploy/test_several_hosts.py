@@ -113,6 +113,8 @@ def test_new_checks_restart_no_rank_whether_they_pass_or_not(pairs):
     pairs.serve()
     pairs.span("old", checks=[{"prompt": "Italy?", "contains": "Rome"}])
     pairs.serve(status=1)
+    pairs.span("old")
+    pairs.serve()
 
     assert (pairs.starts(), pairs.admitted()) == ([["old"]] * 4, HEADS)
     assert pairs.lost_requests == []
@@ -176,10 +178,8 @@ def test_a_replica_stays_stopped_while_a_lost_host_may_run_the_other_release(pai
     assert_whole(pairs, "new")
 
 
-def test_a_spare_takes_the_place_of_a_host_that_is_out(folder):
-    fleet = Fleet(folder, hosts=5, gateway=True)
-    fleet.span("old")
-    fleet.serve()
+def test_a_spare_takes_the_place_of_a_host_that_is_out(with_spare):
+    fleet = with_spare
     assert fleet.report()["replicas"][-1]["state"] == "spare"
 
     fleet["node1"].vanish()
@@ -260,3 +260,87 @@ def test_unequal_cards_are_refused_and_rdma_ports_are_used(folder):
     assert "node2" in warning
     # Its worker's cards are not known here, and the head's alone must not pass for all.
     assert "energy_j" not in fleet.summary("node1")["telemetry"]
+
+
+def test_a_busy_head_that_misses_its_health_check_is_waited_for(pairs):
+    pairs.behave("old", keeps_loading=True)
+    pairs.at("hung_replicas", lambda: pairs.behave("old"))
+
+    pairs.serve()
+
+    assert (pairs.starts(), pairs.lost_requests) == ([["old"]] * 4, [])
+
+
+def test_a_reboot_after_a_replica_has_passed_stops_the_rollout(serving):
+    fleet = serving(6, gateway=True, per_replica=2)
+    fleet.at("ready", fleet["node2"].reboot, on="node3")
+    fleet.span("new")
+
+    assert "node2: llm: the engine exited after it had passed" in fleet.serve(status=1).stderr
+
+    assert (fleet.running(), fleet.starts()[4]) == (["old"] * 6, ["old"])
+
+
+def test_a_head_gets_no_request_until_its_workers_have_passed(pairs):
+    pairs.at("set_proof", pairs["node2"].vanish, on="node2", nth=2)
+    pairs.span("new")
+
+    pairs.serve(status=1)
+
+    assert ("node1", "new") not in pairs.served
+
+
+def test_another_service_on_the_same_hosts_is_updated_one_host_at_a_time(serving):
+    fleet = serving(2, gateway=True)
+
+    def write(note):
+        big = fleet.service(note, hosts_per_replica=2, port=9000, gateway=None)
+        fleet.write(llm=fleet.service(note), big=big | {"command": [*big["command"], "{rank}"]})
+
+    for note in ("old", "new"):
+        write(note)
+        assert "stop at once" not in fleet.serve().output
+
+    assert fleet.running("big") == fleet.running("llm") == ["new", "new"]
+    assert fleet.lost_requests == []
+
+
+@pytest.fixture
+def with_spare(serving):
+    return serving(5, gateway=True, per_replica=2)
+
+
+def test_a_live_head_that_is_put_out_is_drained_before_its_worker_stops(with_spare):
+    with_spare.override("node1", out="a new fan")
+    with_spare.span("old")
+
+    with_spare.serve()
+
+    assert (with_spare.gateway.open, with_spare.lost_requests) == (["node3", "node5"], [])
+
+
+def test_a_spare_is_not_taken_from_a_replica_that_serves(with_spare):
+    with_spare.override("node4", out="dead")
+    with_spare.span("old")
+    with_spare.serve()
+    with_spare.override("node2", out="dead too")
+    with_spare.span("old")
+
+    assert "one replica with node3" in with_spare.serve(status=1).stderr
+    assert with_spare.lost_requests == []
+
+
+def test_a_spare_serves_until_the_repaired_host_is_undrained(with_spare):
+    fleet = with_spare
+    fleet.drain("node2")
+    fleet.override("node2", out="a new fan")
+    fleet.span("old")
+    fleet.undrain("--limit=node1")
+    fleet.override("node2")
+    fleet.span("old")
+
+    fleet.serve()
+    assert fleet.running() == ["old", None, "old", "old", "old"]
+
+    fleet.undrain()
+    assert (fleet.running(), fleet.lost_requests) == (["old"] * 4 + [None], [])
