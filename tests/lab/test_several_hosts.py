@@ -13,7 +13,7 @@ from tests.support.pool import RANK_COMMAND, Pool
 pytestmark = pytest.mark.lab
 
 MASTER_PORT, WATCHDOG_PORT = 29501, 19480
-LOST = ["lost a rank", "restarted", "passed"]
+LOST = "lost a rank"
 
 
 @pytest.fixture
@@ -46,12 +46,11 @@ def test_two_replicas_take_a_good_and_a_bad_release_and_then_heal_as_units(pairs
     assert "no card has enough free memory" in failed
     pairs.assert_whole("good")
 
-    deeds, starts = {head: [], worker: []}, pairs.starts()
+    deeds, starts = {head: 0, worker: 0}, pairs.starts()
 
     def assert_heals(at_head, at_worker):
-        for host, events in ((head, at_head), (worker, at_worker)):
-            deeds[host] += events
-            hangs.await_deeds(host.path("/opt/inferfleet"), deeds[host])
+        for host, cause in ((head, at_head), (worker, at_worker)):
+            deeds[host] = hangs.await_healing(host, deeds[host], cause)
         with pairs.clients(count=2) as users:
             wait_until(lambda: users.served[head.name])
         assert users.failures == []
@@ -59,11 +58,11 @@ def test_two_replicas_take_a_good_and_a_bad_release_and_then_heal_as_units(pairs
     worker.run("pkill -KILL -f '[e]ngine.py'")
     wait_until(lambda: hangs.deeds(head.path("/opt/inferfleet")))
     with pairs.clients(count=2) as meanwhile:
-        assert_heals(LOST, ["exited", "passed"])
+        assert_heals(LOST, "exited")
     assert meanwhile.failures == []
 
     head.run("pkill -KILL -f '[e]ngine.py'")
-    assert_heals(["exited", "passed"], LOST)
+    assert_heals("exited", LOST)
 
     assert pairs.starts()[2:] == starts[2:]
     assert [hangs.deeds(host.path("/opt/inferfleet")) for host in others] == [[], []]

@@ -14,7 +14,7 @@ from tests.support.lab import wait_until
 pytestmark = pytest.mark.lab
 
 PATIENCE, GATEWAY_PORT = 900, 8080
-LOST = ["lost a rank", "restarted", "passed"]
+LOST = "lost a rank"
 COMMON = {
     "group": "pool",
     "hosts_per_replica": 2,
@@ -106,17 +106,16 @@ def test_a_replica_of_vllm_heals_as_a_unit_and_the_other_is_untouched(all_hosts,
     controller.write_services(llm=VLLM | {"gateway": door, "watchdog": 20})
     run(controller, "serve")
     pids = [observe.unit(host, "MainPID") for host in others]
-    deeds = {head: [], worker: []}
+    deeds = {head: 0, worker: 0}
 
     def assert_heals(fault, strike, at_head, at_worker):
         began = time.monotonic()
         strike()
-        wait_until(lambda: hangs.deeds(head.path("/opt/inferfleet")) != deeds[head], PATIENCE)
+        wait_until(lambda: hangs.deeds(head.path("/opt/inferfleet"))[deeds[head] :], PATIENCE)
         print(f"{fault}: found after {time.monotonic() - began:.0f} s")
         assert all("Tokyo" in capital_of_japan(gateway.address, GATEWAY_PORT) for _ in range(4))
-        for host, events in ((head, at_head), (worker, at_worker)):
-            deeds[host] += events
-            hangs.await_deeds(host.path("/opt/inferfleet"), deeds[host], PATIENCE)
+        for host, cause in ((head, at_head), (worker, at_worker)):
+            deeds[host] = hangs.await_healing(host, deeds[host], cause, PATIENCE)
         print(f"{fault}: in service after {time.monotonic() - began:.0f} s")
         body = '{"prompt": "The capital of Japan is", "max_tokens": 4, "temperature": 0}'
         ask = f"curl -sm 60 -H 'Content-Type: application/json' -d '{body}'"
@@ -128,10 +127,10 @@ def test_a_replica_of_vllm_heals_as_a_unit_and_the_other_is_untouched(all_hosts,
     def freeze():
         worker.run(f"systemctl kill --signal=STOP {observe.UNIT}")
 
-    assert_heals("killed worker", kill(worker), LOST, ["exited", "passed"])
-    assert_heals("killed head", kill(head), ["exited", "passed"], LOST)
-    assert_heals("rebooted worker", worker.crash, LOST, ["rebooted", "passed"])
-    assert_heals("frozen worker", freeze, ["hung", "restarted", "passed"], LOST)
+    assert_heals("killed worker", kill(worker), LOST, "exited")
+    assert_heals("killed head", kill(head), "exited", LOST)
+    assert_heals("rebooted worker", worker.crash, LOST, "rebooted")
+    assert_heals("frozen worker", freeze, "hung", LOST)
 
     assert [observe.unit(host, "MainPID") for host in others] == pids
     assert [hangs.deeds(host.path("/opt/inferfleet")) for host in others] == [[], []]

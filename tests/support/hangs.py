@@ -30,6 +30,23 @@ def await_deeds(root, expected, seconds=60, service="llm"):
     assert deeds(root, service) == expected
 
 
+def await_healing(host, since, cause, seconds=60):
+    """Wait until a lab host's rank has passed again. Returns how many deeds there are by then.
+
+    A worker that is back before its old head has ended may have joined that, and starts once more.
+    """
+    root, lost = host.path("/opt/inferfleet"), ["lost a rank", "restarted"]
+    wait_until(lambda: "passed" in deeds(root)[since:], seconds)
+    expected = {"lost a rank": [lost], "hung": [["hung", "restarted"]]}
+    *events, last = deeds(root)[since:]
+    is_worker = json.loads((root / "services/llm/current/release.json").read_text())["rank"][
+        "index"
+    ]
+    assert last == "passed"
+    assert events in expected.get(cause, [[cause], [cause, *lost * bool(is_worker)]])
+    return since + len(events) + 1
+
+
 def complete(port, prompt, tokens, patience, **fields):
     """The reply's text. Raises if there is none in time."""
     body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, **fields}
