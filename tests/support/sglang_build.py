@@ -18,7 +18,7 @@ SERVING = "1.0.1"
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # What a service needs to run on this build.
 ARGS = {"attention-backend": "torch_native", "dtype": "float32", "context-length": 1024}
-ENV = {"TORCHDYNAMO_DISABLE": 1, "SGLANG_CPU_OMP_THREADS_BIND": "0-1"}
+ENV = {"TORCHDYNAMO_DISABLE": 1, "OMP_NUM_THREADS": 1, "SGLANG_CPU_OMP_THREADS_BIND": "0-1"}
 # What it imports on the CPU. The rest of its requirements are gigabytes of CUDA.
 PACKAGES = [
     *(TORCH, "transformers==5.19.0", "compressed-tensors==0.18.0", "xgrammar==0.2.9"),
@@ -68,6 +68,17 @@ def environment():
         (site,) = folder.glob("lib/*/site-packages")
         for name, text in PATCHES.items():
             (site / name).write_text(text)
+        (folder / "built").touch()
+    return folder
+
+
+def packages(version):
+    """A folder for PYTHONPATH, which puts that release in the place of the environment's."""
+    folder = HOME / f"packages-{version}"
+    if version != SERVING and not (folder / "built").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        pip = [sys.executable, "-m", "pip", "--quiet", "--quiet", "install", "--no-compile"]
+        _run(*pip, "--no-deps", "--target", folder, f"sglang=={version}")
         (folder / "built").touch()
     return folder
 

@@ -58,11 +58,15 @@ def _defaults(service: Service, placement: Placement, given: settings.Flags) -> 
         "--served-model-name": settings.served_name(service),
         "--quantization": settings.quantization(service),
         "--dtype": "bfloat16" if service.quantization == "bf16" else None,
-        "--is-embedding": service.task != "generate",
         "--tp-size": split.tensor if placement.cards or placement.rank else None,
         "--pp-size": split.pipeline if split.pipeline > 1 else None,
         "--enable-metrics": True,
     }
+    if service.task != "generate":
+        # An encoder must read its whole input at once. With a cached prefix, BERT's embeddings are
+        # silently wrong, and its reranker crashes.
+        flags |= {"--is-embedding": True, "--disable-radix-cache": True}
+        flags["--chunked-prefill-size"] = -1
     if not placement.cards:
         # Left alone it takes most of the host's memory, and a core while it has nothing to do.
         tokens = max(CPU_CACHE_TOKENS, settings.request_room(workload) * workload.concurrency)
