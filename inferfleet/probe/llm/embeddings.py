@@ -44,7 +44,8 @@ class WholeReply:
         try:
             reply = json.loads(body)
             value, flaw = self._read(reply)
-            usage = reply.get("usage") or {}
+            counted = reply[0].get("meta_info") if isinstance(reply, list) else reply.get("usage")
+            usage = counted or {}
             tokens = usage.get("prompt_tokens") or usage.get("total_tokens")
             self.input_tokens = token_count(tokens or 0) or None
         except (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError):
@@ -72,5 +73,7 @@ class Score(WholeReply):
     holds = "score"
 
     def _read(self, reply: Any) -> tuple[Any, str | None]:
-        score = reply["results"][0]["relevance_score"]
+        # SGLang answers with a bare list.
+        is_list = isinstance(reply, list)
+        score = reply[0]["score"] if is_list else reply["results"][0]["relevance_score"]
         return score, None if math.isfinite(score) else "the score is not a number"

@@ -28,9 +28,15 @@ NAMES: Mapping[str, Sequence[str]] = {
         *("vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"),
         *("fastdeploy:gpu_cache_usage_perc", "sglang:token_usage"),
     ),
-    "preemptions": ("vllm:num_preemptions_total",),
-    "cache_hits": ("vllm:prefix_cache_hits_total", "fastdeploy:prefix_cache_token_num_total"),
-    "cache_queries": ("vllm:prefix_cache_queries_total", "fastdeploy:prompt_tokens_total"),
+    "preemptions": ("vllm:num_preemptions_total", "sglang:num_retracted_requests_total"),
+    "cache_hits": (
+        *("vllm:prefix_cache_hits_total", "fastdeploy:prefix_cache_token_num_total"),
+        "sglang:cached_tokens_total",
+    ),
+    "cache_queries": (
+        *("vllm:prefix_cache_queries_total", "fastdeploy:prompt_tokens_total"),
+        "sglang:prompt_tokens_total",
+    ),
 }
 # Each changes only by a step of the model. vLLM 0.30's counters stand still during one long
 # prompt, and its cache fills chunk by chunk.
@@ -49,7 +55,14 @@ OUTPUT_TOKENS = (
 )
 
 _METRICS_PORT = re.compile(r"^ +--metrics-port (\d+)", re.MULTILINE)
-_SAMPLE = re.compile(r"^([A-Za-z_:][\w:]*)(?:{.*})? +(\S+)", re.MULTILINE)
+_SAMPLE = re.compile(r"^([A-Za-z_:][\w:]*)({.*})? +(\S+)", re.MULTILINE)
+# Each of SGLang's stages, ranks and priorities counts the same requests. Only dp_rank divides them.
+_REPEATED = (
+    "sglang:num_running_reqs",
+    "sglang:num_queue_reqs",
+    "sglang:num_retracted_requests_total",
+)
+_DP_RANK = re.compile(r'[{,]dp_rank="(\d+)"')
 
 
 def metrics_endpoints(service: ServiceFolder) -> list[Endpoint]:
@@ -74,10 +87,17 @@ async def read_metrics(
 def read_page(page: str, names: Mapping[str, Sequence[str]] = NAMES) -> dict[str, float]:
     """Sums each metric over its labels, but a share takes the highest. A missing one is absent."""
     samples: dict[str, list[float]] = {}
-    for name, text in _SAMPLE.findall(page):
+    repeated: dict[str, dict[str, float]] = {}
+    for name, labels, text in _SAMPLE.findall(page):
         with suppress(ValueError):
-            if math.isfinite(value := float(text)):
+            if not math.isfinite(value := float(text)):
+                continue
+            if name in _REPEATED:
+                groups, group = repeated.setdefault(name, {}), "".join(_DP_RANK.findall(labels))
+                groups[group] = max(value, groups.get(group, 0))
+            else:
                 samples.setdefault(name, []).append(value)
+    samples.update({name: list(groups.values()) for name, groups in repeated.items()})
     found = {key: next(filter(None, map(samples.get, own)), None) for key, own in names.items()}
     return {
         key: max(values) if key == "kv_cache_usage" else sum(values)
