@@ -28,6 +28,8 @@ MAX_SYNTHETIC_TOKENS = 50_000_000
 _CAPACITY_FLAGS = (
     *("--gpu-memory-utilization", "--kv-cache-memory-bytes", "--max-num-batched-tokens"),
     *("--max-num-seqs", "--num-gpu-blocks-override", "--max-model-len"),
+    *("--mem-fraction-static", "--max-total-tokens", "--max-running-requests"),
+    *("--chunked-prefill-size", "--max-prefill-tokens", "--context-length"),
 )
 
 
@@ -63,7 +65,7 @@ class BatchSpec(ReleaseSpec):
         service, offline = serving.service, serving.engine.offline
         if not (service.batch and offline):
             raise SettingError("this service cannot run a batch.", "batch")
-        groups = serving.engine.card_groups(service)
+        groups = serving.engine.card_groups(service) * (service.pipeline_parallel or 1)
         changes = {
             "api_key": None,
             "tensor_parallel": len(serving.cards[0]) // groups if serving.cards else None,
