@@ -30,6 +30,7 @@ PAGE_BYTES = 1 << 22
 # Each compiler's variable, and its folder. Gaudi's recipes are named by the launch itself.
 _FOLDERS = {
     "VLLM_CACHE_ROOT": "vllm",
+    "SGLANG_CACHE_DIR": "sglang",
     "TRITON_CACHE_DIR": "triton",
     "TORCHINDUCTOR_CACHE_DIR": "inductor",
     "FLASHINFER_WORKSPACE_BASE": "flashinfer",
