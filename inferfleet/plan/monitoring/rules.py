@@ -29,6 +29,9 @@ def alert_rules(file: FleetFile, seconds: int) -> str:
     values: dict[str, Any] = {
         key: f'{{__name__=~"{"|".join(names)}", {own}}}' for key, names in _ENGINE_METRICS.items()
     }
+    for key in ("running", "waiting"):
+        # Each stage of SGLang's pipeline counts the same requests.
+        values[key] = values[key].removesuffix("}") + ', pp_rank=~"0|"}'
     values["limits"] = {
         name: (services[name].workload.limits.ttft_ms or USUAL_LIMITS["ttft_ms"]) / 1000
         for name in monitored_services(file.fleet)
