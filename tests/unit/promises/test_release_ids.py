@@ -18,7 +18,7 @@ from inferfleet.plan.ids import content_id
 from inferfleet.probe.layout import Layout
 from tests.support.controller import PROJECT
 
-VERSIONS = {"fastdeploy": "2.4.0", "tgi": "3.3.7", "vllm": "0.30.0"}
+VERSIONS = {"fastdeploy": "2.4.0", "sglang": "1.0.1", "tgi": "3.3.7", "vllm": "0.30.0"}
 CONFIG = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
