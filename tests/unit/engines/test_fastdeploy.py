@@ -178,7 +178,10 @@ def test_the_users_keys_go_over_those_for_mtp_even_as_pasted_json(render):
             "needs an even number of tokens",
         ),
         ({"version": "2.3.0", "api_key": {"env": "KEY"}}, "api_key: FastDeploy 2.3.0 has no keys"),
-        ({"task": "embed", "batch": {"prompts": 1}}, "no offline API for task embed. Use vllm"),
+        (
+            {"task": "embed", "batch": {"prompts": 1}},
+            "no offline API for task embed. Use sglang or vllm",
+        ),
     ],
 )
 def test_what_it_would_drop_or_die_of_is_refused(render, settings, message):

@@ -70,7 +70,7 @@ def test_a_file_past_the_limit_is_refused_unread(tmp_path):
         ("vllm", {"batch": {"input": "none.txt"}}, "batch.input: cannot read"),
         ("vllm", {"batch": {"input": "a", "prompts": 1}}, "write either"),
         ("vllm", {"batch": {"prompts": 10**6}}, "more than 50,000,000 tokens"),
-        ("llamacpp", {"batch": {"prompts": 1}}, "Use fastdeploy or vllm."),
+        ("llamacpp", {"batch": {"prompts": 1}}, "Use fastdeploy, sglang or vllm."),
         ("vllm", {"task": "embed", "checks": {"prompt": "a", "contains": "b"}}, "near and far"),
         ("vllm", {"checks": {"prompt": "a"}}, "checks[0].contains: this key is required"),
     ],
