@@ -74,14 +74,10 @@ async def is_hung(
                 quiet = 0 if signs.take_progress(output) else quiet + 1
                 if not (quiet or awaits_answer):
                     break
-                if quiet > most and (quiet - 1) % most == 0:
-                    may_be_a_step = signs.awaits_counters or not signs.counters
-                    if (
-                        may_be_a_step
-                        and quiet < LONGEST_STEP * most
-                        and await _computes(service, replica)
-                    ):
-                        continue
+                is_overdue = quiet > most and (quiet - 1) % most == 0
+                if is_overdue and await _is_in_a_step(service, replica, signs, quiet / most):
+                    continue
+                if is_overdue:
                     is_blind = output is None and not signs.counters
                     return not (is_blind and await asyncio.to_thread(is_healthy, where))
                 if quiet == most // 2 + 1:
@@ -121,6 +117,13 @@ def read_load(layout: Layout, name: str, patience: float) -> list[dict[str, Any]
         return list(await asyncio.gather(*pages))
 
     return asyncio.run(read_all())
+
+
+async def _is_in_a_step(
+    service: ServiceFolder, replica: int, signs: _Signs, timeouts: float
+) -> bool:
+    gives_no_sign = signs.awaits_counters or not signs.counters
+    return gives_no_sign and timeouts < LONGEST_STEP and await _computes(service, replica)
 
 
 async def _computes(service: ServiceFolder, replica: int) -> bool:
