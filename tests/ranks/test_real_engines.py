@@ -13,7 +13,7 @@ from tests.support.lab import wait_until
 
 pytestmark = pytest.mark.lab
 
-PATIENCE, GATEWAY_PORT = 900, 8080
+PATIENCE, GATEWAY_PORT, KEY = 900, 8080, "open-sesame"
 LOST = "lost a rank"
 COMMON = {
     "group": "pool",
@@ -42,8 +42,9 @@ SGLANG = COMMON | {
     "runtime": {"path": sglang_build.ON_HOSTS},
     "model": "./untied",
     "port": 8100,
-    "args": sglang_build.ARGS | {"max-total-tokens": 4096, "disable-overlap-schedule": True},
-    "env": sglang_build.ENV | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"},
+    "args": sglang_build.ARGS,
+    "env": sglang_build.ENV,
+    "api_key": {"env": "LLM_KEY"},
 }
 
 
@@ -54,7 +55,7 @@ def run(controller, playbook, *options):
 
 def capital_of_japan(address, port):
     body = {"model": "smol", "prompt": "The capital of Japan is", "max_tokens": 4, "temperature": 0}
-    headers = {"Content-Type": "application/json"}
+    headers = {"Content-Type": "application/json", "Authorization": f"Bearer {KEY}"}
     url = f"http://{address}:{port}/v1/completions"
     request = urllib.request.Request(url, json.dumps(body).encode(), headers)
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -70,6 +71,7 @@ def listening(host):
 def test_both_engines_serve_over_two_hosts_from_one_fleet_file(hosts, spend):
     head, worker, visitor = hosts
     controller = spend([head, worker])
+    controller.env["LLM_KEY"] = KEY
     controller.group["network"] = f"{lab.NETWORK}.0/24"
     sglang_build.write_untied_model(controller.folder / "untied")
     for host in (head, worker):

@@ -83,9 +83,11 @@ def rank_cases():
     """For two replicas of two hosts. Each phase is the head's, and either rank is struck."""
     chance = random.Random(SEED)
     faults = ("kill", "cut", "reboot", "kill and reboot")
+    # Only the first replica stores a proof of the bad release, which that phase counts.
+    hosts = dict.fromkeys([*FORWARD, *BACKWARD], 4) | {"readmit": 2}
     return [
-        Case(fault, phase, chance.randrange(4), phase in BACKWARD, chance.random() / 20)
-        for phase in [*FORWARD, *BACKWARD]
+        Case(fault, phase, chance.randrange(hosts[phase]), phase in BACKWARD, chance.random() / 20)
+        for phase in hosts
         for fault in chance.sample(faults, 2)
     ]
 
@@ -109,6 +111,9 @@ def survive(pool, case, disks=None):
             first.wait(timeout=300)
         _await_fleet(pool)
         if first.returncode == 0:
+            if pool.per_replica > 1:
+                # After a reboot as the run ended, the watchdogs restart the other rank.
+                wait_until(lambda: pool.is_verified(victim))
             _assert_done(pool, new)
         if case.fault == "full disk":
             assert None not in pool.running()

@@ -4,7 +4,7 @@ import csv
 import json
 import socket
 
-from tests.support import lab
+from tests.support import hangs, lab
 from tests.support.clients import Clients
 from tests.support.controller import Controller, json_lines
 
@@ -62,6 +62,12 @@ class Pool(Controller):
             return bool(key) and proof["release"] == host.path(f"{SERVICE}/current").readlink().name
 
         return list(map(has_proof, self.hosts))
+
+    def is_verified(self, host):
+        """Whether its watchdog has passed the process that runs now."""
+        process = hangs.verdict(host.path(SERVICE))
+        boot = host.run("cat /proc/sys/kernel/random/boot_id")
+        return process["verdict"] == "ok" and process["process"].endswith(boot)
 
     def admitted(self):
         """For each host, whether HAProxy may send it requests."""
