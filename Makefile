@@ -10,7 +10,7 @@ test: .venv/installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist worksteal --durations=10
 
 test-fast: .venv/installed-dev
-	$(BIN)/pytest tests/unit tests/local -m "not process" --numprocesses logical --dist worksteal
+	$(BIN)/pytest tests/unit tests/local -m "not process and not long" --numprocesses logical --dist worksteal
 
 test-soak: .venv/installed-dev
 	$(BIN)/pytest tests/soak --numprocesses 2 --dist worksteal

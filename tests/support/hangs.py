@@ -30,12 +30,12 @@ def await_deeds(root, expected, seconds=60, service="llm"):
     assert deeds(root, service) == expected
 
 
-def await_healing(host, since, cause, seconds=60):
+def await_healing(host, since, cause, seconds=60, root="/opt/inferfleet"):
     """Wait until a lab host's rank has passed again. Returns how many deeds there are by then.
 
     A worker that is back before its old head has ended may have joined that, and starts once more.
     """
-    root, lost = host.path("/opt/inferfleet"), ["lost a rank", "restarted"]
+    root, lost = host.path(root), ["lost a rank", "restarted"]
     wait_until(lambda: "passed" in deeds(root)[since:], seconds)
     expected = {"lost a rank": [lost], "hung": [["hung", "restarted"]]}
     *events, last = deeds(root)[since:]

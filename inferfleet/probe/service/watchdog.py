@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any, cast
 
 from inferfleet.probe.commands import processes, stat_fields
-from inferfleet.probe.files import link_name, read_json, read_text
+from inferfleet.probe.files import link_name, read_json
+from inferfleet.probe.host.system import boot_id
 from inferfleet.probe.layout import Layout, ServiceFolder
 from inferfleet.probe.records import Proof, Verdict, WatchdogSettings
 from inferfleet.probe.service.checkpoints import latest_proof
@@ -114,4 +115,4 @@ def watchdog_processes(layout: Layout) -> list[int]:
 
 @cache
 def _boot() -> str:
-    return read_text(Path("/proc/sys/kernel/random/boot_id")).strip()
+    return boot_id(Layout())

@@ -6,6 +6,8 @@ import pytest
 
 from tests.support.memory.fleet import Fleet
 
+pytestmark = pytest.mark.long
+
 
 def roll(fleet, *notes, options=(), **settings):
     """Returns each release's id on each host."""

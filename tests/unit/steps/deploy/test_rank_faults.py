@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.memory import faults
 
+pytestmark = pytest.mark.long
+
 
 @pytest.mark.parametrize("case", faults.cases()[:: len(faults.cases()) // 7], ids=str)
 def test_one_rerun_converges_and_no_releases_mix(serving, case):

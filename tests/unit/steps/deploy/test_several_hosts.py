@@ -4,6 +4,8 @@ import pytest
 
 from tests.support.memory.fleet import CHECKS, Fleet
 
+pytestmark = pytest.mark.long
+
 HEADS = [True, False, True, False]
 
 
