@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import time
 from contextlib import suppress
 from typing import Any, TypedDict, cast
 
@@ -11,6 +12,7 @@ from inferfleet.probe.service.endpoint import Endpoint, get
 from inferfleet.probe.service.supervisors import engine_log
 from inferfleet.probe.service.watchdog import read_settings
 
+NOTICE_SECONDS = 5
 # NCCL's src/init.cc says this for each communicator.
 OVER_TCP = "NCCL INFO Using network Socket"
 
@@ -41,8 +43,14 @@ def peers_of(service: ServiceFolder) -> dict[str, str]:
 
 
 def unheard_peers(layout: Layout, name: str) -> list[str]:
-    service = layout.service(name)
-    return [host for host, at in peers_of(service).items() if not rank_report(service, at)]
+    """A watchdog takes a moment to notice a new rank."""
+    service, deadline = layout.service(name), time.monotonic() + NOTICE_SECONDS
+    unheard = peers_of(service)
+    while True:
+        unheard = {host: at for host, at in unheard.items() if not rank_report(service, at)}
+        if not unheard or time.monotonic() > deadline:
+            return list(unheard)
+        time.sleep(0.2)
 
 
 def uses_tcp(layout: Layout, name: str) -> bool:

@@ -195,7 +195,8 @@ def _require_whole_replicas(
     lacking = [host for host in hosts_in(seen.manifest) if (host, name) not in rollback.goals]
     for host in earlier:
         theirs = rollback.goals.get((host, name))
-        lacking += [] if theirs and hosts_in(theirs.manifest) == earlier else [host]
+        is_alike = goal and theirs and theirs.revision == goal.revision
+        lacking += [] if theirs and is_alike and hosts_in(theirs.manifest) == earlier else [host]
     if lacking:
         cause = f"{name} cannot go back without {lacking[0]}, of the same replica."
         raise Failure(f"{cause} Undo the change in the fleet file, and serve.")

@@ -136,12 +136,7 @@ class Deploy(ServiceAction):
             control.drain()
         server.before = before = control.checkpoint
         server.is_changed = bool(before) and self._differs_from_before()
-        if (
-            before
-            and server.is_changed
-            and self.needs_proof
-            and not server.deployment.spec.is_worker
-        ):
+        if before and server.is_changed and self.needs_proof:
             self._complete_proof_of(before)
 
     def _complete_proof_of(self, before: Checkpoint) -> None:

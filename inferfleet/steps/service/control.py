@@ -133,7 +133,11 @@ class ServiceControl:
         )
 
     def open(self, kind: str, rollout: str, driver: str | None) -> None:
-        is_running = not self.seen.stopped
+        # If any rank of it runs, a revert must start them all.
+        hosts = hosts_in(self.seen.manifest)
+        ranks = (plan.seen.service(self.name) for plan in self.plan.plans_of(hosts))
+        own = (seen for seen in (self.seen, *ranks) if hosts_in(seen.manifest) == hosts)
+        is_running = any(not seen.stopped for seen in own)
         opened = self.remote(checkpoints.open_checkpoint)(kind, rollout, driver, is_running)
         self.checkpoint = Checkpoint.model_validate(opened)
 
@@ -260,11 +264,7 @@ class ServiceControl:
             passed.wait(WATCH_SECONDS)
             now = look()
         how = f"exited ({now['last_exit']})" if now["last_exit"] else "was started again"
-        raise Failure(self.explain(f"{self.rank_name} {how}."))
-
-    @property
-    def rank_name(self) -> str:
-        return f"rank {self.result.manifest['rank']['index']}"
+        raise Failure(self.explain(f"rank {self.result.manifest['rank']['index']} {how}."))
 
     def explain(self, what: str) -> str:
         """With its log, and the likely cause in that."""

@@ -346,3 +346,21 @@ def test_a_spare_serves_until_the_repaired_host_is_undrained(with_spare):
 
     fleet.undrain()
     assert (fleet.running(), fleet.lost_requests) == (["old"] * 4 + [None], [])
+
+
+def test_a_revert_starts_the_rank_that_was_stopped_by_hand_too(pairs):
+    pairs["node2"].stop_by_hand()
+    pairs.span("bad", answer="Rome")
+
+    assert "STUCK" not in pairs.serve(status=1).stderr
+
+    assert_whole(pairs, "old")
+
+
+def test_a_rollback_that_would_part_a_replica_is_refused(pairs):
+    pairs.override("node2", env={"NCCL_IB_GID_INDEX": "3"})
+    pairs.span("old")
+    pairs.serve()
+
+    assert "cannot go back without node1" in pairs.rollback(status=1).stderr
+    assert pairs.events == []
