@@ -106,8 +106,9 @@ class Acceptance:
         self.commands.run("bench", "-y")
         written = [run for run in self.runs if run not in runs]
         # The figures of a replica that spans hosts are with its head.
-        rows = (row for row in self._report("status")["replicas"] if not row["rank"])
-        for host, service in ((row["host"], row["service"]) for row in rows if row["is_wanted"]):
+        rows = self._report("status")["replicas"]
+        workers = {(row["host"], row["service"]) for row in rows if row.get("rank")}
+        for host, service in (place for place in self.first if place not in workers):
             if not any((run / host / service / "summary.json").exists() for run in written):
                 raise Failure(f"it brought no results of {service} on {host}.")
 
