@@ -28,6 +28,7 @@ class Membership:
     joined: dict[str, str] = field(default_factory=dict)
     # Why it can never serve again.
     loss: str | None = None
+    # With this very process as its worker.
     has_head_passed: bool = False
     is_stopped: bool = False
 
@@ -66,12 +67,12 @@ class Peers:
         own, host = self.own, self.rank["hosts"][index]
         if not (own.process and (said := rank_report(self.service, self.rank["addresses"][index]))):
             return
-        has_joined = index == 0 or said["head"] == own.process
-        if host not in own.joined and said["process"] and has_joined:
+        is_counted = said["joined"].get(self.rank["hosts"][self.rank["index"]]) == own.process
+        if host not in own.joined and said["process"] and (index == 0 or is_counted):
             self._join(own, host, said["process"])
         if own.joined.get(host) not in (None, said["process"]):
             own.loss = f"rank {index}, on {host}, has ended."
-        own.has_head_passed = index == 0 and host in own.joined and said["verdict"] == OK
+        own.has_head_passed = index == 0 and is_counted and said["verdict"] == OK
 
     def _join(self, own: Membership, host: str, process: str) -> None:
         with self._changing, suppress(OSError):

@@ -48,9 +48,9 @@ class RankWatch(ReplicaWatch):
 
     def report(self) -> RankReport:
         """At a shutdown its process counts as ended, so the head leaves the gateway at once."""
-        own, head = self.peers.own, self.peers.rank["hosts"][0]
+        own = self.peers.own
         process = None if self.is_shutting_down else own.process
-        return RankReport(process=process, head=own.joined.get(head), verdict=self.verdict)
+        return RankReport(process=process, joined={**own.joined}, verdict=self.verdict)
 
     def read_cards(self) -> dict[str, Any]:
         meter = watchdog.read_settings(self.service).get("meter")

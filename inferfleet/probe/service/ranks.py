@@ -18,9 +18,9 @@ OVER_TCP = "NCCL INFO Using network Socket"
 
 
 class RankReport(TypedDict):
-    # As probe/service/watchdog.py names them: its own process, and the head's that it has joined.
+    # As probe/service/watchdog.py names them: its own process, and by host those it has joined.
     process: str | None
-    head: str | None
+    joined: dict[str, str]
     verdict: str
 
 

@@ -38,7 +38,7 @@ class Replica:
 
     def report(self, _, address):
         own = (host := self.hosts[int(address)]).peers.own
-        said = {"process": own.process, "head": own.joined.get("0"), "verdict": "ok"}
+        said = {"process": own.process, "joined": own.joined, "verdict": "ok"}
         return said if host.is_reachable else None
 
     def start(self, host):
@@ -86,3 +86,16 @@ def test_a_host_that_does_not_answer_restarts_nothing(monkeypatch):
         host.is_reachable = False
 
     assert replica.go_on(chance, 5) == before
+
+
+def test_a_new_worker_has_not_passed_by_its_old_heads_verdict(monkeypatch):
+    replica = Replica(2, monkeypatch)
+    replica.go_on(random.Random(0), 5)
+    worker = replica.hosts[1]
+    assert worker.peers.own.has_head_passed
+
+    worker.pid = 0
+    replica.start(worker)
+    replica.look(worker)
+
+    assert not worker.peers.own.has_head_passed
