@@ -116,6 +116,30 @@ def quantization(service: Service) -> str | None:
     return None if service.quantization == "bf16" else service.quantization
 
 
+def server_flags(service: Service, placement: Placement) -> dict[str, Any]:
+    """The address and the model's name and format, which vLLM and SGLang spell alike."""
+    return {
+        "--host": service.bind,
+        "--port": placement.port,
+        "--served-model-name": served_name(service),
+        "--quantization": quantization(service),
+        "--dtype": "bfloat16" if service.quantization == "bf16" else None,
+    }
+
+
+def config_warnings(flags: Flags) -> Iterator[SettingWarning]:
+    if flags.get("--config"):
+        advice = "Keep it beside the fleet file, and name it by a relative path."
+        cause = "a file on the hosts is not checked, and the flags that render shows override it."
+        yield ("args", "--config"), f"{cause} {advice}"
+
+
+def number(flags: Flags, flag: str) -> float:
+    with suppress(ValueError, TypeError):
+        return max(0, float(flags.get(flag) or 0))
+    return 0
+
+
 def count(settings: Mapping[str, Any], name: str, under: str = "args") -> int | None:
     """The value of a flag or a variable that other values are worked out from."""
     value = settings.get(name)

@@ -194,12 +194,12 @@ def _field(path: str, pattern: str) -> str | None:
 
 
 def _service(service: ServiceFolder, supervised_replicas: int) -> dict[str, Any]:
-    state = service.state()
+    state, manifest = service.state(), service.manifest()
     replicas, is_watched = [], watchdog.is_watched(service)
     for replica in service.replicas() or range(supervised_replicas):
         process = process_state(service, replica)
         # A worker has no API. Its head answers for it.
-        answers = process.running and is_worker(service.manifest())
+        answers = process.running and is_worker(manifest)
         replicas.append({**asdict(process), "answers": answers, "uptime": uptime(process.pid)})
         if is_watched:
             stored = watchdog.read_verdict(service, replica)
@@ -213,10 +213,10 @@ def _service(service: ServiceFolder, supervised_replicas: int) -> dict[str, Any]
         "fleet": state.get("fleet"),
         "current": link_name(service.current),
         "previous": link_name(service.previous),
-        "manifest": service.manifest(),
+        "manifest": manifest,
         "damage": damage.service_damage(service, was_started=bool(replicas)),
         "proof_damage": damage.proof_damage(service),
-        "held_ports": held_ports(service, pids) if pids and not service.manifest() else [],
+        "held_ports": held_ports(service, pids) if pids and not manifest else [],
         "digests": digests,
         "release_damage": damage.release_damage(service, service.current, digests),
         "unit_digest": unit_digest,

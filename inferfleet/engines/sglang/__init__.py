@@ -52,12 +52,7 @@ def launch(service: Service, placement: Placement) -> Launch:
 
 def _defaults(service: Service, placement: Placement, given: settings.Flags) -> dict[str, Any]:
     split, workload = parallel.split(service, placement, card_groups(service)), service.workload
-    flags = {
-        "--host": service.bind,
-        "--port": placement.port,
-        "--served-model-name": settings.served_name(service),
-        "--quantization": settings.quantization(service),
-        "--dtype": "bfloat16" if service.quantization == "bf16" else None,
+    flags = settings.server_flags(service, placement) | {
         "--tp-size": split.tensor if placement.cards or placement.rank else None,
         "--pp-size": split.pipeline if split.pipeline > 1 else None,
         "--enable-metrics": True,
@@ -105,10 +100,7 @@ def _warnings(
     if placement.cards and not placement.toolchain.nvcc:
         cause = "SGLang and its libraries compile kernels as it starts, and the host has no nvcc."
         yield ("runtime",), f"{cause} Install the CUDA toolkit, or use runtime.image."
-    if flags.get("--config"):
-        advice = "Keep it beside the fleet file, and name it by a relative path."
-        cause = "a file on the hosts is not checked, and the flags that render shows override it."
-        yield ("args", "--config"), f"{cause} {advice}"
+    yield from settings.config_warnings(flags)
 
 
 def _check(service: Service, known: FlagSet, flags: settings.Flags) -> None:

@@ -1,10 +1,8 @@
 """What a launch of SGLang asks of the cards, their driver and the model."""
 
-from contextlib import suppress
-
 from inferfleet.engines import cuda
 from inferfleet.engines.base import Needs, Placement
-from inferfleet.engines.settings import Env, Flags, count, share
+from inferfleet.engines.settings import Env, Flags, count, number, share
 from inferfleet.engines.sglang.options import attention_groups, length
 from inferfleet.fleet import Service
 
@@ -31,7 +29,7 @@ def needs(service: Service, placement: Placement, flags: Flags, env: Env) -> Nee
         weight_bits=_weight_bits(flags),
         driver_floor=cuda.driver_floor(release) if on_cards else None,
         drivers=(cuda.paired_driver(release),) if on_cards else (),
-        offloaded_bytes=_offloaded_bytes(flags),
+        offloaded_bytes=number(flags, "--cpu-offload-gb") * 2**30,
         compiles="always" if on_cards else None,
     )
 
@@ -42,9 +40,3 @@ def _weight_bits(flags: Flags) -> int | None:
     if not method or method == "unquant":
         return None
     return 8 if method in _EIGHT_BITS else 4
-
-
-def _offloaded_bytes(flags: Flags) -> float:
-    with suppress(ValueError, TypeError):
-        return max(0, float(flags.get("--cpu-offload-gb") or 0)) * 2**30
-    return 0

@@ -51,13 +51,7 @@ def launch(service: Service, placement: Placement) -> Launch:
 def _defaults(service: Service, placement: Placement, known: FlagSet) -> dict[str, Any]:
     kind, split = placement.hardware.kind, parallel.split(service, placement, card_groups(service))
     shards = split.tensor if placement.cards or placement.rank else 0
-    flags = {
-        "--host": service.bind,
-        "--port": placement.port,
-        "--served-model-name": settings.served_name(service),
-        "--quantization": settings.quantization(service),
-        "--dtype": "bfloat16" if service.quantization == "bf16" else None,
-    }
+    flags = settings.server_flags(service, placement)
     if service.task != "generate":
         flags |= _pooling_flags(service, known) | {"--tensor-parallel-size": shards > 1 and shards}
     else:
@@ -155,10 +149,7 @@ def _warnings(
         yield ("args", "--gpu-memory-utilization"), "this is more than card_share. Remove it."
     if service.batch and (settings.count(flags, "--data-parallel-size") or 1) > 1:
         yield ("batch",), "vLLM's offline API refuses data-parallel-size. Use replicas instead."
-    if flags.get("--config"):
-        advice = "Keep it beside the fleet file, and name it by a relative path."
-        cause = "a file on the hosts is not checked, and the flags that render shows override it."
-        yield ("args", "--config"), f"{cause} {advice}"
+    yield from settings.config_warnings(flags)
 
 
 def _check(service: Service, placement: Placement, known: FlagSet, flags: settings.Flags) -> None:

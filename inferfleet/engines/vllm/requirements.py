@@ -1,12 +1,11 @@
 """What a launch of vLLM asks of the cards, their driver and the model."""
 
 import re
-from contextlib import suppress
 
 from inferfleet.engines import cuda
 from inferfleet.engines.base import Needs, Placement
 from inferfleet.engines.flags import FlagSet
-from inferfleet.engines.settings import Env, Flags, by_version, count, share
+from inferfleet.engines.settings import Env, Flags, by_version, count, number, share
 from inferfleet.engines.vllm import kernels
 from inferfleet.engines.vllm.options import card_groups, length
 from inferfleet.fleet import Service
@@ -46,7 +45,7 @@ def needs(service: Service, placement: Placement, known: FlagSet, flags: Flags, 
         drivers=by_version(_GAUDI_SOFTWARE, known.version) if kind == "gaudi" else (paired,),
         quant_config=quant_config,
         offloaded_share=_offloaded_share(flags),
-        offloaded_bytes=_number(flags, "--cpu-offload-gb") * 2**30,
+        offloaded_bytes=number(flags, "--cpu-offload-gb") * 2**30,
         compiles=kernels.compiles(known, flags) if kind == "nvidia" else None,
     )
 
@@ -70,11 +69,5 @@ def _weight_bits(flags: Flags) -> int | None:
 
 def _offloaded_share(flags: Flags) -> float:
     """Of each group of layers, the last ones stay in the host's memory."""
-    group = _number(flags, "--offload-group-size")
-    return min(1, (_number(flags, "--offload-num-in-group") or 1) / group) if group else 0
-
-
-def _number(flags: Flags, flag: str) -> float:
-    with suppress(ValueError, TypeError):
-        return max(0, float(flags.get(flag) or 0))
-    return 0
+    group = number(flags, "--offload-group-size")
+    return min(1, (number(flags, "--offload-num-in-group") or 1) / group) if group else 0
