@@ -2,7 +2,7 @@
 
 import click
 
-from inferfleet.cli import init, inspect, load, lock, monitoring, playbooks, reports
+from inferfleet.cli import endpoints, init, inspect, load, lock, monitoring, playbooks, reports
 from inferfleet.cli.options import examples
 from inferfleet.errors import Failure
 from inferfleet.results.terminal.streams import guard_streams
@@ -43,6 +43,7 @@ for command in (
     *playbooks.COMMANDS,
     *(init.init, init.recipes, init.schema, init.completion, inspect.validate, inspect.render),
     *(lock.lock, lock.bundle, load.load, reports.report, reports.compare, monitoring.monitoring),
+    endpoints.endpoints,
 ):
     cli.add_command(command)
 

@@ -31,7 +31,8 @@ def monitoring(fleet: str | None, out: Path, interval: int) -> None:
     from inferfleet.steps.ssh import address_of
 
     file = load_fleet(fleet_path(fleet))
-    if not (hosts := scrape.monitored_hosts(file.fleet)):
+    hosts = [*{*scrape.monitored_hosts(file.fleet), *scrape.gateway_hosts(file.fleet)}]
+    if not hosts:
         raise Failure(
             f"{file.path}: no host offers metrics. Set monitoring.scrapers, and run serve."
         )

@@ -34,6 +34,7 @@ _PLAYBOOKS = {
         "--targets /etc/prometheus/llm.json",
     ),
     "history": ("Show who has deployed what on each host.", "--limit node01 --json"),
+    "usage": ("Sum the shared gateways' requests by team and model.", "--since 7d --json"),
     "restart": ("Restart the current releases, in waves.", "-y --limit node02"),
     "rollback": ("Undo the newest rollout, in waves.", "--to 3f9c2a71b0 --dry"),
     "drain": (
@@ -48,7 +49,7 @@ _PLAYBOOKS = {
     "remove": ("Drain and stop the services, and delete all that was installed.", "--limit node03"),
 }
 # These change nothing. Each has the name by which --data chooses the form of its report.
-_REPORTS = {"check": "problems", "status": "status", "history": "history"}
+_REPORTS = {"check": "problems", "status": "status", "history": "history", "usage": "usage"}
 
 Hosts = tuple[str, ...]
 
@@ -92,7 +93,7 @@ def _become_pyinfra(
 
 def _data_options(name: str) -> Iterator[Callable[[click.Command], click.Command]]:
     """Those of a command that reach its playbook through --data."""
-    if name != "drivers":
+    if name not in ("drivers", "usage"):
         text = "Only this service. May be repeated."
         yield click.option("-s", "--service", multiple=True, metavar="NAME", help=text)
     if name not in (*_REPORTS, "collect"):
@@ -102,6 +103,9 @@ def _data_options(name: str) -> Iterator[Callable[[click.Command], click.Command
     if name == "check":
         text = "Also time an all-reduce between the hosts of each replica."
         yield click.option("--all-reduce", is_flag=True, help=text)
+    if name == "usage":
+        text = "A span such as 7d, or a time such as 2026-12-01.  [default: 24h]"
+        yield click.option("--since", metavar="WHEN", help=text)
     if name == "drain":
         yield click.option("--reason", metavar="TEXT", required=True, help="Why, for status.")
     if name == "rollback":

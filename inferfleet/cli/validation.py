@@ -1,7 +1,7 @@
 """All that can be known about a fleet without a host or the hub."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,7 +19,13 @@ from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import FleetFile, Service, fleet_path, load_fleet
 from inferfleet.fleet.access import read_access
 from inferfleet.fleet.lock import load_lock, lock_notes
-from inferfleet.fleet.secrets import is_at_hand, read_secret_variables, read_secrets, read_tls
+from inferfleet.fleet.secrets import (
+    is_at_hand,
+    read_secret_variables,
+    read_secrets,
+    read_team_keys,
+    read_tls,
+)
 from inferfleet.plan.release.preview import on_host, preview
 from inferfleet.plan.release.spec import ReleaseSpec
 from inferfleet.plan.software.companions import delivered
@@ -60,9 +66,6 @@ def load_offline(
             samples_of(service)
             attachments(service, for_bench=True, hashes=False)
             candidates(service)
-            tls = service.gateway.tls if service.gateway else None
-            if tls and (not tls.key or is_at_hand(tls.key)):
-                read_tls(tls)
         for host in (host for host in unlike if name in file.fleet.services_on(host)):
             with naming_overrides(file, host), file.at("services", name):
                 doubtful = check_spec(on_host(file, specs[name], host), is_preview=True)
@@ -70,8 +73,16 @@ def load_offline(
         # Only a warning, so that a file can be checked where its secrets are not at hand.
         with _as_warning(warnings), file.at("services", name):
             read_secrets(service, ENGINES[service.engine].key_variable)
+    for name, gateway in file.fleet.all_gateways.items():
+        keys, tls = file.fleet.gateway_keys(name), gateway.tls
+        is_whole = tls and (not tls.key or is_at_hand(tls.key))
+        with nullcontext() if is_whole else _as_warning(warnings), file.at(*keys):
             if tls:
-                read_tls(tls)
+                read_tls(tls, at=())
+    for name, shared in file.fleet.gateways.items():
+        is_whole = all(is_at_hand(key) for team in shared.keys.values() for key in team.key)
+        with nullcontext() if is_whole else _as_warning(warnings), file.at("gateways", name):
+            read_team_keys(shared)
     for name, group in file.fleet.groups.items():
         with _as_warning(warnings), file.at("groups", name):
             read_access(group)

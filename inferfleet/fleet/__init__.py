@@ -2,7 +2,7 @@
 
 from inferfleet.fleet.load import FleetFile, fleet_path, load_fleet
 from inferfleet.fleet.schema.benchmarks import Bench, Tune
-from inferfleet.fleet.schema.gateway import Gateway
+from inferfleet.fleet.schema.gateway import AnyGateway, Gateway, SharedGateway
 from inferfleet.fleet.schema.groups import Accelerator, Group, Ssh
 from inferfleet.fleet.schema.hosts import LOCAL
 from inferfleet.fleet.schema.rollout import Rollout
@@ -15,6 +15,7 @@ from inferfleet.fleet.schema.workloads import Batch, Check, Workload
 __all__ = [
     "LOCAL",
     "Accelerator",
+    "AnyGateway",
     "Batch",
     "Bench",
     "Check",
@@ -27,6 +28,7 @@ __all__ = [
     "Runtime",
     "Secret",
     "Service",
+    "SharedGateway",
     "Ssh",
     "Tune",
     "Workload",

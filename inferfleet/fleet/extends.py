@@ -10,6 +10,8 @@ from inferfleet.fleet.parsing.document import Document, bare_flag, read_document
 MAX_FILES = 8
 # These say which fleet a file is. Inherited, they would let staging replace production.
 _NOT_INHERITED = ("name", "adopt", "bundle")
+# In these, as among groups, services and gateways, null takes an inherited entry away.
+_BY_NAME = (("overrides",), ("keys",))
 # The key that a mapping's short form gives.
 _SHORT_FOR: dict[str | int, str] = {
     "accelerator": "kind",
@@ -58,7 +60,7 @@ def _merged(base: Any, own: Any, keys: KeyPath) -> Any:
         spelled = {bare_flag(flag): flag for flag in own}
         return {spelled.get(bare_flag(flag), flag): value for flag, value in base.items()} | own
     merged = base | {key: _merged(base.get(key), value, (*keys, key)) for key, value in own.items()}
-    if keys in (("groups",), ("services",)) or keys[-1:] == ("overrides",):
+    if keys in (("groups",), ("services",), ("gateways",)) or keys[-1:] in _BY_NAME:
         return {name: one for name, one in merged.items() if one is not None or name not in base}
     return merged
 

@@ -19,7 +19,8 @@ def meanings(section: type[BaseModel]) -> dict[str, str]:
     """By key. pydantic could read them too, but would do so at every start."""
     (definition,) = ast.parse(inspect.getsource(section)).body
     assert isinstance(definition, ast.ClassDef)
-    return {
+    (base,) = section.__bases__
+    return ({} if base in (Section, BaseModel) else meanings(base)) | {
         ast.unparse(key.target): " ".join(ast.literal_eval(text.value).split())
         for key, text in pairwise(definition.body)
         if isinstance(key, ast.AnnAssign) and isinstance(text, ast.Expr)
@@ -32,9 +33,11 @@ def reference() -> str:
 
 
 def _tables(section: type[Section], path: list[str]) -> Iterator[str]:
+    fields = section.model_fields.items()
     rows = [
         f"| `{key}` | {_default(field)} | {meanings(section)[key]} |\n"
-        for key, field in section.model_fields.items()
+        # A section's own keys come before those that it inherits.
+        for key, field in sorted(fields, key=lambda pair: pair[0] not in section.__annotations__)
     ]
     title = f"`{'.'.join(path)}`" if path else "The top level"
     yield f"### {title}\n\n| Key | Default | Meaning |\n| --- | --- | --- |\n{''.join(rows)}"

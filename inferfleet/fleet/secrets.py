@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 
 from inferfleet.errors import SettingError
 from inferfleet.fleet.parsing.text import encoding_of
-from inferfleet.fleet.schema.gateway import Tls
+from inferfleet.fleet.schema.gateway import SharedGateway, Tls
 from inferfleet.fleet.schema.service import Service
 from inferfleet.fleet.schema.values import Secret
 
@@ -18,11 +18,28 @@ def read_secrets(service: Service, key_variable: str) -> dict[str, str]:
     """The service's secret variables, with its API key as `key_variable`."""
     values = read_secret_variables(service.env)
     if service.api_key:
-        values[key_variable] = key = read_secret(service.api_key, "api_key").strip()
-        # It travels in an HTTP header, and engines read a comma as a list of keys.
-        if not re.fullmatch(r"[!-~]+", key) or "," in key:
-            raise SettingError("a key must be ASCII, without spaces or commas.", "api_key")
+        values[key_variable] = read_key(service.api_key, "api_key")
     return values
+
+
+def read_key(secret: Secret, *keys: str) -> str:
+    key = read_secret(secret, *keys).strip()
+    # It travels in an HTTP header, and engines read a comma as a list of keys.
+    if not re.fullmatch(r"[!-~]+", key) or "," in key:
+        raise SettingError("a key must be ASCII, without spaces or commas.", *keys)
+    return key
+
+
+def read_team_keys(gateway: SharedGateway) -> dict[str, list[str]]:
+    teams: dict[str, list[str]] = {}
+    owners: dict[str, str] = {}
+    for name, team in gateway.keys.items():
+        teams[name] = [read_key(secret, "keys", name, "key") for secret in team.key]
+        for key in teams[name]:
+            if owners.setdefault(key, name) != name:
+                message = f'"{owners[key]}" has the same key. Give each team its own.'
+                raise SettingError(message, "keys", name, "key")
+    return teams
 
 
 def read_secret_variables(env: Mapping[str, object]) -> dict[str, str]:
@@ -30,14 +47,14 @@ def read_secret_variables(env: Mapping[str, object]) -> dict[str, str]:
     return {name: read_secret(secret, "env", name) for name, secret in secrets}
 
 
-def read_tls(tls: Tls) -> str:
+def read_tls(tls: Tls, at: tuple[str, ...] = ("gateway",)) -> str:
     """The certificates and their key, as the one PEM text that HAProxy takes."""
     # Imported here so that a run without TLS does not pay for X.509.
     from cryptography import x509
     from cryptography.exceptions import UnsupportedAlgorithm
     from cryptography.hazmat.primitives import serialization
 
-    at_cert, at_key = ("gateway", "tls", "certificate"), ("gateway", "tls", "key")
+    at_cert, at_key = (*at, "tls", "certificate"), (*at, "tls", "key")
     text = read_secret(Secret(file=tls.certificate), *at_cert)
     try:
         chain = x509.load_pem_x509_certificates(text.encode())

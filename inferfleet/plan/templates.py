@@ -1,5 +1,6 @@
 """Renders templates/. Shell quoting happens here, and nowhere else on the way to an engine."""
 
+import json
 import shlex
 import traceback
 from collections.abc import Callable, Iterator, Sequence
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import jinja2
 
@@ -110,6 +112,11 @@ def _command_lines(argv: Sequence[str]) -> str:
     return " \\\n    ".join(map(shlex.join, lines))
 
 
+def _haproxy_json(value: Any) -> str:
+    """In single quotes HAProxy reads every character as it is."""
+    return "'" + json.dumps(value, separators=(",", ":")).replace("'", r"\u0027") + "'"
+
+
 @cache
 def _environment(templates: Templates) -> jinja2.Environment:
     environment = jinja2.Environment(
@@ -121,4 +128,7 @@ def _environment(templates: Templates) -> jinja2.Environment:
     environment.filters["sh"] = lambda value: shlex.quote(str(value))
     environment.filters["mount"] = lambda path, mode: shlex.quote(f"{path}:{path}:{mode}")
     environment.filters["command_lines"] = _command_lines
+    environment.filters["haproxy_json"] = _haproxy_json
+    # As body.lua quotes what a client asks for.
+    environment.filters["url_word"] = lambda text: quote(text, safe="/:@")
     return environment

@@ -16,6 +16,7 @@ from inferfleet.probe.records import Manifest
 
 # The newest `format` of a host's files that this version reads.
 FORMAT = 1
+_NEWER = {"gateway.json": 2}
 # Also where damage has left a file in place of a folder, or the reverse.
 NO_SUCH_FILE = (FileNotFoundError, NotADirectoryError, IsADirectoryError)
 _NONE = type(None)
@@ -79,9 +80,10 @@ def read_json(path: Path) -> dict[str, Any]:
         data = dict(json.loads(read_text(path)))
     except (ValueError, TypeError):
         return {}
-    if isinstance(found := data.get("format"), int) and found > FORMAT:
+    newest = _NEWER.get(path.name, FORMAT)
+    if isinstance(found := data.get("format"), int) and found > newest:
         raise NewerFormat(
-            f"{path} has format {found}, and this inferfleet reads only format {FORMAT}. "
+            f"{path} has format {found}, and this inferfleet reads only format {newest}. "
             "A newer version wrote it, so upgrade inferfleet."
         )
     required = _REQUIRED.get(path.name, {}).items()

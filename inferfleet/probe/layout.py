@@ -125,6 +125,31 @@ class GatewayFolder:
         return self.path / "keys.map"
 
     @property
+    def lua_file(self) -> Path:
+        return self.path / "body.lua"
+
+    @property
+    def address_unit(self) -> str:
+        return f"inferfleet-{self.path.name}.address.service"
+
+    @property
+    def address_unit_file(self) -> Path:
+        return UNIT_FOLDER / self.address_unit
+
+    @property
+    def keepalived_file(self) -> Path:
+        return self.path / "keepalived.conf"
+
+    @property
+    def check_file(self) -> Path:
+        """The program by which keepalived judges this host."""
+        return self.path / "can-serve"
+
+    @property
+    def address_files(self) -> tuple[Path, ...]:
+        return self.keepalived_file, self.check_file, self.address_unit_file
+
+    @property
     def sockets(self) -> Path:
         return Path("/run", self.unit.removesuffix(".service"))
 

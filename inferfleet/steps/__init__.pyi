@@ -7,6 +7,7 @@ from inferfleet.steps.deploy.rollback import roll_back
 from inferfleet.steps.deploy.serve import roll_out
 from inferfleet.steps.deploy.stage import stage
 from inferfleet.steps.driver.upgrade import install_driver, stage_driver
+from inferfleet.steps.gateway.usage import report_usage
 from inferfleet.steps.hooks.inventory import load_inventory
 from inferfleet.steps.install.pruning import prune
 from inferfleet.steps.install.staging import fetch_models, install_runtimes, write_releases
@@ -44,6 +45,7 @@ __all__ = [
     "report_history",
     "report_problems",
     "report_status",
+    "report_usage",
     "require_serving",
     "restart",
     "roll_back",

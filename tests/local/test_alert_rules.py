@@ -9,13 +9,17 @@ from tests.support.prometheus import require_prometheus
 
 FLEET = """\
 name: lab
+gateways:
+  main: {hosts: [lb]}
 groups:
   pool: {hosts: [a, b]}
 services:
   llm: {group: pool, engine: llamacpp, model: /m.gguf, workload: {limits: {ttft_ms: 3000}}}
+  more: {group: pool, engine: llamacpp, model: /n.gguf, port: 9000, gateway: main}
 """
 ONE = 'fleet="lab", host="a", service="llm", replica="0"'
 HOST = 'fleet="lab", host="a"'
+LB = 'fleet="lab", gateway="main", host="lb"'
 
 
 def serving(verified="1x40"):
@@ -47,6 +51,19 @@ def first_tokens(engine, quick):
     name = f"{engine}:time_to_first_token_seconds_bucket"
     buckets = {"1.0": f"0+{quick}x40", "10.0": "0+10x40", "+Inf": "0+10x40"}
     return {f'{name}{{{ONE}, le="{edge}"}}': series for edge, series in buckets.items()}
+
+
+def backends(*counts):
+    labels = (f'{LB}, service="more", proxy="more:{n}"' for n in range(len(counts)))
+    names = [
+        f"haproxy_backend_active_servers{{{one}}}" for one in (*labels, f'{LB}, proxy="teams"')
+    ]
+    return {name: f"{count}x40" for name, count in zip(names, (*counts, 0), strict=True)}
+
+
+def replies(good, bad):
+    name = f'haproxy_backend_http_responses_total{{{LB}, service="more", code="%s"}}'
+    return {name % "2xx": f"0+{good}x40", name % "5xx": f"0+{bad}x40"}
 
 
 ENGINES = {
@@ -118,6 +135,12 @@ CASES = {
     "off for a new driver": (UNSCRAPED | {f"inferfleet_deploying{{{HOST}}}": "1x5"}, []),
     "unequal hosts": (releases(("a", "r1", "v1"), ("b", "r2", "v1")), []),
     "a host with no revision": (releases(("a", "r1", ""), ("b", "r1", "v1")), []),
+    "a dead gateway": ({f'up{{job="inferfleet-lab-gateways", {LB}}}': "1x5 0x35"}, ["GatewayDown"]),
+    "a gateway that is shut out": (backends(0), ["GatewayHasNoReplica"]),
+    "an empty backend beside a full one": (backends(0, 2), []),
+    "the only replica is deployed": (backends(0) | DEPLOYING, []),
+    "a tenth of the replies fail": (replies(good=90, bad=10), ["GatewayErrors"]),
+    "a hundredth fail": (replies(good=99, bad=1), []),
     "another fleet": ({'inferfleet_card_failed{fleet="other", host="a", card="3"}': "1x40"}, []),
 }
 for engine, names in ENGINES.items():

@@ -31,8 +31,8 @@ GATEWAY = f"{NETWORK}.1"
 HOSTS = 5
 # The hosts cannot download anything, so whatever a test runs on them is listed here.
 PACKAGES = (
-    "cron,curl,dbus,dnf,dnf-plugins-core,docker.io,haproxy,nftables,openssh-server,podman,procps,"
-    "python3,rpm,runc,sudo,systemd,systemd-sysv"
+    "cron,curl,dbus,dnf,dnf-plugins-core,docker.io,haproxy,keepalived,nftables,openssh-server,"
+    "podman,procps,python3,rpm,runc,sudo,systemd,systemd-sysv"
 )
 # A benchmark may need more, and then gets an image of its own.
 PACKAGES = ",".join(filter(None, [PACKAGES, os.environ.get("LAB_PACKAGES")]))
@@ -154,6 +154,15 @@ class LabHost:
                     os.kill(pid, signal.SIGKILL)
         time.sleep(seconds)
         run("ip", "link", "set", self.name, "up")
+
+    @contextmanager
+    def cut_off(self):
+        """It falls silent: its link stays up, so it is told nothing."""
+        run("ip", "link", "set", self.name, "nomaster")
+        try:
+            yield
+        finally:
+            run("ip", "link", "set", self.name, "master", NAME)
 
     def await_boot(self):
         state = "systemctl is-system-running"

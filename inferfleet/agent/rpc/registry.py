@@ -2,12 +2,16 @@
 
 _BY_MODULE = {
     "probe.service.evidence": "measurements",
-    "probe.service.gateways": "routes streams require_reach unheard_watchdogs",
+    "probe.service.gateways": (
+        "routes streams require_reach unheard_watchdogs knock gateway_secrets"
+    ),
+    "probe.service.usage": "sum_usage",
+    "probe.llm.ready": "listed_models",
     "probe.service.endpoint": "answer_at_once",
     "probe.jobs.progress": "hung_replicas read_load",
     "probe.service.history": "read_history",
     "probe.jobs.live_status": "list_cards real_answers replica_states rank_state explain_rank",
-    "probe.host.fabric": "describe_fabric free_port await_peers try_peer",
+    "probe.host.fabric": "describe_fabric free_port await_peers try_peer place_beside",
     "probe.host.weights": "stamp_weights hash_weights",
     "probe.service.ranks": "unheard_peers uses_tcp",
     "probe.host.disk": "shortfalls",
@@ -24,7 +28,7 @@ _BY_MODULE = {
     "agent.rpc.code": "put_code",
     "agent.service.evidence": "send_evidence keep_failure",
     "agent.service.draining": "await_requests",
-    "agent.service.gateways": "set_gateway stop_gateway remove_gateway",
+    "agent.service.gateways": "set_gateway close_gateway stop_gateway remove_gateway",
     "agent.host.history": "note read_clock",
     "agent.storage.caches": "pack_cache unpack_cache read_pack set_cache_aside settle_cache",
     "agent.storage.page_cache": "read_ahead",
@@ -67,7 +71,7 @@ CONCURRENT |= {"real_answers", "answer_at_once", "hung_replicas"}
 # These take minutes, during which this host's gateway must go on draining others.
 CONCURRENT |= {"read_ahead", "pack_cache", "unpack_cache", "hash_weights"}
 # So that peers which drop packets are waited for together.
-CONCURRENT |= {"try_peer"}
+CONCURRENT |= {"try_peer", "listed_models"}
 
 # A revert needs these, so a full disk gives them some of the reserve (agent/host/reserve.py).
 USE_RESERVE = {

@@ -1,16 +1,18 @@
-"""Runs a service's gateway: an HAProxy of its own, beside any that the site has."""
+"""Runs a gateway: an HAProxy of its own, beside any that the site has."""
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from inferfleet.agent.host import system
+from inferfleet.agent.service import keepalived
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.files import digest_of, read_text
 from inferfleet.probe.layout import GatewayFolder, Layout
-from inferfleet.probe.service.gateways import running_layout, servers, tell, workers
+from inferfleet.probe.service.gateways import running_layout, servers, streams, tell, workers
 from inferfleet.probe.service.supervisors import journal, unit_state
 
 LOAD_SECONDS = 20
@@ -26,14 +28,20 @@ def set_gateway(
     open_servers: list[str],
     key: str | None,
     pem: str | None,
+    more_keys: Sequence[str] = (),
+    files: Mapping[str, str] | None = None,
 ) -> None:
     """Have it run `config`, and send requests to `open_servers` alone. No stream is cut.
 
     The files come first, so that a restart of HAProxy never lets in a host that is drained.
+    `more_keys` and `files`, which go by path, are a shared gateway's.
     """
-    gateway = layout.gateway(name)
+    gateway, files = layout.gateway(name), files or {}
     system.make_folder(gateway.path, 0o700)
-    _write_keys(gateway, {**gateway.keys(), **({digest_of(key): key} if key else {})})
+    given = {digest_of(one): one for one in (key, *more_keys) if one}
+    _write_keys(gateway, {**gateway.keys(), **given})
+    if (lua := files.get(str(gateway.lua_file))) and lua != read_text(gateway.lua_file):
+        system.write_file(gateway.lua_file, lua.encode())
     if pem:
         system.write_file(gateway.certificate(record["front"]["tls"]), pem.encode(), mode=0o600)
     before = read_text(gateway.config_file)
@@ -48,10 +56,22 @@ def set_gateway(
     system.write_json(gateway.record_file, record)
     _open_only(gateway, open_servers)
     _forget_secrets(gateway, record)
+    if not lua:
+        system.delete(gateway.lua_file)
+    keepalived.set_address(gateway, files)
+
+
+def close_gateway(layout: Layout, name: str, seconds: float) -> None:
+    """Stop listening, so that another gateway on its port gets all clients, and let streams end."""
+    gateway = layout.gateway(name)
+    keepalived.stop(gateway)
+    tell(gateway, "@1 disable frontend door")
+    system.wait_for(lambda: not streams(layout, name, ""), seconds)
 
 
 def stop_gateway(layout: Layout, name: str) -> None:
     gateway = layout.gateway(name)
+    keepalived.stop(gateway)
     if gateway.unit_file.exists():
         _set_at_boot(gateway, "disable", "--now")
         system.run("systemctl", "reset-failed", gateway.unit, check=False)
@@ -61,6 +81,7 @@ def remove_gateway(layout: Layout, name: str) -> None:
     gateway = layout.gateway(name)
     stop_gateway(layout, name)
     system.delete(gateway.unit_file)
+    system.delete(gateway.address_unit_file)
     system.run("systemctl", "daemon-reload")
     system.delete(gateway.path)
 
@@ -94,6 +115,10 @@ def _check(config: Path) -> None:
         # The newest keyword that it has, among the dozen that an old release complains of.
         if "idle-close-on-response" in str(failure):
             raise Failure("its HAProxy is too old. Install a late 2.4, or 2.6 or newer.") from None
+        if "lua-load" in str(failure) or "prometheus-exporter" in str(failure):
+            raise Failure(
+                f"a shared gateway needs HAProxy with Lua and the Prometheus exporter. {failure}"
+            ) from None
         raise
 
 

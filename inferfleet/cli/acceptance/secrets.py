@@ -39,7 +39,7 @@ def _named(value: Any) -> Iterator[str]:
         with suppress(SettingError):
             yield read_secret(value)
     elif isinstance(value, BaseModel | dict):
-        yield from _named([*dict(value).values()])
+        yield from _named([*(value if isinstance(value, dict) else vars(value)).values()])
     elif isinstance(value, list):
         for item in value:
             yield from _named(item)

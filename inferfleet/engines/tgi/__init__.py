@@ -134,7 +134,8 @@ def _check_service(service: Service, known: FlagSet, on_gaudi: bool) -> None:
     if not on_gaudi and known.version < (3,):
         message = f"{known.title} is not supported on NVIDIA. Name 3.0.0 or newer."
         raise SettingError(message, "runtime", "version")
-    if service.served_name:
+    # A shared gateway goes by the name.
+    if service.served_name and not service.gateway:
         raise SettingError("TGI answers to any name. Remove this key.", "served_name")
     if service.api_key and "--api-key" not in known:
         raise SettingError(f"{known.title} has no keys. Remove it, or use 3.x.", "api_key")

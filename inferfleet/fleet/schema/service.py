@@ -143,7 +143,8 @@ class Service(values.Section):
     """[Restarts a replica that hangs](watchdog.md), and verifies one that has started again.
     `false` turns that off."""
     gateway: Annotated[Gateway, values.short_for("host")] | None = None
-    """A [load balancer](gateway.md) (HAProxy) in front of all replicas."""
+    """A [load balancer](gateway.md) (HAProxy) in front of all replicas: the name of one in
+    `gateways`, or a host for the service's own."""
     batch: Batch | None = None
     """An [offline job](batch.md)."""
     bench: Bench = Bench()

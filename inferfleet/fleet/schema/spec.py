@@ -1,12 +1,13 @@
 """The fleet file as a whole. A key's docstring is its entry in the manual and in the schema."""
 
+from difflib import get_close_matches
 from itertools import count
 from typing import Annotated, Self
 
 from pydantic import Field, model_validator
 
 from inferfleet.errors import SettingError, counted, suggest
-from inferfleet.fleet.schema.gateway import Gateway
+from inferfleet.fleet.schema.gateway import AnyGateway, SharedGateway
 from inferfleet.fleet.schema.groups import Group, Override
 from inferfleet.fleet.schema.hosts import LOCAL, form_replicas
 from inferfleet.fleet.schema.monitoring import Monitoring
@@ -32,6 +33,8 @@ class Fleet(Section):
     """Groups of hosts, by name."""
     services: Annotated[dict[Name, Service], Field(min_length=1)]
     """The services to run, by name."""
+    gateways: dict[Name, SharedGateway] = {}
+    """Load balancers that [services share](shared-gateways.md), by name."""
     monitoring: Monitoring = Monitoring()
     """How [Prometheus](monitoring.md) reaches the hosts."""
     bundle: LocalPath | None = None
@@ -55,11 +58,9 @@ class Fleet(Section):
         return next(port for port in count(self.monitoring.port) if not self._owner_of(port))
 
     def _owner_of(self, port: int) -> str | None:
-        for name, service in self.services.items():
-            is_front = service.gateway and service.gateway.front_port == port
-            if is_front or port in service.possible_ports:
-                return name
-        return None
+        fronts = [name for name, one in self.all_gateways.items() if port in one.ports.values()]
+        servers = [name for name, one in self.services.items() if port in one.possible_ports]
+        return next(iter(fronts + servers), None)
 
     def group_of(self, host: str) -> str:
         return next(name for name, group in self.groups.items() if host in group.hosts)
@@ -116,10 +117,32 @@ class Fleet(Section):
     def unlike_hosts(self) -> list[str]:
         return list(dict.fromkeys(self.first_alike().values()))
 
-    def gateways_on(self, host: str) -> dict[str, Gateway]:
-        """The gateways that run on `host`, by the names of their services."""
-        gateways = ((name, service.gateway) for name, service in self.services.items())
-        return {name: gateway for name, gateway in gateways if gateway and gateway.host == host}
+    @property
+    def all_gateways(self) -> dict[str, AnyGateway]:
+        """The shared ones, and each service's own under the service's name."""
+        named = ((name, service.gateway) for name, service in self.services.items())
+        own = {name: one for name, one in named if one and one.host not in self.gateways}
+        return {**own, **self.gateways}
+
+    def gateways_on(self, host: str) -> dict[str, AnyGateway]:
+        return {name: one for name, one in self.all_gateways.items() if host in one.hosts}
+
+    def gateway_name(self, service: str) -> str | None:
+        if not (gateway := self.services[service].gateway):
+            return None
+        return gateway.host if gateway.host in self.gateways else service
+
+    def gateway_of(self, service: str) -> AnyGateway | None:
+        gateway = self.services[service].gateway
+        return gateway and self.gateways.get(gateway.host, gateway)
+
+    def services_behind(self, gateway: str) -> list[str]:
+        return [name for name in self.services if self.gateway_name(name) == gateway]
+
+    def gateway_keys(self, gateway: str) -> tuple[str, ...]:
+        """Where the file has it."""
+        is_shared = gateway in self.gateways
+        return ("gateways", gateway) if is_shared else ("services", gateway, "gateway")
 
     @model_validator(mode="after")
     def _adopts_under_a_name(self) -> Self:
@@ -185,26 +208,70 @@ class Fleet(Section):
         return self
 
     @model_validator(mode="after")
-    def _gateways_have_a_place(self) -> Self:
-        """A host that is in no group gets one, and is logged in to as the service's hosts are."""
+    def _services_name_gateways(self) -> Self:
         for name, service in self.services.items():
             if not (gateway := service.gateway):
                 continue
-            if gateway.host not in self.hosts and gateway.host in self.groups:
-                message = f'"{gateway.host}" is a group. Name one host.'
-                raise SettingError(message, "services", name, "gateway")
-            if gateway.host not in self.hosts:
-                group = self.groups[service.groups[0]]
-                own = Group(hosts=[gateway.host], ssh=group.ssh, proxy=group.proxy)
-                self.groups[f"{name}:gateway"] = own
-            if gateway.host in self.out:
-                message = f"{gateway.host} is out. Move the gateway to a host that is in service."
-                raise SettingError(message, "services", name, "gateway")
-            ports = {other: s.ports for other, s in self.services_on(gateway.host).items()}
-            listeners = {o: [g.front_port] for o, g in self.gateways_on(gateway.host).items()}
-            del listeners[name]
-            for owner, taken in (*ports.items(), *listeners.items()):
-                if gateway.front_port in taken:
-                    message = f'"{owner}" has port {gateway.front_port} there. Choose another.'
-                    raise SettingError(message, "services", name, "gateway", "port")
+            keys, is_shared = ("services", name, "gateway"), gateway.host in self.gateways
+            if is_shared and (own := sorted(gateway.model_fields_set - {"host"})):
+                raise SettingError(f"move this key to gateways.{gateway.host}.", *keys, own[0])
+            if not is_shared and name in self.gateways:
+                message = f"its own gateway would share a name with gateways.{name}. Rename that."
+                raise SettingError(message, *keys)
+            alike = get_close_matches(gateway.host, self.gateways, 1, cutoff=0.75)
+            if alike and not is_shared and gateway.host not in self.hosts:
+                message = f'there is no gateway "{gateway.host}". Did you mean "{alike[0]}"?'
+                raise SettingError(f"{message} If it is a host, put it in a group.", *keys)
         return self
+
+    @model_validator(mode="after")
+    def _shared_gateways_have_services(self) -> Self:
+        for name, gateway in self.gateways.items():
+            keys, behind = ("gateways", name), self.services_behind(name)
+            if name in self.hosts or name in gateway.hosts:
+                raise SettingError("a host has this name too. Choose another.", *keys)
+            if not behind:
+                message = f"no service uses it. Give one gateway: {name}, or remove this."
+                raise SettingError(message, *keys)
+            if not gateway.keys and (guarded := [s for s in behind if self.services[s].api_key]):
+                message = f"anyone could use {guarded[0]} without its api_key. Add keys."
+                raise SettingError(message, *keys)
+            for team, settings in gateway.keys.items():
+                for model in (model for model in settings.models if model not in behind):
+                    message = f'no service "{model}" uses this gateway. {suggest(model, behind)}'
+                    raise SettingError(message, *keys, "keys", team, "models")
+        return self
+
+    @model_validator(mode="after")
+    def _gateways_have_a_place(self) -> Self:
+        for name, gateway in self.all_gateways.items():
+            for host in gateway.hosts:
+                self._place_gateway(name, gateway, host)
+            if self.out.keys() >= {*gateway.hosts}:
+                message = (
+                    f"{gateway.hosts[0]} is out. Move the gateway to a host that is in service."
+                )
+                raise SettingError(message, *self.gateway_keys(name))
+        addresses: dict[str, str] = {}
+        for name, gateway in self.gateways.items():
+            if gateway.address and addresses.setdefault(gateway.address, name) != name:
+                message = f'"{addresses[gateway.address]}" has this address. Choose another.'
+                raise SettingError(message, "gateways", name, "address")
+        return self
+
+    def _place_gateway(self, name: str, gateway: AnyGateway, host: str) -> None:
+        """A host that is in no group gets one, and is logged in to as the service's hosts are."""
+        keys = self.gateway_keys(name)
+        if host not in self.hosts and host in self.groups:
+            advice = "List its hosts." if name in self.gateways else "Name one host."
+            raise SettingError(f'"{host}" is a group. {advice}', *keys)
+        if host not in self.hosts:
+            like = self.groups[self.services[self.services_behind(name)[0]].groups[0]]
+            others = own.hosts if (own := self.groups.get(f"{name}:gateway")) else []
+            group = Group(hosts=[*others, host], ssh=like.ssh, proxy=like.proxy)
+            self.groups[f"{name}:gateway"] = group
+        servers = [(other, one.ports) for other, one in self.services_on(host).items()]
+        fronts = [(o, one.ports.values()) for o, one in self.gateways_on(host).items() if o != name]
+        for key, port in gateway.ports.items():
+            for owner in (owner for owner, taken in (*servers, *fronts) if port in taken):
+                raise SettingError(f'"{owner}" has port {port} there. Choose another.', *keys, key)

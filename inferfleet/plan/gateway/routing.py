@@ -1,6 +1,6 @@
 """What a gateway lets in and where it sends it, and the HAProxy configuration that says so."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -38,7 +38,7 @@ class Backend(BaseModel, defer_build=True):
 
 
 @dataclass(frozen=True)
-class _Server:
+class Server:
     name: str
     address: str
     is_open: bool
@@ -53,7 +53,7 @@ class _Pool:
     key: str
     health_route: str
     tls: bool
-    servers: list[_Server] = field(default_factory=list)
+    servers: list[Server] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -74,6 +74,17 @@ class Routing(BaseModel, defer_build=True):
     # The API keys that clients may present.
     keys: list[str]
     members: dict[str, Backend] = {}
+
+    @property
+    def ports(self) -> list[int]:
+        return [self.front.port]
+
+    def member_name(self, service: str, host: str) -> str:
+        """Its key in `members`."""
+        return host
+
+    def hosts_of(self, service: str) -> dict[str, Backend]:
+        return self.members
 
     def having(self, **changes: Any) -> Self:
         return self.model_copy(update=changes)
@@ -105,6 +116,12 @@ class Routing(BaseModel, defer_build=True):
         layout_id = self.layout_id(folder, templates)
         return self._render(folder, templates, layout_id=layout_id, marks_drained=True)
 
+    def files(
+        self, folder: GatewayFolder, host: str, templates: Templates = OURS
+    ) -> dict[str, str]:
+        """What that host of the gateway needs beside the configuration and the unit, by path."""
+        return {}
+
     def _render(self, folder: GatewayFolder, templates: Templates, **values: Any) -> str:
         listen = authority(self.front.bind, self.front.port)
         values |= {"front": self.front, "listen": listen, "keys": self.keys, "pools": self._pools()}
@@ -115,11 +132,14 @@ class Routing(BaseModel, defer_build=True):
         for host, backend in sorted(self.members.items()):
             kind = (backend.key, backend.health_route, backend.tls)
             pool = pools.setdefault(kind, _Pool(*kind))
-            for replica, port in enumerate(backend.ports):
-                name, address = f"{server_prefix(host)}{port}", authority(backend.address, port)
-                server = _Server(name, address, backend.admitted, replica, backend.watchdog)
-                pool.servers.append(server)
+            pool.servers.extend(servers_of(host, backend))
         return list(pools.values())
+
+
+def servers_of(member: str, backend: Backend) -> Iterator[Server]:
+    for replica, port in enumerate(backend.ports):
+        name, address = f"{server_prefix(member)}{port}", authority(backend.address, port)
+        yield Server(name, address, backend.admitted, replica, backend.watchdog)
 
 
 def server_prefix(host: str) -> str:
@@ -127,5 +147,5 @@ def server_prefix(host: str) -> str:
     return f"{host.removeprefix('@')}:"
 
 
-def unit_of(folder: GatewayFolder, templates: Templates = OURS) -> str:
-    return templates.render("gateway.service.j2", folder=folder)
+def unit_of(folder: GatewayFolder, templates: Templates = OURS, is_shared: bool = False) -> str:
+    return templates.render("gateway.service.j2", folder=folder, is_shared=is_shared)

@@ -61,7 +61,8 @@ class Ownership:
         if not record:
             return bool(gateway) or not seen.enabled
         if gateway and not is_name(record.fleet):
-            hosts = self.fleet.hosts_of(name)
+            behind = ((s, self.fleet.hosts_of(s)) for s in self.fleet.services_behind(name))
+            hosts = [record.member_name(service, host) for service, own in behind for host in own]
             is_same = record.front.port == gateway.front_port and {*record.members} <= {*hosts}
             is_ours = record.fleet == self.path or (self.by_likeness and is_same)
             if is_ours or self.may_replace(record.fleet):

@@ -6,12 +6,12 @@ from typing import Any
 from inferfleet.accelerators import ACCELERATORS
 from inferfleet.engines import ENGINES
 from inferfleet.engines.settings import plain_env
-from inferfleet.fleet import Gateway, Service
+from inferfleet.fleet import AnyGateway, Service
 from inferfleet.plan.software.companions import companions
 
 
 def questions(
-    services: Mapping[str, Service], kind: str, gateways: Iterable[Gateway] = ()
+    services: Mapping[str, Service], kind: str, gateways: Iterable[AnyGateway] = ()
 ) -> dict[str, Any]:
     """The arguments of probe/survey.py."""
     sources = [s.model for s in services.values()]
@@ -21,7 +21,7 @@ def questions(
     return {
         "paths": models + [f"{s.runtime.path}/bin" for s in services.values() if s.runtime.path],
         "ports": [(s.bind, port) for s in services.values() for port in s.possible_ports]
-        + [(gateway.bind, gateway.front_port) for gateway in gateways],
+        + [(gateway.bind, port) for gateway in gateways for port in gateway.ports.values()],
         "models": models,
         "card_query": ACCELERATORS[kind].query,
         "version_queries": {

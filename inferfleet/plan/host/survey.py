@@ -6,7 +6,9 @@ from typing import Annotated, Any
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     GetPydanticSchema,
+    SerializeAsAny,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
@@ -17,6 +19,7 @@ from inferfleet.engines.base import Toolchain
 from inferfleet.fleet.lock import RuntimePin
 from inferfleet.fleet.versions import agree
 from inferfleet.plan.gateway.routing import Routing
+from inferfleet.plan.gateway.shared import SHARED_FORMAT, SharedRouting
 from inferfleet.plan.software.model_files import ModelFolder
 from inferfleet.plan.software.versions import Versions
 from inferfleet.probe.layout import LAST, SUPERVISOR_PREFIX, Layout
@@ -35,6 +38,14 @@ def _unless_damaged(value: Any, validate: ValidatorFunctionWrapHandler) -> Any:
 _OR_NONE = WrapValidator(_unless_damaged)
 # Any mapping, so that no key of another version's record is lost.
 _AS_IT_IS = GetPydanticSchema(lambda _, schema_of: schema_of(dict[str, Any]))
+
+
+def _by_format(record: Any) -> Any:
+    is_shared = isinstance(record, dict) and record.get("format") == SHARED_FORMAT
+    return SharedRouting.model_validate(record) if is_shared else record
+
+
+_AnyRouting = Annotated[SerializeAsAny[Routing], BeforeValidator(_by_format)]
 
 
 class ObservedFolder(BaseModel, defer_build=True):
@@ -122,7 +133,7 @@ class Checkpoint(BaseModel, defer_build=True):
 
 
 class ObservedGateway(BaseModel, defer_build=True):
-    record: Annotated[Routing | None, _OR_NONE] = None
+    record: Annotated[_AnyRouting | None, _OR_NONE] = None
     running: bool = False
     enabled: bool = False
     config: str = ""
@@ -133,6 +144,13 @@ class ObservedGateway(BaseModel, defer_build=True):
     # The digests of the keys and certificates that it has.
     keys: list[str] = []
     certificates: list[str] = []
+    # A shared one's other files, by path, and whether its keepalived runs.
+    files: dict[str, str] = {}
+    keepalived_runs: bool = False
+
+    @property
+    def is_shared(self) -> bool:
+        return isinstance(self.record, SharedRouting)
 
 
 class ObservedService(BaseModel, defer_build=True):

@@ -68,11 +68,22 @@ def _panels(fleet: Fleet) -> Iterator[_Panel]:
         yield _Panel("Card memory in use", "inferfleet_card_memory_used_bytes%s", _CARD, "bytes")
         yield _Panel("Power", "inferfleet_card_power_watts%s", _CARD, "watt")
         yield _Panel("Temperature", "inferfleet_card_temperature_celsius%s", _CARD, "celsius")
+    if fleet.gateways:
+        replies = "sum by (service, code) (rate(haproxy_backend_http_responses_total%s[5m])) > 0"
+        yield _Panel("Replies through the gateway", replies, "{{service}} {{code}}", "reqps")
+        for title, metric in (
+            ("Requests open", "current_sessions"),
+            ("Replicas up", "active_servers"),
+        ):
+            query = f"sum by (host, service) (haproxy_backend_{metric}%s)"
+            yield _Panel(f"{title} at the gateway", query, "{{host}} {{service}}")
 
 
 def _graph(number: int, panel: _Panel, label: str) -> dict[str, Any]:
     # A card belongs to its host, and to no service.
     service = "" if "inferfleet_card_" in panel.query else ', service=~"$service"'
+    # HAProxy has backends that are no service's.
+    service += ', service!=""' if "haproxy_" in panel.query else ""
     query, (row, column) = panel.query % f'{{fleet="{label}"{service}}}', divmod(number, _COLUMNS)
     return {
         "id": number + 1,

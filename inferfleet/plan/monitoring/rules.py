@@ -36,5 +36,5 @@ def alert_rules(file: FleetFile, seconds: int) -> str:
         name: (services[name].workload.limits.ttft_ms or USUAL_LIMITS["ttft_ms"]) / 1000
         for name in monitored_services(file.fleet)
     }
-    values |= {"fleet": label, "own": own, "seconds": seconds}
+    values |= {"fleet": label, "own": own, "seconds": seconds, "gateways": [*file.fleet.gateways]}
     return Templates.of(file.path).render("rules.yml.j2", **values)

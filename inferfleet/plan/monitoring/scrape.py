@@ -10,6 +10,8 @@ from inferfleet.plan.monitoring.watchdog import has_metrics
 from inferfleet.probe.service.endpoint import authority
 
 RULES_FILE = "rules.yml"
+# A backend's name begins with its service's.
+_SERVICE = {"source_labels": ["proxy"], "regex": "(.+):.+", "target_label": "service"}
 
 
 def fleet_label(file: FleetFile) -> str:
@@ -26,13 +28,20 @@ def monitored_hosts(fleet: Fleet) -> list[str]:
     return [host for host in fleet.hosts if host in wanted and host not in fleet.out]
 
 
+def gateway_hosts(fleet: Fleet) -> list[str]:
+    wanted = {host for gateway in fleet.gateways.values() for host in gateway.hosts}
+    return [host for host in fleet.hosts if host in wanted and host not in fleet.out]
+
+
 def scrape_config(file: FleetFile, addresses: Mapping[str, str], seconds: int) -> dict[str, Any]:
     """Hosts list their own replicas, so a drain or another count of them needs no new file."""
     label, services = fleet_label(file), monitored_services(file.fleet)
-    places = {
-        host: authority("127.0.0.1" if host == LOCAL else address, file.fleet.watchdog_port)
-        for host, address in addresses.items()
-    }
+
+    def place(host: str, port: int) -> str:
+        return authority("127.0.0.1" if host == LOCAL else addresses[host], port)
+
+    watched = (host for host in monitored_hosts(file.fleet) if host in addresses)
+    places = {host: place(host, file.fleet.watchdog_port) for host in watched}
 
     def job(kind: str, **targets: Any) -> dict[str, Any]:
         return {
@@ -48,11 +57,17 @@ def scrape_config(file: FleetFile, addresses: Mapping[str, str], seconds: int) -
         url = f"http://{places[host]}/targets?{query}"
         return {"url": url, "refresh_interval": f"{4 * seconds}s"}
 
-    hosts = [{"targets": [place], "labels": {"host": host}} for host, place in places.items()]
-    return {
-        "rule_files": [RULES_FILE],
-        "scrape_configs": [
-            job("hosts", params={"service": services}, static_configs=hosts),
-            job("engines", http_sd_configs=list(map(discovery, places))),
-        ],
-    }
+    hosts = [{"targets": [where], "labels": {"host": host}} for host, where in places.items()]
+    jobs = [
+        job("hosts", params={"service": services}, static_configs=hosts),
+        job("engines", http_sd_configs=list(map(discovery, places))),
+    ]
+    gateways = [
+        {"targets": [place(host, gateway.metrics_port)], "labels": {"host": host, "gateway": name}}
+        for name, gateway in file.fleet.gateways.items()
+        for host in gateway.hosts
+        if host in addresses
+    ]
+    if gateways:
+        jobs.append(job("gateways", static_configs=gateways, metric_relabel_configs=[_SERVICE]))
+    return {"rule_files": [RULES_FILE], "scrape_configs": jobs}

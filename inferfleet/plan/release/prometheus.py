@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from inferfleet.errors import SettingWarning
-from inferfleet.fleet import LOCAL, FleetFile
+from inferfleet.fleet import LOCAL, AnyGateway, FleetFile
 from inferfleet.plan.host.survey import Survey
 from inferfleet.plan.release.preview import preview
 from inferfleet.plan.release.spec import ReleaseSpec
@@ -47,17 +47,17 @@ def scrape_targets(
                     labels["__scheme__"] = "https"
                 targets.append({"targets": [authority(address, port)], "labels": labels})
         if set(hosts) - {LOCAL}:
-            warnings += file.warnings(name, _obstacles(spec))
+            warnings += file.warnings(name, _obstacles(spec, file.fleet.gateway_of(name)))
     return targets, warnings
 
 
-def _obstacles(spec: ReleaseSpec) -> Iterator[SettingWarning]:
+def _obstacles(spec: ReleaseSpec, gateway: AnyGateway | None) -> Iterator[SettingWarning]:
     service = spec.service
     if _OWN_PORT in spec.usual_launches[0].internal_ports:
         if not service.open_internal_ports:
             yield ("engine",), f"its metrics port is closed to Prometheus. {_RELAY}"
     elif ipaddress.ip_address(service.bind).is_loopback:
         yield ("bind",), f"Prometheus cannot reach a loopback address. {_RELAY}"
-    elif service.gateway and not service.open_internal_ports:
-        cause = f"only a Prometheus on {service.gateway.host} can reach the replicas."
+    elif gateway and not service.open_internal_ports:
+        cause = f"only a Prometheus on {gateway.hosts[0]} can reach the replicas."
         yield ("gateway",), f"{cause} {_RELAY}"

@@ -13,7 +13,7 @@ from inferfleet.engines.base import PathFlag
 from inferfleet.engines.flags import as_mapping
 from inferfleet.errors import SettingError, SettingWarning
 from inferfleet.fleet import ModelSource, Service
-from inferfleet.fleet.schema.values import hub_source
+from inferfleet.fleet.schema.values import hub_source, one_or_many
 
 # With one of these the user has given the engine a store of models of its own.
 _OWN_STORE = ("HF_HOME", "HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "VLLM_USE_MODELSCOPE")
@@ -153,3 +153,15 @@ def _in_mapping(value: Any, key: str, visit: Callable[[str, str | None], str]) -
 def _named(name: str, path: str, moved: str) -> str:
     """An adapter without a name is known to clients by its repository."""
     return f"{name or path.partition('@')[0]}={moved}" if name or moved != path else path
+
+
+def adapter_names(service: Service) -> list[str]:
+    """As `args` give them: NAME=PATH, or a repository alone."""
+    kinds = (kind for kind in ENGINES[service.engine].path_flags if kind.form == "named paths")
+    values = (service.args.get(flag) for kind in kinds for flag in kind.names)
+    names = []
+    for value in (one for given in values if given for one in one_or_many(given)):
+        with suppress(SettingError):
+            value = as_mapping(value).get("name") or as_mapping(value).get("lora_name", "")
+        names += [item.partition("=")[0].partition("@")[0] for item in str(value).split(",")]
+    return list(filter(None, names))

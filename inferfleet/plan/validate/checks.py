@@ -9,8 +9,7 @@ from dataclasses import replace
 from inferfleet.accelerators import ACCELERATORS, Hardware
 from inferfleet.engines import ENGINES
 from inferfleet.errors import Failure, SettingError, SettingWarning, check_choice, one_of
-from inferfleet.fleet import FleetFile, Gateway, Service
-from inferfleet.plan.gateway.routing import NO_KEY, Backend, Listener, Routing, unit_of
+from inferfleet.fleet import AnyGateway, FleetFile, Service
 from inferfleet.plan.host.placement import uses_cards
 from inferfleet.plan.host.survey import ObservedService, Survey
 from inferfleet.plan.release.deployments import Deployment
@@ -22,6 +21,7 @@ from inferfleet.plan.templates import Templates
 from inferfleet.plan.validate.cards import check_card_keys, crowding_warnings
 from inferfleet.plan.validate.fit import Indivisible, check_fit
 from inferfleet.plan.validate.fp8 import KEYS, NotShipped, check_measurements
+from inferfleet.plan.validate.gateways import check_gateways
 from inferfleet.plan.validate.host_problems import host_packages
 from inferfleet.probe.layout import Layout
 from inferfleet.probe.service.endpoint import in_use
@@ -38,6 +38,7 @@ def check_fleet(file: FleetFile) -> list[str]:
     for host in file.fleet.unlike_hosts():
         with naming_overrides(file, host):
             warnings += _check_host(file, host, templates)
+    warnings += check_gateways(file, templates)
     return list(dict.fromkeys(warnings))
 
 
@@ -79,12 +80,6 @@ def _try_templates(spec: ReleaseSpec) -> None:
     """So that a fault in a user's template shows before any host is touched."""
     spec.release(Layout())
     spec.trial(Layout())
-    if gateway := spec.service.gateway:
-        folder, listener = Layout().gateway(spec.name), Listener(bind=gateway.bind, port=80)
-        backend = Backend(address="127.0.0.1", ports=[8000], health_route="/health", key=NO_KEY)
-        routing = Routing(fleet="", front=listener, keys=[NO_KEY], members={"host": backend})
-        routing.config(folder, spec.templates)
-        unit_of(folder, spec.templates)
 
 
 def check_service(service: Service, hardware: Hardware) -> None:
@@ -143,8 +138,6 @@ def _warnings(service: Service) -> Iterator[SettingWarning]:
     is_told = any("{card_share}" in word for word in service.command)
     if service.card_share and service.engine == "command" and not is_told:
         yield ("card_share",), 'nothing holds the program to this. Pass "{card_share}" in command.'
-    if service.gateway and not service.api_key:
-        yield ("gateway",), "anyone who can reach it can use the model. Set api_key."
     is_guarded = service.gateway and not service.open_internal_ports
     if is_guarded or ipaddress.ip_address(service.bind).is_loopback:
         return
@@ -181,11 +174,11 @@ def check_sharing(specs: Iterable[ReleaseSpec]) -> None:
                     raise SettingError(message, spec.name, *keys)
 
 
-def check_gateway_ports(service: Service, gateways: Mapping[str, Gateway]) -> None:
+def check_gateway_ports(service: Service, gateways: Mapping[str, AnyGateway]) -> None:
     """Those on its own host. Only there does `fill` come to a number of ports."""
     for name, gateway in gateways.items():
-        if gateway.front_port in service.ports:
-            message = f'the gateway of "{name}" has port {gateway.front_port} here. Choose another.'
+        for port in (port for port in gateway.ports.values() if port in service.ports):
+            message = f'the gateway of "{name}" has port {port} here. Choose another.'
             raise SettingError(message, "port")
 
 

@@ -1,4 +1,4 @@
-"""The network over which the hosts of one replica talk."""
+"""The network over which the hosts of one replica, or of one gateway, talk."""
 
 from __future__ import annotations
 
@@ -40,6 +40,22 @@ def describe_fabric(layout: Layout, network: str | None, peer: str) -> dict[str,
         "rdma": active_rdma_ports(),
         "named_address": _named_address(),
     }
+
+
+def place_beside(layout: Layout, address: str) -> dict[str, str] | None:
+    """The host's own address and interface in the network that `address` is in, with no router."""
+    for line in read_text(Path("/proc/net/route")).splitlines()[1:]:
+        interface, start, router, *_, mask = line.split()[:8]
+        start, router, mask = (
+            socket.inet_ntoa(struct.pack("=I", int(word, 16))) for word in (start, router, mask)
+        )
+        network = ipaddress.ip_network(f"{start}/{mask}")
+        if router != "0.0.0.0" or ipaddress.ip_address(address) not in network:
+            continue
+        for own, name in _interfaces().items():
+            if name == interface and own != address and ipaddress.ip_address(own) in network:
+                return {"address": own, "interface": interface}
+    return None
 
 
 def active_rdma_ports() -> list[str]:

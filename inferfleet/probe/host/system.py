@@ -26,7 +26,7 @@ from inferfleet.probe.layout import (
     Layout,
 )
 
-PROGRAMS = ("habana-container-runtime", "haproxy", "nft", "nvidia-ctk")
+PROGRAMS = ("habana-container-runtime", "haproxy", "keepalived", "nft", "nvidia-ctk")
 DEVICES = (
     *("/dev/accel/accel*", "/dev/infiniband/uverbs*"),
     *("/dev/nvidia[0-9]*", "/dev/nvidiactl", "/dev/nvidia-uvm"),

@@ -6,19 +6,23 @@ import asyncio
 import json
 import time
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
 from inferfleet.probe.errors import Failure
+from inferfleet.probe.layout import Layout
 from inferfleet.probe.llm import http
 from inferfleet.probe.llm.client import Client, Dialect, Record
 from inferfleet.probe.llm.deadlines import within
 from inferfleet.probe.llm.negotiation import NO_SUCH_ROUTE, is_turned_down, negotiate
 from inferfleet.probe.llm.stream import NO_TOKENS, RUNAWAY
-from inferfleet.probe.service.endpoint import SHORT_PROMPT, Endpoint, under
+from inferfleet.probe.service.endpoint import SHORT_PROMPT, Endpoint, endpoints, under
 
 POLL_SECONDS = 0.1
 GET_PATIENCE = 10
+# As far as a gateway reads a model's id.
+MAX_ID = 256
 
 MODELS = "/v1/models"
 NOT_ALLOWED = (401, 403)
@@ -104,6 +108,15 @@ async def _model_ids(endpoint: Endpoint, api: str, is_needed: bool) -> list[str]
     if not ids:
         raise _NotYet(f"{route} lists no model")
     return list(map(str, ids))
+
+
+def listed_models(layout: Layout, name: str) -> list[str] | None:
+    """The ids that a service's first replica lists, adapters included. None if it does not say."""
+    for endpoint in endpoints(layout.service(name))[:1]:
+        with suppress(Failure, _NotYet, http.HttpError):
+            ids = asyncio.run(_model_ids(endpoint, "openai", is_needed=False))
+            return [one for one in ids if 0 < len(one) <= MAX_ID and one.isprintable()]
+    return None
 
 
 async def _generate(client: Client, listed: list[str], may_chat: bool) -> Dialect:

@@ -16,7 +16,7 @@ from inferfleet.probe.layout import GatewayFolder, Layout
 from inferfleet.probe.service.endpoint import Endpoint, authority, is_healthy, replica_tls
 from inferfleet.probe.service.supervisors import unit_state
 
-PATIENCE = 5
+PATIENCE, KNOCK_SECONDS = 5, 1
 # HAProxy's words for a check that is not configured, has yet to run, or has found nobody.
 _UNHEARD = re.compile("^$|INI|L4CON|TOUT|SOCKERR")
 
@@ -40,7 +40,8 @@ def workers(gateway: GatewayFolder) -> list[int]:
 def servers(gateway: GatewayFolder, worker: int) -> dict[str, dict[str, str]]:
     """Its statistics of each replica, by BACKEND/SERVER."""
     rows = csv.DictReader(tell(gateway, f"@!{worker} show stat -1 4 -1").splitlines())
-    return {f"{row['# pxname']}/{row['svname']}": row for row in rows if row.get("svname")}
+    replicas = (row for row in rows if ":" in (row.get("svname") or ""))
+    return {f"{row['# pxname']}/{row['svname']}": row for row in replicas}
 
 
 def running_layout(gateway: GatewayFolder) -> str | None:
@@ -51,6 +52,7 @@ def running_layout(gateway: GatewayFolder) -> str | None:
 
 def describe_gateway(gateway: GatewayFolder) -> dict[str, Any]:
     state, present = unit_state(gateway.unit), workers(gateway)[:1]
+    files = [path for path in (gateway.lua_file, *gateway.address_files) if path.exists()]
     return {
         "record": read_json(gateway.record_file) or None,
         "running": state.running,
@@ -61,7 +63,20 @@ def describe_gateway(gateway: GatewayFolder) -> dict[str, Any]:
         "keys": list(gateway.keys()),
         "certificates": _certificates(gateway),
         "servers": {n: row["status"] for w in present for n, row in servers(gateway, w).items()},
+        "files": {str(path): read_text(path) for path in files},
+        "keepalived_runs": keepalived_runs(gateway),
     }
+
+
+def keepalived_runs(gateway: GatewayFolder) -> bool:
+    state = gateway.address_unit_file.exists() and unit_state(gateway.address_unit)
+    return bool(state and state.running and state.enabled)
+
+
+def gateway_secrets(layout: Layout, name: str, tls: str | None) -> tuple[list[str], str]:
+    """The engines' keys and a certificate, for another host of the gateway that lacks them."""
+    gateway = layout.gateway(name)
+    return list(gateway.keys().values()), read_text(gateway.certificate(tls)) if tls else ""
 
 
 def _certificates(gateway: GatewayFolder) -> list[str]:
@@ -77,13 +92,15 @@ def streams(layout: Layout, name: str, server: str) -> int:
     A worker that a reload has replaced takes no orders, and each of its connections may bring one
     more request. So while it lives with such a server open, it counts as one at least. So
     does one that lists no servers, as in HAProxy 2.4, where a replaced worker shows none.
+    A shared gateway's replaced workers pass such requests to the present one.
     """
     gateway, count = layout.gateway(name), 0
+    hands_over = gateway.lua_file.exists()
     for age, worker in enumerate(workers(gateway)):
         listed = servers(gateway, worker).values()
         rows = [row for row in listed if row["svname"].startswith(server)]
         is_open = any(not row["status"].startswith("MAINT") for row in rows)
-        may_send = age > 0 and (is_open or not listed)
+        may_send = age > 0 and ((is_open and not hands_over) or not listed)
         count += max(sum(int(row["scur"] or 0) for row in rows), int(may_send))
     return count
 
@@ -110,6 +127,15 @@ def routes(layout: Layout, names: list[str], family: int) -> dict[str, tuple[str
             probe.connect((name, 9))
             found[name] = probe.getpeername()[0], probe.getsockname()[0]
     return found
+
+
+def knock(layout: Layout, address: str, port: int) -> str | None:
+    """What a connection meets: "open", "closed", or None if no machine answers."""
+    try:
+        socket.create_connection((address, port), KNOCK_SECONDS).close()
+    except OSError as error:
+        return "closed" if isinstance(error, ConnectionRefusedError) else None
+    return "open"
 
 
 def require_reach(layout: Layout, name: str, member: dict[str, Any], key: str | None) -> None:

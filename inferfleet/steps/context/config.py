@@ -72,6 +72,10 @@ class RunConfig:
         names = {name, name.removesuffix(BATCH_SUFFIX), name.removesuffix(TUNE_SUFFIX)}
         return not self.chosen_services or not names.isdisjoint(self.chosen_services)
 
+    def selects_gateway(self, name: str) -> bool:
+        """Whether --service leaves one of its services."""
+        return any(map(self.selects, self.file.fleet.services_behind(name)))
+
     def is_set(self, switch: str) -> bool:
         return self.data.get(switch, "").lower() in ("true", "yes", "1")
 

@@ -31,6 +31,15 @@ class Owned:
         seen = self.seen.gateways.items()
         return [name for name, one in seen if self.rule.owns_gateway(self.host, name, one)]
 
+    @property
+    def chosen_gateways(self) -> list[str]:
+        """Those that a run may stop or remove. --service leaves a shared one to the others."""
+        config, seen = self.config, self.seen.gateways
+        own = (
+            name for name in self.gateways if not (config.chosen_services and seen[name].is_shared)
+        )
+        return list(filter(config.selects, own))
+
     def other_owner(self, name: str) -> str | None:
         """Of a service that is another fleet's."""
         return None if name in self.services else self.seen.service(name).fleet
@@ -60,7 +69,7 @@ class Owned:
                     yield self._clash(name, f'"{one}" on this host', owner)
         if goal in ("run a batch", "tune"):
             return
-        for name in filter(self.config.selects, fleet.gateways_on(self.host)):
+        for name in filter(self.config.selects_gateway, fleet.gateways_on(self.host)):
             if owner := self.other_gateway_owner(name):
                 yield self._clash(name, f'the gateway of "{name}" on this host', owner)
 
@@ -105,5 +114,7 @@ class Owned:
 
     def _clash(self, service: str, subject: str, owner: str) -> Problem:
         cause = f"{subject} belongs to {describe(owner)}."
-        cause = self.config.file.document.message(("services", service), cause)
+        file = self.config.file
+        section = "services" if service in file.fleet.services else "gateways"
+        cause = file.document.message((section, service), cause)
         return Problem("owner", cause, self.rule.advice(owner))

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from inferfleet.results.analysis.tuning import Tuning
     from inferfleet.results.storage.reader import RunResults
     from inferfleet.results.terminal.status import Status
+    from inferfleet.results.terminal.usage import Usage
 
 
 @dataclass(eq=False, kw_only=True)
@@ -42,9 +43,10 @@ class RunResult:
     # How `check` reports, "table" or "json", and what it has found on each host.
     report: str | None = None
     problems: dict[str, list[Problem]] = field(default_factory=dict)
-    # What `status` and `history` have found.
+    # What `status`, `history` and `usage` have found.
     status: "Status | None" = None
     history: list[dict[str, Any]] = field(default_factory=list)
+    usage: "Usage | None" = None
     tunings: list["Tuning"] = field(default_factory=list)
     # The driver that each host has loaded, where a step has looked.
     drivers: dict[str, str | None] = field(default_factory=dict)

@@ -11,7 +11,7 @@ from pyinfra.api import Host
 from pyinfra.api.exceptions import PyinfraError
 
 from inferfleet.errors import Failure
-from inferfleet.fleet import Accelerator, Gateway, Service
+from inferfleet.fleet import Accelerator, AnyGateway, Service
 from inferfleet.fleet.schema.groups import Override
 from inferfleet.plan.host.ownership import Ownership
 from inferfleet.plan.host.survey import Survey
@@ -42,6 +42,7 @@ Goal = Literal[
     "check",
     "report status",
     "report history",
+    "report usage",
     "show logs",
     "watch",
 ]
@@ -52,6 +53,7 @@ _HARMLESS = (
     "check",
     "report status",
     "report history",
+    "report usage",
     "show logs",
     "watch",
 )
@@ -103,7 +105,7 @@ class Run(RunConfig, RunResult, Tasks):
         self.goal = goal
         if goal not in _HARMLESS:
             self.call_once(self._refuse_clashes)
-        if not (goal in ("report status", "report history", "watch") or self.undrains):
+        if not (goal.startswith(("report", "watch")) or self.undrains):
             self.call_once(self._name_passed_over)
 
     def _name_passed_over(self) -> None:
@@ -206,9 +208,9 @@ class HostPlan:
         return self.run.goal not in _FOR_DRAINED_HOSTS and not self.may_serve(WHOLE_HOST)
 
     @property
-    def gateways(self) -> dict[str, Gateway]:
+    def gateways(self) -> dict[str, AnyGateway]:
         gateways = self.run.file.fleet.gateways_on(self.host.name)
-        return {name: gateway for name, gateway in gateways.items() if self.run.selects(name)}
+        return {name: one for name, one in gateways.items() if self.run.selects_gateway(name)}
 
     @property
     def dropped(self) -> list[str]:

@@ -10,8 +10,9 @@ from pyinfra.api.operation import OperationMeta
 from inferfleet.agent.background import launcher
 from inferfleet.agent.host import history, reserve
 from inferfleet.agent.host.lock import OVERTAKEN
-from inferfleet.agent.service.gateways import remove_gateway
+from inferfleet.agent.service.gateways import close_gateway, remove_gateway
 from inferfleet.errors import Failure
+from inferfleet.fleet import Rollout
 from inferfleet.plan.host.survey import ObservedService
 from inferfleet.plan.rollout.rollback import RollbackPlan, awaits_closing, ended, next_rollout
 from inferfleet.plan.rollout.waves import waves
@@ -25,7 +26,7 @@ from inferfleet.steps.deploy.host_update import HostUpdate, on_each, on_gateway
 from inferfleet.steps.deploy.revert_fleet import FleetRevert
 from inferfleet.steps.deploy.unit_update import linked_by, update_unit
 from inferfleet.steps.driver.upgrade import running_driver
-from inferfleet.steps.gateway.discovery import dropped_gateways, gateways
+from inferfleet.steps.gateway.discovery import controllers, dropped_gateways
 from inferfleet.steps.service.control import ServiceControl, unfinished
 from inferfleet.steps.service.ranks import units
 
@@ -67,8 +68,8 @@ class Coordinator:
     operation: str | None = None
 
     def __post_init__(self) -> None:
-        controllers = gateways(self.run).values()
-        self.faults = {gateway: gateway.faults for gateway in controllers if self.run.serves}
+        gateways = controllers(self.run) if self.run.serves else ()
+        self.faults = {gateway: gateway.faults_by_host() for gateway in gateways}
         self.over = ended(one for plan in self.updates for one in plan.seen.services.values())
         self._find_involved()
 
@@ -85,15 +86,16 @@ class Coordinator:
         busy = [plan for plan in plans if plan in self.due or unfinished(plan)]
         self.gateways = [
             gateway
-            for name, gateway in gateways(run).items()
+            for gateway in controllers(run)
             if self.faults.get(gateway)
-            or any(name in (*plan.services, *plan.dropped) for plan in busy)
+            or any(gateway.served.keys() & {*plan.services, *plan.dropped} for plan in busy)
         ]
         tidies = run.serves and not run.undrains
         self.dropped = {plan: dropped_gateways(plan) if tidies else [] for plan in plans}
         # A gateway's host may be outside the run, and then one of those behind it stands in.
-        due = [gateway for gateway, faults in self.faults.items() if faults]
-        hosts = [d.plan if d.plan in plans else run.plans[min(d.routes)] for d in due]
+        due = [(gateway, plan) for gateway, faults in self.faults.items() for plan in faults]
+        stand_ins = {one: run.plans[min(one.routes or run.plans)] for one in self.faults}
+        hosts = [plan if plan in plans else stand_ins[gateway] for gateway, plan in due]
         wanted = {*busy, *hosts}
         self.involved = [plan for plan in plans if plan in wanted or self.dropped[plan]]
         # A rerun goes on with the same rollout, so that one rollback undoes all of it.
@@ -109,8 +111,8 @@ class Coordinator:
 
     def announce(self) -> None:
         for gateway, faults in self.faults.items():
-            if faults:
-                announce(gateway.plan, [f"set up the gateway of {gateway.name} ({faults[0]})"])
+            for plan, (fault, *_) in faults.items():
+                announce(plan, [f"set up the gateway of {gateway.name} ({fault})"])
         for plan, names in self.dropped.items():
             announce(plan, [f"remove the gateway of {name}" for name in names])
         for plan in (plan for plan in self.involved if plan not in self.due and unfinished(plan)):
@@ -184,7 +186,9 @@ class Coordinator:
 
     def _prepare(self) -> None:
         """Have every lock, and every gateway working, before the first host is touched."""
-        plans = dict.fromkeys([*self.involved, *(gateway.plan for gateway in self.gateways)])
+        plans = dict.fromkeys(
+            [*self.involved, *(plan for one in self.gateways for plan in one.plans)]
+        )
         on_each(_claim, plans)
         if self.run.failures:
             return
@@ -240,6 +244,7 @@ class Coordinator:
     def _remove_gateways(self, plan: HostPlan) -> None:
         for name in self.dropped[plan]:
             plan.host.log(f"remove the gateway of {name}")
+            plan.agent.remote(close_gateway)(name, Rollout().drain_timeout)
             plan.agent.remote(remove_gateway)(name=name)
 
 

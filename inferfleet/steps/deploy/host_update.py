@@ -135,7 +135,7 @@ def on_gateway(gateway: GatewayController, work: Callable[[], None]) -> None:
         with gate("gateway"):
             work()
 
-    on_each(attempt, [gateway.plan])
+    on_each(attempt, [plan for plan in gateway.plans if plan.host.name not in plan.run.lost][:1])
 
 
 def require_steady(control: ServiceControl, when: str) -> None:

@@ -1,151 +1,220 @@
-"""Finds each service's gateway and the route from it to the hosts, before anything is changed."""
+"""Finds each gateway's hosts and their routes to the replicas, before anything is changed."""
 
 import ipaddress
 from collections.abc import Iterator
+from functools import partial
 
-from inferfleet.engines import ENGINES
 from inferfleet.errors import Failure, Problem, SettingError
-from inferfleet.fleet import LOCAL, Gateway
-from inferfleet.fleet.secrets import read_secrets, read_tls
-from inferfleet.plan.gateway import haproxy
-from inferfleet.plan.gateway.routing import Listener
+from inferfleet.fleet import LOCAL, AnyGateway, SharedGateway
+from inferfleet.plan.gateway.shared import SharedRouting, latest
 from inferfleet.plan.host.ownership import describe
-from inferfleet.plan.ids import content_id
 from inferfleet.probe.service import gateways as host_gateways
+from inferfleet.results.terminal.grouping import name_hosts
 from inferfleet.steps.context.run import HostPlan, PreflightError, Run
 from inferfleet.steps.context.survey import survey_outsider
-from inferfleet.steps.gateway.controller import GatewayController, Route, Wanted
+from inferfleet.steps.gateway.controller import GatewayController
+from inferfleet.steps.gateway.host_checks import check_host
+from inferfleet.steps.gateway.instance import Instance, Route
+from inferfleet.steps.gateway.shared import SharedGatewayController
+from inferfleet.steps.gateway.wanted import wanted_of
 from inferfleet.steps.ssh import address_of
 
 
 def gateways(run: Run) -> dict[str, GatewayController]:
     """By service, for the gateways that this run's hosts stand behind or hold."""
-    return run.call_once(lambda: dict(_controllers(run)))
+
+    def by_service() -> dict[str, GatewayController]:
+        fleet = run.file.fleet
+        pairs = [(service, one) for one in controllers(run) for service in one.served]
+        # A service that is leaving a gateway is drained there, unless it has another.
+        pairs.sort(key=lambda pair: pair[0] in fleet.services_behind(pair[1].name))
+        return dict(pairs)
+
+    return run.call_once(by_service)
+
+
+def controllers(run: Run) -> list[GatewayController]:
+    return run.call_once(lambda: list(_controllers(run)))
 
 
 def gateway_of(run: Run, name: str, follows_file: bool) -> GatewayController | None:
     """Unless it `follows_file`, a gateway is taken as it is, and is None when it does not run."""
-    service = run.file.fleet.services[name]
-    hosts = [plan for plan in run.plans.values() if name in (*plan.services, *plan.dropped)]
-    gateway = service.gateway if run.selects(name) else None
-    if not gateway or not (hosts or (gateway.host in run.plans and not run.undrains)):
+    gateway = run.file.fleet.all_gateways.get(name)
+    if not (gateway and _is_concerned(run, name, gateway)):
         return None
-    # Only a host that may be sent requests needs a route.
-    hosts = [one for one in hosts if one.may_serve(name) and (follows_file or name in one.listed)]
-    with run.file.at("services", name):
-        plan = _host_of(run, gateway)
-        if owner := plan.owned.other_gateway_owner(name):
-            cause = f"the one on {gateway.host} belongs to {describe(owner)}."
-            raise SettingError(f"{cause} {run.ownership.advice(owner)}", "gateway")
-        seen = plan.seen.gateways.get(name)
-        if not follows_file and not (seen and seen.record and seen.running):
+    with run.file.at(*run.file.fleet.gateway_keys(name)):
+        instances = [Instance(plan, name, {}) for plan in _hosts_of(run, name, gateway)]
+        is_shared = isinstance(gateway, SharedGateway)
+        if not follows_file:
+            running = (one for one in instances if one.seen.record and one.seen.running)
+            instances = [one for one in running if one.seen.is_shared == is_shared]
+        if not instances:
             return None
-        wanted = _wanted(plan, name, gateway) if follows_file else None
-        return GatewayController(plan, name, _routes(plan, gateway, service.bind, hosts), wanted)
+        for instance in instances if follows_file else ():
+            check_host(instance.plan, name, gateway)
+        wanted = wanted_of(run, name, gateway, instances) if follows_file else None
+        record = latest(instance.seen.record for instance in instances) if is_shared else None
+        served = _served(run, name, record, follows_file)
+        _find_routes(instances, gateway, served, record)
+    first = instances[0]
+    if not is_shared:
+        return GatewayController(first.plan, name, first.routes, wanted)
+    present = {instance.plan.host.name for instance in instances}
+    absent = [host for host in gateway.hosts if host not in present]
+    return SharedGatewayController(
+        first.plan, name, first.routes, wanted, instances=instances, served=served, absent=absent
+    )
 
 
 def gateway_problems(run: Run) -> Iterator[tuple[str, Problem]]:
     """Each with the host that it is to be reported for."""
-    for name, service in run.file.fleet.services.items():
+    for name, gateway in run.file.fleet.all_gateways.items():
         try:
             _planned_gateway(run, name)
         except Failure as failure:
-            assert service.gateway, "only a gateway can fail here"
-            own = [h for h, plan in run.plans.items() if name in (*plan.services, *plan.dropped)]
-            host = service.gateway.host if service.gateway.host in run.plans else own[0]
+            behind = (plan.host.name for plan in _behind(run, run.file.fleet.services_behind(name)))
+            host = next(host for host in (*gateway.hosts, *behind, *run.plans) if host in run.plans)
             yield host, Problem.of("gateway", str(failure))
 
 
 def dropped_gateways(plan: HostPlan) -> list[str]:
     """Those that this fleet file has set up on the host, and no longer has there."""
-    ours = (name for name in plan.owned.gateways if plan.seen.gateways[name].record)
-    return [name for name in ours if name not in plan.gateways and plan.run.selects(name)]
+    ours = (name for name in plan.owned.chosen_gateways if plan.seen.gateways[name].record)
+    return [name for name in ours if name not in plan.run.file.fleet.gateways_on(plan.host.name)]
 
 
 def _planned_gateway(run: Run, name: str) -> GatewayController | None:
     return run.call_once(lambda: gateway_of(run, name, follows_file=True), key=name)
 
 
-def _controllers(run: Run) -> Iterator[tuple[str, GatewayController]]:
-    for name, service in run.file.fleet.services.items():
+def _controllers(run: Run) -> Iterator[GatewayController]:
+    for name, settings in run.file.fleet.all_gateways.items():
         try:
             gateway = _planned_gateway(run, name) if run.serves else gateway_of(run, name, False)
         except Failure as failure:
             # In an emergency, a gateway that is down must not stand in the way of a rollback.
-            is_needed = service.gateway and service.gateway.host in run.hosts
+            is_needed = any(host in run.hosts for host in settings.hosts)
             if run.serves or (is_needed and run.goal in ("restart", "roll back")):
                 raise PreflightError(str(failure)) from None
             run.warn([f"{failure} Going on without draining."])
         else:
             if gateway:
-                yield name, gateway
+                yield gateway
 
 
-def _host_of(run: Run, gateway: Gateway) -> HostPlan:
-    """A gateway takes part even when --limit leaves its host out."""
-    plan = run.plans.get(gateway.host)
-    if not plan and gateway.host not in run.hosts:
-        plan = survey_outsider(run, gateway.host)
-    if not plan:
-        message = (
-            f"{gateway.host} does not answer. A rollout needs the gateway, so restore that host."
+def _behind(run: Run, services: list[str]) -> list[HostPlan]:
+    plans = run.plans.values()
+    return [plan for plan in plans if not {*plan.services, *plan.dropped}.isdisjoint(services)]
+
+
+def _is_concerned(run: Run, name: str, gateway: AnyGateway) -> bool:
+    is_in_run = any(host in run.plans for host in gateway.hosts) and not run.undrains
+    # A shared one may still lead to a service that has left the fleet file.
+    has_left = isinstance(gateway, SharedGateway) and any(p.dropped for p in run.plans.values())
+    has_hosts = _behind(run, run.file.fleet.services_behind(name))
+    return has_left or (run.selects_gateway(name) and bool(has_hosts or is_in_run))
+
+
+def _hosts_of(run: Run, name: str, gateway: AnyGateway) -> list[HostPlan]:
+    """Those that answer. A gateway takes part even when --limit leaves its hosts out."""
+
+    def plan_of(host: str) -> HostPlan | None:
+        return run.plans.get(host) if host in run.hosts else survey_outsider(run, host)
+
+    hosts = [host for host in gateway.hosts if host not in run.file.fleet.out]
+    if not (plans := list(filter(None, run.each(plan_of, hosts)))):
+        who = (
+            f"{hosts[0]} does not answer"
+            if len(hosts) == 1
+            else f"none of {name_hosts(hosts)} answers"
         )
-        raise SettingError(message, "gateway")
-    return plan
+        raise SettingError(f"{who}. A rollout needs the gateway, so restore that host.")
+    for plan in plans:
+        if owner := plan.owned.other_gateway_owner(name):
+            cause = f"the one on {plan.host.name} belongs to {describe(owner)}."
+            raise SettingError(f"{cause} {run.ownership.advice(owner)}")
+    return plans
 
 
-def _wanted(plan: HostPlan, name: str, gateway: Gateway) -> Wanted:
-    _check_host(plan, name, gateway)
-    service = plan.run.file.fleet.services[name]
-    variable = ENGINES[service.engine].key_variable
-    key = read_secrets(service, variable).get(variable)
-    pem = read_tls(gateway.tls) if gateway.tls else None
-    front = Listener(bind=gateway.bind, port=gateway.front_port, tls=pem and content_id(pem))
-    return Wanted(front, key, pem, plan.run.file.fleet.watchdog_port if service.watchdog else None)
+def _served(
+    run: Run, name: str, record: SharedRouting | None, follows_file: bool
+) -> dict[str, list[str]]:
+    """Only a host that may be sent requests needs a route."""
+    listed = run.file.fleet.services_behind(name)
+    served: dict[str, list[str]] = {}
+    if record:
+        # One that is leaving the gateway is drained there, and a revert brings it back.
+        for service in filter(run.selects, record.services):
+            served[service] = [host for host in record.hosts_of(service) if host in run.plans]
+    for service in filter(run.selects, listed):
+        plans = (plan for plan in _behind(run, [service]) if plan.may_serve(service))
+        served[service] = [one.host.name for one in plans if follows_file or service in one.listed]
+    return served
 
 
-def _check_host(plan: HostPlan, name: str, gateway: Gateway) -> None:
-    host, seen, port = plan.host.name, plan.seen, gateway.front_port
-    if seen.supervisor != "systemd":
-        message = f"HAProxy requires root and systemd on {host}. Log in with sudo, or name another."
-        raise SettingError(message, "gateway")
-    haproxy.require_release(host, seen.system)
-    can_install = seen.system.manager and host in plan.run.plans
-    if "haproxy" not in seen.system.programs and not can_install:
-        advice = "Include that host in the run." if seen.system.manager else "Install it."
-        raise SettingError(f"{host} has no HAProxy yet. {advice}", "gateway")
-    problem, own = seen.port_problems[port], seen.gateways.get(name)
-    # A gateway that reaches a replica shows that the site has labelled its ports.
-    if not (own and any(status.startswith("UP") for status in own.servers.values())):
-        haproxy.require_ports(host, seen.system, port, plan.run.file.fleet.services[name].ports)
-    # Without its record, which is then damaged, the reload finds out whose the port is.
-    is_own = own and own.running and (not own.record or own.record.front.port == port)
-    if problem and not (is_own and port in seen.ports_in_use):
-        by = f" by {seen.port_owners[port]}" if port in seen.port_owners else ""
-        raise SettingError(f"{problem}{by} on {host}. Free it, or change this.", "gateway", "port")
+def _find_routes(
+    instances: list[Instance],
+    gateway: AnyGateway,
+    served: dict[str, list[str]],
+    record: SharedRouting | None,
+) -> None:
+    run = instances[0].plan.run
+    families: dict[str, int] = {}
+    for name, hosts in served.items():
+        service = run.file.fleet.services.get(name)
+        for host in hosts:
+            bind = (
+                service.bind if service else run.plans[host].seen.service(name).manifest.get("bind")
+            )
+            version = ipaddress.ip_address(bind or "0.0.0.0").version
+            if families.setdefault(host, version) != version:
+                raise SettingError(
+                    f"its services on {host} listen on IPv4 and on IPv6. Give them one bind."
+                )
+    for family in {*families.values()}:
+        hosts = [host for host in families if families[host] == family]
+        names = dict(
+            zip(hosts, run.each(partial(_name_of, run, gateway, family), hosts), strict=True)
+        )
+        if len(gateway.hosts) > 1:
+            names = _common_addresses(instances, names, family, record)
+        for instance in instances:
+            instance.routes |= _routes(instance.plan, names, family, len(gateway.hosts) == 1)
 
 
-def _routes(plan: HostPlan, gateway: Gateway, bind: str, hosts: list[HostPlan]) -> dict[str, Route]:
-    family = ipaddress.ip_address(bind).version
-    names = plan.run.each(lambda host: _name_of(host, gateway, family), hosts)
-    found = plan.agent.remote(host_gateways.routes)(names=names, family=family)
+def _common_addresses(
+    instances: list[Instance], names: dict[str, str], family: int, record: SharedRouting | None
+) -> dict[str, str]:
+    """For all of a gateway's hosts, though one may know its own name as a loopback address."""
+    services = record.services if record else ()
+    found = {h: one.address for s in services if record for h, one in record.hosts_of(s).items()}
+    for instance in reversed(instances):
+        routes = instance.plan.agent.remote(host_gateways.routes)([*names.values()], family)
+        for host, name in names.items():
+            if (route := routes[name]) and not ipaddress.ip_address(route[0]).is_loopback:
+                found[host] = route[0]
+    return {host: found.get(host, name) for host, name in names.items()}
+
+
+def _routes(plan: HostPlan, names: dict[str, str], family: int, is_alone: bool) -> dict[str, Route]:
+    found = plan.agent.remote(host_gateways.routes)(names=[*names.values()], family=family)
     routes = {}
-    for host, name in zip(hosts, names, strict=True):
+    for host, name in names.items():
         route = Route(*addresses) if (addresses := found[name]) else None
-        if not route or (ipaddress.ip_address(route.address).is_loopback and host is not plan):
-            message = f"{gateway.host} has no IPv{family} route to {name}. "
-            raise SettingError(f"{message}Name the network that joins them.", "gateway", "network")
-        routes[host.host.name] = route
+        may_be_loopback = is_alone and host == plan.host.name
+        if not route or (ipaddress.ip_address(route.address).is_loopback and not may_be_loopback):
+            message = f"{plan.host.name} has no IPv{family} route to {name}. "
+            raise SettingError(f"{message}Name the network that joins them.", "network")
+        routes[host] = route
     return routes
 
 
-def _name_of(host: HostPlan, gateway: Gateway, family: int) -> str:
+def _name_of(run: Run, gateway: AnyGateway, family: int, host: str) -> str:
     """What the gateway is to connect to."""
     if not gateway.network:
-        return "localhost" if host.host.name == LOCAL else address_of(host.host.name)
-    network = ipaddress.ip_network(gateway.network)
-    (route,) = host.agent.remote(host_gateways.routes)([str(network[1])], family).values()
+        return "localhost" if host == LOCAL else address_of(host)
+    network, routes = ipaddress.ip_network(gateway.network), host_gateways.routes
+    (route,) = run.plans[host].agent.remote(routes)([str(network[1])], family).values()
     if not route or ipaddress.ip_address(route[1]) not in network:
-        message = f"{host.host.name} has no IPv{family} address in it. Name another."
-        raise SettingError(message, "gateway", "network")
+        raise SettingError(f"{host} has no IPv{family} address in it. Name another.", "network")
     return str(route[1])

@@ -16,7 +16,7 @@ from inferfleet.steps.context.config import data_of, services_of
 # The group of the hosts that --limit names, and that have left the fleet file.
 RETIRED = "retired:hosts"
 # These only read, and need no other host of a replica.
-_BY_HOST = {"collect.py", "follow_logs.py", "history.py"}
+_BY_HOST = {"collect.py", "follow_logs.py", "history.py", "usage.py"}
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,10 @@ def select_hosts(fleet: Fleet, options: Mapping[str, Any]) -> Selection:
         raise Failure("--exclude leaves no host. Exclude fewer.")
 
     unrelated = _unrelated(fleet, services_of(options))
+    if playbooks == {"usage.py"} and fleet.gateways:
+        unrelated = fleet.hosts.keys() - {h for one in fleet.gateways.values() for h in one.hosts}
+        if chosen <= unrelated:
+            raise Failure("These hosts have no shared gateway. Change --limit.")
     if not (chosen := chosen - unrelated):
         raise Failure("These hosts do not have that service. Change --limit or --service.")
     out = {host: reason for host, reason in fleet.out.items() if host not in options["limit"]}
@@ -110,4 +114,5 @@ def _unrelated(fleet: Fleet, names: list[str]) -> set[str]:
     others = (
         host for name, one in fleet.groups.items() if name not in groups for host in one.hosts
     )
-    return set(others) - {service.gateway.host for service in services if service.gateway}
+    gateways = filter(None, map(fleet.gateway_of, names))
+    return set(others) - {host for gateway in gateways for host in gateway.hosts}

@@ -108,6 +108,8 @@ def _conclude(run: Run, log: Log, ending: BaseException | None) -> int:
         summary.show_summary_as_json(run, verdict, exit_status)
     elif run.goal == "report history" and is_whole:
         summary.show_history(run)
+    elif run.goal == "report usage":
+        summary.show_usage(run)
     elif run.goal in ("show logs", "watch"):
         verdict = None if run.interrupted_by else verdict
     elif executed or (run.dry and not verdict and not run.serves):

@@ -30,6 +30,7 @@ from inferfleet.results.terminal.status import (
     print_history,
     print_status,
 )
+from inferfleet.results.terminal.usage import print_usage
 from inferfleet.steps.console import console
 from inferfleet.steps.context.run import Run
 from inferfleet.steps.ssh import address_of
@@ -63,7 +64,8 @@ def show_status(run: Run) -> int:
     for host in (host for host in run.hosts if host in run.failures):
         names = filter(run.selects, fleet.services_on(host))
         replicas += [ReplicaStatus(host, name, None, "unreachable") for name in names]
-        gateways += [GatewayStatus(host, n) for n in fleet.gateways_on(host) if run.selects(n)]
+        names = filter(run.selects_gateway, fleet.gateways_on(host))
+        gateways += [GatewayStatus(host, name) for name in names]
     replicas.sort(key=lambda row: run.hosts.index(row.host))
     for host, reason in run.out.items():
         names = filter(run.selects, fleet.services_on(host))
@@ -103,6 +105,13 @@ def show_history(run: Run) -> None:
         print(json.dumps(entries, indent=2), file=_output(run).file)
     else:
         print_history(_output(run), entries)
+
+
+def show_usage(run: Run) -> None:
+    if run.usage and run.asks_for("usage") == "json":
+        print(run.usage.as_json(), file=_output(run).file)
+    elif run.usage:
+        print_usage(_output(run), run.usage)
 
 
 def show_summary_as_json(run: Run, verdict: str | None, exit_status: int) -> None:
@@ -185,8 +194,9 @@ def _advice(run: Run, service_results: list[ServiceResult]) -> Iterator[str]:
         ssh = fleet.hosts[example.host].ssh
         yield ""
         yield from table.proof_lines(example, run.id)
-        address = address_of(service.gateway.host if service.gateway else example.host)
-        yield f"\nTry it:\n  {curl_line(example, service, ssh, address)}"
+        gateway = fleet.gateway_of(name)
+        address = address_of(gateway.public_host if gateway else example.host)
+        yield f"\nTry it:\n  {curl_line(example, service, ssh, address, gateway)}"
     if any(row.service in fleet.services for row in serving):
         limits = [f"--{key}={value}" for key in ("limit", "exclude") for value in run.options[key]]
         limits += [f"--service={name}" for name in run.chosen_services]

@@ -21,6 +21,7 @@ from inferfleet.probe.records import items_of
 from inferfleet.steps.context.operations import Change, apply
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.context.server import Server
+from inferfleet.steps.gateway.host_checks import programs_of
 from inferfleet.steps.install import artifacts, os_packages
 from inferfleet.steps.install.distribution import deliver
 from inferfleet.steps.install.integrity import find_damage
@@ -49,9 +50,9 @@ def write_releases(plan: HostPlan) -> OperationMeta:
 def runtime_changes(plan: HostPlan) -> list[Change]:
     closes_ports = any(s.deployment.spec.closed_ports == "required" for s in servers(plan))
     names = host_packages(plan.services, plan.seen, closes_ports) if servers(plan) else []
-    needs_haproxy = plan.gateways and plan.run.goal not in ("run a batch", "tune")
-    if needs_haproxy and "haproxy" not in plan.seen.system.programs:
-        names.append("haproxy")
+    gateways = () if plan.run.goal in ("run a batch", "tune") else plan.gateways.values()
+    programs = dict.fromkeys(name for gateway in gateways for name in programs_of(gateway))
+    names += [name for name in programs if name not in plan.seen.system.programs]
     for server in servers(plan):
         wanted = toolchain_packages(server.deployment.spec, plan.seen)
         names += [name for name in wanted if name not in names]

@@ -98,7 +98,7 @@ def refuse(run: Run, problems: Mapping[str, Sequence[Problem]]) -> None:
 
 def require_hosts(run: Run) -> None:
     """Refuse the run if more of a service's replicas have unreachable hosts than it allows."""
-    fleet, absent = run.file.fleet, [host for host in run.hosts if host not in run.plans]
+    fleet, absent = run.file.fleet, _missed(run)
     for host in absent:
         names = filter(run.selects, fleet.services_on(host))
         allowed = {name: fleet.services[name].rollout.max_unreachable for name in names}
@@ -109,6 +109,18 @@ def require_hosts(run: Run) -> None:
                 raise PreflightError(_TOO_MANY_ABSENT)
     if absent:
         run.warn([f"Going on without {name_hosts(absent)}, as rollout.max_unreachable allows."])
+
+
+def _missed(run: Run) -> list[str]:
+    """The hosts that do not answer, less those that are only one of a gateway's several."""
+    fleet = run.file.fleet
+
+    def is_spare(host: str) -> bool:
+        gateways = fleet.gateways_on(host).values()
+        has_others = gateways and all(len(gateway.hosts) > 1 for gateway in gateways)
+        return bool(has_others) and not any(map(run.selects, fleet.services_on(host)))
+
+    return [host for host in run.hosts if host not in run.plans and not is_spare(host)]
 
 
 def _plan_host(plan: HostPlan) -> Planned:
@@ -159,7 +171,7 @@ def for_services(
     run: Run, step: Callable[[HostPlan, str], T], names: Collection[str]
 ) -> dict[str, list[T]]:
     """Take `step` for each of the named services on each host, and refuse if any of them fails."""
-    if len(run.plans) < len(run.hosts):
+    if _missed(run):
         raise PreflightError(_ALL_MUST_ANSWER)
     results: dict[str, list[T]] = {host: [] for host in run.plans}
     for host, plan in run.plans.items():

@@ -165,7 +165,7 @@ class ServiceControl:
             self._go_out()
         with self.plan.timed("drain"), gate("gateway"):
             patience = 0 if hung else timeout
-            left = self.gateway.drain(host, patience) if self.gateway else 0
+            left = self.gateway.drain(host, patience, self.name) if self.gateway else 0
             if hung or not left:
                 with self.plan.progress(f"{self.name}: draining") as report:
                     left = self.remote(draining.await_requests, report)(ports, timeout)
@@ -308,9 +308,9 @@ class ServiceControl:
         if (joint := self.joint_start) and joint.head is self:
             joint.head_has_passed.set()
             joint.workers_have_passed.wait()
-        if self.gateway and self.plan.host.name in self.gateway.routes:
+        if self.gateway and self.plan.host.name in self.gateway.served[self.name]:
             with self.plan.timed("admit"), gate("gateway"):
-                self.gateway.enable(self.plan.host.name, self.look())
+                self.gateway.enable(self.plan.host.name, self.look(), self.name)
         self.note_outage("until_proved")
 
     def note_outage(self, until: str) -> None:

@@ -48,14 +48,14 @@ def stop(plan: HostPlan) -> OperationMeta:
     # An operation of its own, so that no gateway stops while any host still has requests.
     apply(plan, "Drain services", draining(plan, ours))
     changes = [change for name in ours for change in stopping(plan, name)]
-    up = [name for name in _our_gateways(plan) if plan.seen.gateways[name].enabled]
+    up = [name for name in plan.owned.chosen_gateways if plan.seen.gateways[name].enabled]
     return apply(plan, "Stop services", _ending_gateways(plan, "stop", up) + changes)
 
 
 def remove(plan: HostPlan) -> OperationMeta:
     """Remove this fleet's services and, unless another fleet's remain, all that they share."""
     plan.run.pursue("remove")
-    ours, gateways = our_services(plan, "removes"), _our_gateways(plan)
+    ours, gateways = our_services(plan, "removes"), plan.owned.chosen_gateways
     apply(plan, "Drain services", draining(plan, ours))
     changes = _ending_gateways(plan, "remove", gateways) + [
         Change(f"remove {name}", partial(_end, plan, lifecycle.remove, name, "removed"))
@@ -99,7 +99,7 @@ def _drain(control: ServiceControl) -> None:
             run.call_once(gateway.claim, key=gateway)
         control.drain()
         if gateway and run.goal != "stop":
-            gateway.forget(control.plan.host.name)
+            gateway.forget(control.plan.host.name, control.name)
     except ConnectionLost:
         raise
     except Failure as failure:
@@ -129,10 +129,6 @@ def our_services(plan: HostPlan, verb: str) -> list[str]:
             owner = describe(plan.seen.service(name).fleet).removeprefix("the fleet file ")
             logger.warning(f"{plan.host.print_prefix}Leaving {name}, which is from {owner}")
     return list(filter(plan.run.selects, ours))
-
-
-def _our_gateways(plan: HostPlan) -> list[str]:
-    return list(filter(plan.run.selects, plan.owned.gateways))
 
 
 def _ending_gateways(plan: HostPlan, verb: str, names: list[str]) -> list[Change]:

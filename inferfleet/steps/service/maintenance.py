@@ -56,7 +56,7 @@ def _check_drain(run: Run) -> None:
     if not run.data.get("reason", "").strip():
         raise PreflightError("Say why, with --reason TEXT or, for pyinfra, --data reason=TEXT.")
     for name, gateway in gateways(run).items():
-        members = gateway.seen.record.members if gateway.seen.record else {}
+        members = gateway.record.hosts_of(name) if gateway.record else {}
         serving = {host for host, backend in members.items() if backend.admitted}
         if serving and serving <= run.plans.keys():
             run.warn([f"This drains the last host of {name}. Its gateway will answer with 503."])

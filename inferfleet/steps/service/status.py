@@ -224,16 +224,19 @@ def _gateway(plan: HostPlan, name: str) -> GatewayStatus:
     if owner := plan.owned.other_gateway_owner(name):
         return replace(row, other_fleet=owner)
     try:
-        faults = _gateway_faults(plan.run, name) if is_wanted else ["it has left the fleet file"]
+        faults = _gateway_faults(plan, name) if is_wanted else ["it has left the fleet file"]
     except Overdue as overdue:
         faults = [f"comparing it with the fleet file {overdue}"]
     return replace(row, drift=[Drift("gateway", fault) for fault in faults if seen.running])
 
 
-def _gateway_faults(run: Run, name: str) -> list[str]:
-    try:
-        gateway = gateway_of(run, name, follows_file=True)
-    except Failure:
-        # Most likely for lack of its secrets, without which the rest can still be compared.
-        gateway = gateway_of(run, name, follows_file=False)
-    return gateway.faults if gateway else []
+def _gateway_faults(plan: HostPlan, name: str) -> list[str]:
+    def find() -> dict[HostPlan, list[str]]:
+        try:
+            gateway = gateway_of(plan.run, name, follows_file=True)
+        except Failure:
+            # Most likely for lack of its secrets, without which the rest can still be compared.
+            gateway = gateway_of(plan.run, name, follows_file=False)
+        return gateway.faults_by_host() if gateway else {}
+
+    return plan.run.call_once(find, key=name).get(plan, [])

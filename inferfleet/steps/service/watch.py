@@ -59,9 +59,9 @@ class _Followed:
         if self._heard is not None and time.monotonic() - self._heard < STALE_SECONDS:
             return self._rows
         fleet = self.run.file.fleet
-        names = filter(
-            self.run.selects, {**fleet.services_on(self.host), **fleet.gateways_on(self.host)}
-        )
+        services = filter(self.run.selects, fleet.services_on(self.host))
+        gateways = filter(self.run.selects_gateway, fleet.gateways_on(self.host))
+        names = dict.fromkeys([*services, *gateways])
         return [LiveRow(self.host, name, "unreachable") for name in names]
 
     def follow(self) -> None:

@@ -47,6 +47,7 @@ REAL = {
     *("list_cards", "stray_complaint", "set_watchdog", "unheard_watchdogs", "hung_replicas"),
     *("pack_cache", "unpack_cache", "read_pack", "set_cache_aside", "settle_cache"),
     *("rank_state", "explain_rank", "stamp_weights", "hash_weights", "uses_tcp"),
+    *("close_gateway", "gateway_secrets", "listed_models"),
 }
 ROUND_TRIP_SECONDS = 0.001
 

@@ -187,13 +187,15 @@ def test_a_gateway_knows_no_key_or_certificate_that_is_cut_short(layout, how):
     ],
 )
 def test_a_file_of_a_newer_format_is_refused_whatever_else_it_holds(layout, name):
-    write_json(layout.root / name, {"format": 2})
+    newest = 2 if name.endswith("gateway.json") else 1
+    write_json(layout.root / name, {"format": newest + 1})
 
     with pytest.raises(Failure) as refusal:
         seen(layout)
 
     assert str(refusal.value) == (
-        f"{layout.root / name} has format 2, and this inferfleet reads only format 1. "
+        f"{layout.root / name} has format {newest + 1}, "
+        f"and this inferfleet reads only format {newest}. "
         "A newer version wrote it, so upgrade inferfleet."
     )
 
