@@ -140,7 +140,7 @@ end
 
 -- As in a URL, so that any name is one harmless word in the configuration and in the log.
 local function quote(name)
-    return (name:gsub("[^A-Za-z0-9_.~/:@-]", function(one)
+    return (sub(name, 1, MAX_NAME):gsub("[^A-Za-z0-9_.~/:@-]", function(one)
         return string.format("%%%02X", byte(one))
     end))
 end

@@ -138,7 +138,7 @@ def litellm_notes(found: list[Endpoints]) -> Iterator[str]:
             yield (
                 f"the replicas of {one.service} admit only their gateway, so that is listed."
                 if one.has_gateway
-                else f"{one.service} listens on loopback, so only its own host can reach it. Set bind."
+                else f"only its own hosts can reach {one.service}, on loopback. Set bind."
             )
         for key in {place.key for place in places if place.key and place.key.file}:
             yield f"give LiteLLM the variable {key_variable(one, key)}, with the key in {key.file}."

@@ -10,11 +10,11 @@ from contextlib import closing
 PROMPT = "from a user"
 
 
-def stream(connection, key=None, tokens=8, prompt=PROMPT):
+def stream(connection, key=None, tokens=8, prompt=PROMPT, **fields):
     """Returns the name of the host that served it. Raises unless every token came."""
     body = {"prompt": prompt, "max_tokens": tokens, "ignore_eos": True, "stream": True}
     headers = {"Authorization": f"Bearer {key}"} if key else {}
-    connection.request("POST", "/v1/completions", json.dumps(body), headers)
+    connection.request("POST", "/v1/completions", json.dumps(body | fields), headers)
     reply = connection.getresponse()
     text = reply.read().decode()
     if reply.status != 200 or text.count(" word") != tokens - 1 or "usage" not in text:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -15,7 +16,7 @@ from inferfleet.probe.layout import GatewayFolder, Layout
 from inferfleet.probe.service.gateways import running_layout, servers, streams, tell, workers
 from inferfleet.probe.service.supervisors import journal, unit_state
 
-LOAD_SECONDS = 20
+LOAD_SECONDS, QUIET_SECONDS = 20, 1
 
 
 def set_gateway(
@@ -65,8 +66,18 @@ def close_gateway(layout: Layout, name: str, seconds: float) -> None:
     """Stop listening, so that another gateway on its port gets all clients, and let streams end."""
     gateway = layout.gateway(name)
     keepalived.stop(gateway)
-    tell(gateway, "@1 disable frontend door")
-    system.wait_for(lambda: not streams(layout, name, ""), seconds)
+    system.run("systemctl", "kill", "--kill-who=main", "--signal=USR1", gateway.unit, check=False)
+    closing, busy = workers(gateway), time.monotonic()
+
+    def is_over() -> bool:
+        """An idle connection may bring one more request, but is not waited for."""
+        nonlocal busy
+        left = [worker for worker in workers(gateway) if worker in closing]
+        if left and (streams(layout, name, "") or not servers(gateway, left[0])):
+            busy = time.monotonic()
+        return not left or time.monotonic() - busy > QUIET_SECONDS
+
+    system.wait_for(is_over, seconds)
 
 
 def stop_gateway(layout: Layout, name: str) -> None:

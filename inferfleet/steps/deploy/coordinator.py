@@ -186,6 +186,9 @@ class Coordinator:
 
     def _prepare(self) -> None:
         """Have every lock, and every gateway working, before the first host is touched."""
+        # First, as a gateway may do without a host that has been lost since the survey.
+        for gateway in (one for one in self.gateways if len(one.plans) > 1):
+            on_gateway(gateway, gateway.lock)
         plans = dict.fromkeys(
             [*self.involved, *(plan for one in self.gateways for plan in one.plans)]
         )

@@ -81,6 +81,9 @@ class GatewayController:
                 faults[instance.plan].append("the hosts admit another address")
         return {plan: own for plan, own in faults.items() if own}
 
+    def lock(self) -> None:
+        self._on_each(Instance.lock)
+
     def open(self) -> None:
         """Get it running, with every host that is fit to serve, and let a new key in."""
         self._let_all_through(keeps_others=True)
@@ -92,8 +95,8 @@ class GatewayController:
 
     def claim(self) -> None:
         """For a run that is no rollout: take the hosts' locks, and go by the routing they have."""
+        self.lock()
         for plan in self.plans:
-            plan.agent.lock()
             plan.seen.gateways = survey_services(plan).gateways
         if not self.record:
             raise Failure(OVERTAKEN)

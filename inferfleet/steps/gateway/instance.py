@@ -1,6 +1,7 @@
 """A gateway's HAProxy on one of its hosts."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -82,8 +83,17 @@ class Instance:
         return partial(stub(handler, self.call), self.name)
 
     def call(self, request: str, **arguments: Any) -> Any:
-        try:
+        with self._reaching():
             return self.plan.agent.call(request, **arguments)
+
+    def lock(self) -> None:
+        with self._reaching():
+            self.plan.agent.lock()
+
+    @contextmanager
+    def _reaching(self) -> Iterator[None]:
+        try:
+            yield
         except ConnectionLost as lost:
             message = f"its gateway on {self.plan.host.name} is out of reach: {lost}"
             raise OutOfReach(message) from None

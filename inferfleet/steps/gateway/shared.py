@@ -40,6 +40,7 @@ class SharedGatewayController(GatewayController):
     # What each service's engine has listed, by host and by the time of its start.
     _listed: dict[tuple[str, str, float | None], list[str] | None] = field(default_factory=dict)
     _borrowed_pem: str | None = None
+    _is_open: bool = False
 
     def __post_init__(self) -> None:
         def ask(place: tuple[str, str]) -> None:
@@ -59,6 +60,7 @@ class SharedGatewayController(GatewayController):
         if self.absent:
             self._refuse_if_one_serves()
             self.plan.run.warn([self._going_on_without(self.absent)])
+        self._is_open = True
         self._borrow_secrets()
         # First, so that the replicas never admit a host whose routing is stale.
         for instance in self.instances if self.record else ():
@@ -234,4 +236,5 @@ class SharedGatewayController(GatewayController):
             with suppress(Failure):
                 self._let_through(*place, keeps_others=False)
 
-        run.each(shut_out, [place for place in self._places if place[1] not in run.lost])
+        if self._is_open:
+            run.each(shut_out, [place for place in self._places if place[1] not in run.lost])

@@ -69,7 +69,18 @@ class Modelled:
 
     def routes(self, layout, names, family):
         machines = self.host.fleet.machines
-        return {name: (machines[name].address, self.host.address) for name in names}
+        known = {name: machines[name].address if name in machines else name for name in names}
+        return {name: (address, self.host.address) for name, address in known.items()}
+
+    def knock(self, layout, address, port):
+        hosts = (
+            one for one in self.host.fleet.machines.values() if address in (one.name, one.address)
+        )
+        return next(("open" if one.units else "closed" for one in hosts if one.is_on_network), None)
+
+    def place_beside(self, layout, address):
+        is_near = ip_address(address) in ip_network(f"{self.host.address}/24", strict=False)
+        return {"address": self.host.address, "interface": "eth0"} if is_near else None
 
     def share(self, layout, credential):
         """With no port, every host gets its files from the controller."""
@@ -235,7 +246,7 @@ class Machine:
             subprocess.run: self._run,
             commands.ask: lambda argv, *_: {"status": 0, "output": self.host.run(*argv)},
             host_system._driver_facts: self._driver_facts,
-            containers.has_program: lambda name: name in ("haproxy", "nft"),
+            containers.has_program: lambda name: name in ("haproxy", "keepalived", "nft"),
             supervisors.is_alive: lambda pid: True,
             supervisors.uptime: lambda pid: None,
             gateways.tell: self._tell,

@@ -12,7 +12,8 @@ from tests.support.memory.agent import Machine
 from tests.support.memory.cards import Card
 from tests.support.memory.clock import Clock
 from tests.support.memory.engine import Behaviour
-from tests.support.memory.host import LAYOUT, Host
+from tests.support.memory.gateway import Haproxy
+from tests.support.memory.host import Host
 from tests.support.memory.process import Process
 
 PORT = 8000
@@ -29,7 +30,10 @@ class _Cue:
 
 
 class Fleet:
-    """Hosts named node1, node2 and so on. With `gateway`, they stand behind one named lb."""
+    """Hosts named node1, node2 and so on. With `gateway`, they stand behind one named lb.
+
+    `share_gateway` puts them behind one on lb1 and lb2.
+    """
 
     def __init__(self, folder, hosts=1, gateway=False):
         self.folder, self.clock, self.process = folder, Clock(), None
@@ -51,7 +55,7 @@ class Fleet:
         self.clients, self.served, self.lost_requests = [], set(), []
         self.bugs, self._cues = [], []
         # For each time that ranks have formed a replica, the notes of their releases.
-        self.joined = []
+        self.joined, self.gateways = [], {}
         (folder / "model").mkdir()
         (folder / "model/weights.bin").write_bytes(b"weights")
 
@@ -78,6 +82,7 @@ class Fleet:
         faults = {f.name: settings.pop(f.name) for f in fields(Behaviour) if f.name in settings}
         self.behave(note, **faults)
         gateway = {"gateway": {"host": "lb", "port": 8080}, "api_key": {"env": "LLM_KEY"}}
+        gateway |= {"gateway": "main"} if self.gateways else {}
         return {
             "group": "pool",
             "engine": "command",
@@ -90,6 +95,13 @@ class Fleet:
             **(gateway if self.has_gateway else {}),
             **settings,
         }
+
+    def share_gateway(self, **settings):
+        for number, name in enumerate(("lb1", "lb2"), 101):
+            self.machines[name] = Host(self, name, f"192.0.2.{number}")
+        self.env["TEAM_KEY"], keys = "team-key", {"search": {"key": {"env": "TEAM_KEY"}}}
+        self.gateways["main"] = {"hosts": ["lb1", "lb2"], "port": 8080, "keys": keys, **settings}
+        self.has_gateway = True
 
     def span(self, note, hosts=2, **settings):
         """Write a fleet file whose replicas each have so many hosts."""
@@ -112,6 +124,7 @@ class Fleet:
 
     def write(self, **services):
         fleet = {"version": 1, "name": self.name, "groups": self.groups, "services": services}
+        fleet["gateways"] = self.gateways
         (self.folder / self.env["FLEET"]).write_text(json.dumps(fleet))
 
     def playbook(self, *lines):
@@ -141,7 +154,7 @@ class Fleet:
             host.drop_connections()
 
     def start_clients(self):
-        self.clients.append(self.env["LLM_KEY"])
+        self.clients.append(self.env["TEAM_KEY" if self.gateways else "LLM_KEY"])
 
     def serve(self, *options, status=0):
         return self.pyinfra("serve", "-y", *options, status=status)
@@ -194,16 +207,21 @@ class Fleet:
 
     def _send_clients(self):
         for key in self.clients:
-            if self.gateway:
-                self.gateway.take_requests(key)
-            else:
+            for gateway in self.live_gateways:
+                gateway.take_requests(key)
+            if not self.live_gateways:
                 self.lost_requests.append("the gateway is down")
 
     # What can be seen, for each host in order
 
     @property
     def gateway(self):
-        return self["lb"].units.get(LAYOUT.gateway("llm").unit)
+        return next(iter(self.live_gateways), None)
+
+    @property
+    def live_gateways(self):
+        hosts = (host for host in self.machines.values() if host.is_on_network)
+        return [unit for host in hosts for unit in host.units.values() if isinstance(unit, Haproxy)]
 
     def running(self, service="llm"):
         """The note of the release that runs, or None."""

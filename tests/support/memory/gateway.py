@@ -23,13 +23,14 @@ class Haproxy:
     is_running = True
 
     def __init__(self, host, folder):
-        self.fleet, self.folder, self.servers = host.fleet, folder, {}
+        self.host, self.fleet, self.folder, self.servers = host, host.fleet, folder, {}
         self.load()
 
     def load(self):
         config, keys, was_open = self.folder.config_file.read_text(), self.folder.keys(), self.open
+        self.config = config
         self.description = re.search(r"description (\w+)", config)[1]
-        self.digests = (found := re.search(r"acl has_key .* -m str (.*)", config)) and found[1]
+        self.digests = " ".join(re.findall(r"(?:acl has_key .*|txn.key\)) -m str (.*)", config))
         hosts, self.servers = {host.address: host for host in self.fleet.machines.values()}, {}
         for backend in config.split("\nbackend ")[1:]:
             digest = re.search(r"set-header Authorization .*str\((\w+)\)", backend)
@@ -45,6 +46,16 @@ class Haproxy:
         """The names of the hosts that it may send requests to."""
         return sorted({server.host.name for server in self.servers.values() if server.is_open})
 
+    def reaches(self, name):
+        """nftables on a replica's host admits only the addresses in its file."""
+        service = (
+            name.partition(":")[0]
+            if self.folder.lua_file.name in self.config
+            else self.folder.path.name
+        )
+        admitted = self.servers[name].host.root / "services" / service / "gateway-addresses"
+        return admitted.exists() and self.host.address in admitted.read_text().split()
+
     def accepts(self, key):
         return not self.digests or hashlib.sha256(str(key).encode()).hexdigest() in self.digests
 
@@ -57,7 +68,7 @@ class Haproxy:
             case _, "show", "stat", *_:
                 rows = (self._statistics(*pair) for pair in self.servers.items())
                 return "\n".join(["# pxname,svname,status,scur,agent_status", *rows])
-            case (_, "set", "server", _, "agent", "up") | (_, "disable", "frontend", "door"):
+            case _, "set", "server", _, "agent", "up":
                 return ""
             case _, "set", "server", name, "state", state:
                 was_open = self.open
@@ -72,7 +83,10 @@ class Haproxy:
         if not (self.open and self.accepts(key)):
             fleet.lost_requests.append("HTTP 401" if self.open else "HTTP 503")
             return
-        for server in (server for server in self.servers.values() if server.is_open):
+        # With none in reach, its /health fails, and the clients use the gateway's other host.
+        for server in (
+            one for name, one in self.servers.items() if one.is_open and self.reaches(name)
+        ):
             engine = server.host.engine_at(server.port)
             if engine and engine.behaviour.exits_at_real_request:
                 engine.crash()
@@ -85,7 +99,9 @@ class Haproxy:
 
     def _statistics(self, name, server):
         engine = server.host.engine_at(server.port)
-        status = "MAINT" if not server.is_open else "UP" if engine else "DOWN"
+        status = (
+            "MAINT" if not server.is_open else "UP" if engine and self.reaches(name) else "DOWN"
+        )
         return f"{name.replace('/', ',')},{status},{int(bool(engine and engine.is_streaming))},L7OK"
 
     def _note_changes(self, was_open):

@@ -22,7 +22,8 @@ class Host:
     def __init__(self, fleet, name, address):
         self.fleet, self.clock, self.name, self.address = fleet, fleet.clock, name, address
         (self.folder / WANTS).mkdir(parents=True)
-        self.is_reachable = True
+        # By SSH, and by clients.
+        self.is_reachable = self.is_on_network = True
         # Whether people use its engines directly, and not through a gateway.
         self.has_other_traffic = False
         # By programs that are not ours.
@@ -114,6 +115,9 @@ class Host:
         units = [word for word in words if not word.startswith("--")]
         if order == "show":
             return self._show(*units)
+        if order == "kill":
+            # As HAProxy does at USR1, once its streams have ended.
+            return self._stop(*units)
         if order not in ("start", "restart", "reload", "stop", "enable", "disable"):
             assert order in ("daemon-reload", "reset-failed"), order
         for unit in units:
@@ -132,8 +136,8 @@ class Host:
         return None
 
     def _start(self, unit):
-        if unit == watchdog.UNIT:
-            # It does nothing here. The tests of the watchdog itself have real processes.
+        if unit == watchdog.UNIT or unit.endswith(".address.service"):
+            # These do nothing here. Their own tests have real processes.
             self.units[unit] = SimpleNamespace(is_running=True)
             return
         name, _, replica = unit.removeprefix("inferfleet-").removesuffix(".service").partition("@")
