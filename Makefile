@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-fast test-soak test-vllm test-sglang test-ranks hardware-test lint
+.PHONY: demo test test-fast test-soak test-vllm test-sglang test-ranks test-gateway hardware-test lint
 
 demo: .venv/installed
 	$(BIN)/inferfleet serve inventories/local.yaml -y
@@ -23,6 +23,9 @@ test-sglang: .venv/installed-dev
 
 test-ranks: .venv/installed-dev
 	$(BIN)/pytest tests/ranks
+
+test-gateway: .venv/installed-dev
+	$(BIN)/pytest tests/gateway
 
 hardware-test: .venv/installed
 	$(if $(FLEET),,$(error Name a fleet file: make hardware-test FLEET=fleet.yaml))
