@@ -31,6 +31,8 @@ BODIES = {"2 KB": (2_000, 1000), "2 MB": (2_000_000, 40), "10 MB": (10_000_000, 
 STREAMS, CHUNKS = 16, 1000
 CUTS = 5
 REPLICAS, CHATS, TURNS, AT_ONCE = 4, 12, 6, 2
+# With flash attention, llama.cpp on the CPU takes longer over 42 new tokens than over 91.
+ARGS = {"threads": 1, "ctx-size": 4096, "flash-attn": "off"}
 WORDS = "river stone cloud market winter garden letter bridge window forest engine harbor"
 
 
@@ -137,28 +139,28 @@ def converse(seed: int) -> list[tuple[float, dict[str, Any]]]:
 
 
 def affinity(folder: Path) -> bool:
-    """Each setting gets chats of its own, so that neither finds the other's in a cache."""
+    """Both settings get the same chats, and engines that have just started."""
     found = {}
     with lab.running(2) as (host, door):
         site = Site(folder, [host], [door])
         site.services["chat"] = {
             **{"group": "pool", "engine": "llamacpp", "model": MODEL, "served_name": "chat"},
-            **{"replicas": REPLICAS, "gateway": "main", "args": {"threads": 1, "ctx-size": 4096}},
+            **{"replicas": REPLICAS, "gateway": "main", "args": ARGS},
             "workload": {"input_tokens": 16, "output_tokens": 4, "concurrency": 2, "requests": 4},
         }
         for has_affinity in (False, True):
             site.gateway["affinity"] = has_affinity
+            site.services["chat"]["env"] = {"RELEASE": has_affinity}
             site.save()
             site.serve()
             lab.wait_until(site.holders)
             with ThreadPoolExecutor(AT_ONCE) as pool:
-                chats = pool.map(converse, range(has_affinity * CHATS, (has_affinity + 1) * CHATS))
-                turns = [turn for one in chats for turn in one]
+                turns = [turn for one in pool.map(converse, range(CHATS)) for turn in one]
             computed, cached = (sum(t[key] for _, t in turns) for key in ("prompt_n", "cache_n"))
             found[has_affinity] = seconds, _ = mean(seconds for seconds, _ in turns), computed
             print(
-                f"affinity {'on' if has_affinity else 'off'}: {cached / (cached + computed):.0%} of "
-                f"the prompts cached, {computed:,} tokens computed, {seconds:.2f} s to a first token"
+                f"affinity {has_affinity}: {cached / (cached + computed):.0%} of the prompts "
+                f"cached, {computed:,} tokens computed, {seconds:.2f} s to a first token"
             )
     time_ratio, token_ratio = (on / off for off, on in zip(found[False], found[True], strict=True))
     print(f"affinity: {time_ratio:.2f} times the time, {token_ratio:.2f} times the tokens")

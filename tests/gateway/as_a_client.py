@@ -14,14 +14,21 @@ WEATHER = {
         "required": ["city"],
     },
 }
+# A model this small calls a tool only after it has seen a call.
+CALL = {"name": "get_weather", "arguments": '{"city": "Rome"}'}
+EXAMPLE = [
+    {"role": "user", "content": "What is the weather in Rome?"},
+    {"role": "assistant", "tool_calls": [{"id": "1", "type": "function", "function": CALL}]},
+    {"role": "tool", "tool_call_id": "1", "content": "Sunny"},
+]
 
 
 def client(key):
     return openai.OpenAI(base_url=sys.argv[1], api_key=key, max_retries=0)
 
 
-def chat(who, text, model="chat", **more):
-    messages = [{"role": "user", "content": text}]
+def chat(who, text, model="chat", before=(), **more):
+    messages = [*before, {"role": "user", "content": text}]
     return who.chat.completions.create(
         messages=messages, model=model, **{"max_tokens": 12, "temperature": 0, **more}
     )
@@ -31,19 +38,15 @@ def error_of(work):
     try:
         work()
     except openai.APIStatusError as error:
-        return [type(error).__name__, error.status_code, error.code]
+        return [type(error).__name__, error.status_code, str(error.code)]
     return None
 
 
 search, interns = client("search-key"), client("interns-key")
 question = "What is the capital of France?"
 tools = {"tools": [{"type": "function", "function": WEATHER}], "tool_choice": "required"}
-call = (
-    chat(search, "Call get_weather for Paris.", max_tokens=80, **tools)
-    .choices[0]
-    .message.tool_calls[0]
-    .function
-)
+reply = chat(search, "What is the weather in Paris?", before=EXAMPLE, max_tokens=80, **tools)
+call = reply.choices[0].message.tool_calls[0].function
 chunks = [
     one.choices[0].delta.content or "" for one in chat(search, question, stream=True) if one.choices
 ]
