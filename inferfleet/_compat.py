@@ -453,6 +453,7 @@ RENAMED: dict[str, dict[str, Any]] = {
         "Document.doubts": "likely_typos",
     },
     "fleet.parsing.typos": {"doubt_about": "warning_about"},
+    "fleet.schema.workloads": {"Check": "fleet.schema.quality:Check"},
     "fleet.schema.spec": {
         "Accelerator": "fleet.schema.groups:Accelerator",
         "DriverVersion": "fleet.schema.groups:DriverVersion",
@@ -464,7 +465,7 @@ RENAMED: dict[str, dict[str, Any]] = {
         "Runtime": "fleet.schema.runtime:Runtime",
         "MAX_PROMPTS": "fleet.schema.workloads:MAX_PROMPTS",
         "Batch": "fleet.schema.workloads:Batch",
-        "Check": "fleet.schema.workloads:Check",
+        "Check": "fleet.schema.quality:Check",
         "Limits": "fleet.schema.workloads:Limits",
         "Workload": "fleet.schema.workloads:Workload",
     },

@@ -5,12 +5,13 @@ from inferfleet.fleet.schema.benchmarks import Bench, Tune
 from inferfleet.fleet.schema.gateway import AnyGateway, Gateway, SharedGateway
 from inferfleet.fleet.schema.groups import Accelerator, Group, Ssh
 from inferfleet.fleet.schema.hosts import LOCAL
+from inferfleet.fleet.schema.quality import Check
 from inferfleet.fleet.schema.rollout import Rollout
 from inferfleet.fleet.schema.runtime import Runtime
 from inferfleet.fleet.schema.service import Service
 from inferfleet.fleet.schema.spec import Fleet
 from inferfleet.fleet.schema.values import ModelSource, Secret
-from inferfleet.fleet.schema.workloads import Batch, Check, Workload
+from inferfleet.fleet.schema.workloads import Batch, Workload
 
 __all__ = [
     "LOCAL",

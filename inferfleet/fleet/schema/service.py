@@ -26,9 +26,10 @@ from inferfleet.fleet.schema.endpoints import Endpoint
 from inferfleet.fleet.schema.gateway import Gateway
 from inferfleet.fleet.schema.hosts import expand_hosts
 from inferfleet.fleet.schema.monitoring import Watchdog, WatchdogOrOff
+from inferfleet.fleet.schema.quality import Check
 from inferfleet.fleet.schema.rollout import Rollout
 from inferfleet.fleet.schema.runtime import Runtime
-from inferfleet.fleet.schema.workloads import Batch, Check, Workload
+from inferfleet.fleet.schema.workloads import Batch, Workload
 from inferfleet.probe.service.endpoint import TASK_APIS, field_problem
 
 MAX_RANKS = 64
