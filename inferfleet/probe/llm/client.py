@@ -62,8 +62,9 @@ class Dialect:
         return self.stream_options and "stream_options" not in self.extra
 
     def for_check(self, check: Mapping[str, Any]) -> Dialect:
-        """A check may ask another model, and for a reranker its prompt is the query."""
+        """A check may have fields of its own, and for a reranker its prompt is the query."""
         own = {"model": check["model"]} if check.get("model") else {}
+        own |= check.get("request", {})
         query = {"query": check["prompt"]} if self.api == "rerank" else {}
         return replace(self, extra={**self.extra, **own, **query})
 
@@ -143,9 +144,24 @@ class Client:
         return record, reply.reasoning + reply.text if thinking else reply.text
 
     async def reply(
-        self, prompt: str, max_tokens: int, chat: bool = False
+        self, prompt: Prompt, max_tokens: int, chat: bool = False
     ) -> tuple[Record, WholeReply | Stream]:
         return await self._send(*self.dialect.request(prompt, max_tokens, chat), max_tokens)
+
+    async def whole_reply(
+        self, prompt: Prompt, max_tokens: int, chat: bool = False, **fields: Any
+    ) -> tuple[str | None, Stream]:
+        """Not streamed, which takes other code in an engine. Returns any error, and the reply."""
+        route, body = self.dialect.request(prompt, max_tokens, chat, **fields)
+        route, reply, pieces = under(self.endpoint.base_path, route), Stream(), []
+        try:
+            status = await http.request(
+                self.endpoint, route, body, lambda piece, _: pieces.append(piece), self.patience
+            )
+        except http.HttpError as failure:
+            return str(failure), reply
+        reply.read_whole(b"".join(pieces), time.perf_counter())
+        return reply.close(status, time.perf_counter()), reply
 
     async def generate(
         self, prompt: Prompt, tokens: int, due: float | None = None, **fields: Any

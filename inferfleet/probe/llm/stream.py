@@ -51,6 +51,10 @@ class Stream:
         self.max_tokens = max_tokens
         self.text = ""
         self.reasoning = ""
+        # By index: each call's name and arguments, as far as they have come.
+        self.calls: dict[int, dict[str, str]] = {}
+        # For each token, OpenAI's entry with its alternatives.
+        self.logprobs: list[dict[str, Any]] = []
         self.arrivals: list[float] = []
         self.finish_reason: str | None = None
         self.input_tokens = input_tokens
@@ -123,6 +127,16 @@ class Stream:
         if self._events > 8 * self.max_tokens + _SPARE_TOKENS:
             raise HttpError(RUNAWAY)
         return self._events == events
+
+    def read_whole(self, body: bytes, now: float) -> None:
+        """A reply that was not streamed, as if it were one event."""
+        try:
+            reply = json.loads(body.decode(errors="replace"))
+            for choice in reply.get("choices") or ():
+                choice["delta"] = choice.get("message")
+            self._read_event(reply, now)
+        except (ValueError, TypeError, AttributeError, OverflowError, RecursionError):
+            self._other = body[:MAX_ERROR_BODY]
 
     def close(self, status: int, now: float) -> str | None:
         """Return why the reply is a failure, if it is one. Errors also arrive inside a 200."""
@@ -215,14 +229,38 @@ class Stream:
         self.reasoning += self._noted(reasoning)
         if choice.get("finish_reason"):
             self.finish_reason, self._finished_at = str(choice["finish_reason"]), now
+        if not self._may_try:
+            self._read_calls(said.get("tool_calls") or [])
+            self.logprobs += _entries(choice.get("logprobs") or {})
         if text or reasoning or said.get("tool_calls"):
             return True
         return text == "" and not delta.get("role") and not choice.get("finish_reason")
+
+    def _read_calls(self, calls: list[dict[str, Any]]) -> None:
+        for place, call in enumerate(calls):
+            own = self.calls.setdefault(call.get("index", place), {"name": "", "arguments": ""})
+            for key, part in (call.get("function") or {}).items():
+                if key in own and part:
+                    own[key] += part if isinstance(part, str) else json.dumps(part)
 
     def _noted(self, text: str | None) -> str:
         if text:
             self._ending.append(encode_basestring_ascii(text)[1:-1].encode())
         return text or ""
+
+
+def _entries(logprobs: dict[str, Any]) -> list[dict[str, Any]]:
+    """In the chat route's shape. The completions route has a list for each field."""
+    if "top_logprobs" not in logprobs:
+        return list(logprobs.get("content") or ())
+    pairs = zip(logprobs.get("tokens") or (), logprobs["top_logprobs"] or ())
+    return [
+        {
+            "token": token,
+            "top_logprobs": [{"token": t, "logprob": p} for t, p in (top or {}).items()],
+        }
+        for token, top in pairs
+    ]
 
 
 def token_count(value: Any) -> int:

@@ -5,14 +5,16 @@ from __future__ import annotations
 import asyncio
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from inferfleet.probe.errors import Failure
-from inferfleet.probe.llm.client import Client, Record
+from inferfleet.probe.llm.client import Client, Prompt, Record
 from inferfleet.probe.llm.embeddings import WholeReply
 from inferfleet.probe.llm.stream import NO_TOKENS, Stream
+from inferfleet.probe.quality.expectations import EXPECTATIONS, shown_answer, unmet
+from inferfleet.probe.quality.haystack import hide
 from inferfleet.probe.quality.scoring import SAMPLES, complaint, garbling, judge, quoted, texts_of
 
 SAMPLE_TOKENS = 32
@@ -22,6 +24,9 @@ _PROMPT_TOKENS = 12
 THINKING_TOKENS = (256, 1024, 4096)
 # What each API that gives no text gives instead.
 WHOLE_REPLIES = {"embeddings": "embedding", "rerank": "score"}
+MAX_FAULT = 700
+
+Report = Callable[[str, int, int], None]
 
 
 class Verdict(NamedTuple):
@@ -29,6 +34,8 @@ class Verdict(NamedTuple):
     passes: bool
     # Where the tokens went, if not into a whole answer.
     cause: str = ""
+    # What the answer should have done.
+    unmet: str = ""
 
 
 async def answer(client: Client, prompt: str, max_tokens: int, chat: bool) -> str:
@@ -43,24 +50,46 @@ def _answered(prompt: str, record: Record, reply: WholeReply | Stream) -> WholeR
 
 async def put_check(client: Client, check: Mapping[str, Any]) -> Verdict:
     client, api = replace(client, dialect=client.dialect.for_check(check)), client.dialect.api
-    if check.get("contains"):
+    if any(key in check for key in EXPECTATIONS):
         return await _put_question(client, check)
     asked = (answer(client, text, check["max_tokens"], False) for text in texts_of(check, api))
     return Verdict(*judge(check, await asyncio.gather(*asked), api))
 
 
 async def _put_question(client: Client, check: Mapping[str, Any]) -> Verdict:
-    prompt, tokens, chat = check["prompt"], check["max_tokens"], check["chat"]
-    reply = _answered(prompt, *await client.reply(prompt, tokens, chat))
+    prompt, tokens, chat = _prompt_of(check), check["max_tokens"], check["chat"]
+    reply = _answered(check["prompt"], *await client.reply(prompt, tokens, chat))
+    assert isinstance(reply, Stream), "only a service that generates has such a check"
     for more in THINKING_TOKENS:
-        if not (check.get("may_think") and _was_thinking(reply)) or check["contains"] in reply.text:
+        if not (check.get("may_think") and _needs_more(check, reply) and unmet(check, reply)):
             break
         record, longer = await client.reply(prompt, more, chat)
         # Its context has no room for so many.
         if record.refused:
             break
-        reply, tokens = _answered(prompt, record, longer), more
-    return Verdict(*judge(check, [reply.text]), _where_tokens_went(reply, tokens, chat))
+        reply, tokens = cast(Stream, _answered(check["prompt"], record, longer)), more
+    cause = _where_tokens_went(reply, tokens, chat)
+    if "calls" in check and not unmet(check, reply):
+        # An engine has one parser for streamed calls, and another for whole ones.
+        error, reply = await client.whole_reply(prompt, tokens, chat)
+        if error:
+            raise Failure(f"no answer to {quoted(check['prompt'])}, unless it is streamed: {error}")
+        cause = "Only its streamed answer is right."
+    fault = unmet(check, reply)
+    return Verdict(shown_answer(check, reply), not fault, cause, fault or "")
+
+
+def _prompt_of(check: Mapping[str, Any]) -> Prompt:
+    """`prompt` is always there to be shown. Where there are `messages`, they hold it."""
+    if "fact" in check:
+        return hide(check["fact"], check["prompt"], check["input_tokens"])
+    prompt: Prompt = check.get("messages") or check["prompt"]
+    return prompt
+
+
+def _needs_more(check: Mapping[str, Any], reply: Stream) -> bool:
+    is_json = "calls" in check or "json_schema" in check
+    return _was_thinking(reply) or (is_json and reply.finish_reason == "length")
 
 
 def _where_tokens_went(reply: WholeReply | Stream, tokens: int, chat: bool) -> str:
@@ -81,10 +110,30 @@ def _was_thinking(reply: WholeReply | Stream) -> bool:
 
 async def pass_check(client: Client, check: Mapping[str, Any]) -> str:
     """Return what to show of the answer."""
-    shown, passes, cause = await put_check(client, check)
-    if not passes:
-        raise Failure(complaint(check, shown, cause))
-    return shown
+    verdict = await put_check(client, check)
+    if not verdict.passes:
+        raise Failure(complaint(check, verdict.shown, verdict.cause, verdict.unmet))
+    return verdict.shown
+
+
+async def put_questions(
+    clients: Sequence[Client], checks: Sequence[Mapping[str, Any]], width: int, report: Report
+) -> list[str | None]:
+    """What is wrong with each answer. The replicas share them, with `width` at once on each."""
+    faults: dict[int, str | None] = {}
+    waiting = iter(enumerate(checks))
+
+    async def work(client: Client) -> None:
+        for number, check in waiting:
+            try:
+                await pass_check(client, check)
+                faults[number] = None
+            except Failure as failure:
+                faults[number] = str(failure)[:MAX_FAULT]
+            report("questions", len(faults), len(checks))
+
+    await asyncio.gather(*(work(client) for _ in range(width) for client in clients))
+    return [faults[number] for number in range(len(checks))]
 
 
 async def take_samples(client: Client, load: Mapping[str, int]) -> list[str]:

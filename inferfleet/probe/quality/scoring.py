@@ -41,22 +41,23 @@ def judge(check: Mapping[str, Any], replies: Sequence[str], api: str = "") -> tu
         shown = f"score {near:.4g} for {quoted(check['near'])}, {far:.4g} for "
         return shown + quoted(check["far"]), near > far
     own, near, far = map(json.loads, replies)
-    to_near, to_far = _cosine(own, near), _cosine(own, far)
+    to_near, to_far = cosine(own, near), cosine(own, far)
     shown = f"cosine {to_near:.3f} to {quoted(check['near'])}, {to_far:.3f} to "
     return shown + quoted(check["far"]), to_near > to_far
 
 
-def complaint(check: Mapping[str, Any], shown: str, cause: str = "") -> str:
+def complaint(check: Mapping[str, Any], shown: str, cause: str = "", unmet: str = "") -> str:
     prompt = quoted(check["prompt"])
     if check.get("model"):
         prompt += f" (model {quoted(check['model'])})"
-    if wanted := check.get("contains"):
-        fault = f"the answer to {prompt} should contain {quoted(wanted)}, but is {quoted(shown)}."
+    if unmet or "contains" in check:
+        unmet = unmet or f"contain {quoted(check['contains'])}"
+        fault = f"the answer to {prompt} should {unmet}, but is {quoted(shown)}."
         return f"{fault} {cause}".rstrip()
     return f"{prompt} should be nearer to the first, but has {shown}."
 
 
-def _cosine(one: list[float], other: list[float]) -> float:
+def cosine(one: Sequence[float], other: Sequence[float]) -> float:
     product = sum(a * b for a, b in zip(one, other))
     return product / (math.hypot(*one) * math.hypot(*other))
 
