@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-fast test-soak test-vllm test-sglang test-ranks test-gateway hardware-test lint
+.PHONY: demo test test-fast test-soak test-vllm test-sglang test-ranks test-gateway test-quality hardware-test lint
 
 demo: .venv/installed
 	$(BIN)/inferfleet serve inventories/local.yaml -y
@@ -26,6 +26,9 @@ test-ranks: .venv/installed-dev
 
 test-gateway: .venv/installed-dev
 	$(BIN)/pytest tests/gateway
+
+test-quality: .venv/installed-dev
+	$(BIN)/pytest tests/quality
 
 hardware-test: .venv/installed
 	$(if $(FLEET),,$(error Name a fleet file: make hardware-test FLEET=fleet.yaml))

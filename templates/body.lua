@@ -8,6 +8,7 @@ local OBJECT, ARRAY = byte("{[", 1, 2)
 local ESCAPES = { b = "\b", f = "\f", n = "\n", r = "\r", t = "\t" }
 -- A name of 256 characters, each written as two \u escapes.
 local MAX_NAME = 256 * 12 + 2
+local CONVERSATION = { prompt_cache_key = true, messages = true, input = true, prompt = true }
 local MAX_HEADERS, PREFIX = 4096, 1024
 
 local function after_space(body, at)
@@ -109,8 +110,9 @@ local function read_json(body, has_affinity)
     local values, models = {}, {}
     for first, last, name in members(body, assert(match(body, "^\xEF?\xBB?\xBF?%s*(){"))) do
         if name == "model" then
+            assert(#models == 0)
             models[#models + 1] = text_of(body, first, last) or ""
-        elseif name and not find(body, "^null", first) then
+        elseif CONVERSATION[name] and not find(body, "^null", first) then
             values[name] = { first, last }
         end
     end
@@ -131,6 +133,7 @@ local function read_multipart(body, boundary)
         local part = sub(body, at + 1, math.min(finish - 1, at + MAX_HEADERS))
         local headers, value = match(part, "^(.-\r\n)\r\n(.*)")
         if headers and find(headers, ';%s?name="?model"?[;%s]') then
+            assert(#models == 0)
             models[#models + 1] = value
         end
         at = next_at

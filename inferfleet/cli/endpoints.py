@@ -44,6 +44,8 @@ def endpoints(fleet: str | None, form: str, team: str | None, asks_sudo: bool) -
     if form == "json":
         click.echo(json.dumps(listing.as_json(found), indent=2))
         return
+    if team is None and len(teams) > 1:
+        warn("each service has the key of the first team that may use it. Choose one with --team.")
     for text in listing.litellm_notes(found):
         warn(text)
     click.echo(yaml.safe_dump(listing.as_litellm(found), sort_keys=False), nl=False)

@@ -26,6 +26,10 @@ _PLAYBOOKS = {
     "check": ("Report every problem, with its fix. Exits with 1 on an error.", "--json"),
     "drivers": ("Install, hold and load the drivers, and nothing else.", "--limit node01"),
     "bench": ("Measure what is running, and write a report.", "-y --json"),
+    "eval": (
+        "Put the checks, questions and lm-eval's tasks to what is running.",
+        "-y --tasks gsm8k",
+    ),
     "tune": ("Try settings on many hosts at once, and print the best.", "--limit 'spare*'"),
     "collect": ("Fetch the logs and the latest results, also after a failure.", "--limit node02"),
     "batch": ("Run prompts through the engine's offline API.", "--dry"),
@@ -106,6 +110,11 @@ def _data_options(name: str) -> Iterator[Callable[[click.Command], click.Command
     if name == "usage":
         text = "A span such as 7d, or a time such as 2026-12-01.  [default: 24h]"
         yield click.option("--since", metavar="WHEN", help=text)
+    if name == "eval":
+        text = "lm-eval's tasks, with commas between them, in place of quality.tasks."
+        yield click.option("--tasks", metavar="NAMES", help=text)
+        text = "Only so many examples of each task."
+        yield click.option("--examples", type=click.IntRange(1), metavar="COUNT", help=text)
     if name == "drain":
         yield click.option("--reason", metavar="TEXT", required=True, help="Why, for status.")
     if name == "rollback":

@@ -28,6 +28,7 @@ from inferfleet.fleet.secrets import (
 )
 from inferfleet.plan.release.preview import on_host, preview
 from inferfleet.plan.release.spec import ReleaseSpec
+from inferfleet.plan.rollout.questions import questions_of
 from inferfleet.plan.software.companions import delivered
 from inferfleet.plan.software.locks import unpinned
 from inferfleet.plan.software.models import Model
@@ -64,6 +65,7 @@ def load_offline(
             if service.batch:
                 prompts_of(service, service.batch)
             samples_of(service)
+            questions_of(service)
             attachments(service, for_bench=True, hashes=False)
             candidates(service)
         for host in (host for host in unlike if name in file.fleet.services_on(host)):

@@ -83,11 +83,11 @@ def validated(model: type[M], document: Document, data: object) -> M:
     try:
         return model.model_validate(data, context={"folder": document.path.parent})
     except ValidationError as error:
-        faults = [document.message(*_describe(details)) for details in error.errors()]
+        faults = [document.message(*describe_fault(details)) for details in error.errors()]
         raise Failure("\n".join(faults[:MAX_SHOWN])) from None
 
 
-def _describe(details: ErrorDetails) -> tuple[KeyPath, str]:
+def describe_fault(details: ErrorDetails) -> tuple[KeyPath, str]:
     keys = tuple(key for key in details["loc"] if key != "[key]")
     kind, found, context = details["type"], details["input"], details.get("ctx", {})
     if kind == "value_error":

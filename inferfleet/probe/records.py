@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, TypedDict, cast
 
+FINGERPRINT_VERSION = 1
+
 
 class Job(TypedDict):
     """Slow work on one service, which the host does detached."""
@@ -59,6 +61,28 @@ class Manifest(TypedDict, total=False):
     rank: RankRecord
 
 
+class Fingerprint(TypedDict):
+    version: int
+    # "chat", "completions" or "embeddings".
+    route: str
+    # For each prompt: its positions, or the start of its embedding as 16-bit floats.
+    replies: list[Any]
+
+
+class Quality(TypedDict, total=False):
+    """What a release's answers were like, and how they compared with the release before it."""
+
+    # As probe/quality/drift.py takes it, and its distance from another of the same release.
+    fingerprint: Fingerprint
+    noise: float
+    # "against", "measure", "value" and "limit", or else why it was "skipped".
+    drift: dict[str, Any]
+    # "file", "digest", "max_drop", "outcomes" as 1s and 0s, and any release it was held "against".
+    questions: dict[str, Any]
+    # From `eval`: each of lm-eval's tasks, with its scores.
+    tasks: dict[str, dict[str, float]]
+
+
 class Proof(TypedDict, total=False):
     """proof.json: the record that a release has passed its gates, and what each gate found."""
 
@@ -78,6 +102,7 @@ class Proof(TypedDict, total=False):
     answers: list[dict[str, Any]]
     samples: list[str]
     routes: list[str]
+    quality: Quality
     under_load: dict[str, Any]
     warm_up: dict[str, Any]
     benchmark: dict[str, Any]

@@ -20,6 +20,7 @@ from inferfleet.steps.service.maintenance import begin_undrain, drain, end_undra
 from inferfleet.steps.service.status import report_history, report_status
 from inferfleet.steps.workloads.batch import check_batch, run_batch
 from inferfleet.steps.workloads.bench import run_bench
+from inferfleet.steps.workloads.evaluate import evaluate
 from inferfleet.steps.workloads.tune import check_tuning, tune
 
 __all__ = [
@@ -36,6 +37,7 @@ __all__ = [
     "collect_all",
     "drain",
     "end_undrain",
+    "evaluate",
     "fetch_models",
     "install_driver",
     "install_runtimes",

@@ -2,11 +2,13 @@
 
 import json
 import re
+import signal
 import socket
 import zlib
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from pathlib import Path
 from urllib.parse import quote
 from urllib.request import urlopen
 
@@ -14,6 +16,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from inferfleet.agent.host import system
+from inferfleet.agent.service.gateways import close_gateway
 from inferfleet.probe.service.gateways import streams, workers
 from inferfleet.probe.service.usage import sum_lines
 from tests.support import haproxy
@@ -44,7 +48,7 @@ def ports(replicas):
 def members(ports):
     return {
         "small:a": backend("small", ports[:1], ["small", "org/adapter", ODD]),
-        "large:b": backend("large", ports[1:2]),
+        "large:@local": backend("large", ports[1:2]),
         "own:c": backend("own", ports[2:3], base_path="/v3", key=""),
         "down:d": backend("down", [free_port()], admitted=False),
     }
@@ -280,10 +284,37 @@ def test_a_reload_cuts_nothing_and_an_old_connection_follows_the_new_rules(
         assert len(workers(gateway.folder)) == 2
         assert gateway.send({"model": "small"}, "old", over=first).status == 401
         assert gateway.send({"model": "large"}, "new", over=second).json["port"] == ports[1]
-        layout = type("Layout", (), {"gateway": lambda name: gateway.folder})
-        assert streams(layout, "main", "small:a:") == 1
+        assert streams(gateway.layout, "main", "small:a:") == 1
         holding.release()
         assert held.result().status == 200
+
+
+def test_a_gateway_that_is_closing_serves_its_open_connections_itself(
+    gateway, members, monkeypatch
+):
+    gateway.load(members, TEAMS)
+    monkeypatch.setattr(system, "run", lambda *_, **__: gateway.process.send_signal(signal.SIGUSR1))
+    with closing(gateway.connect()) as connection:
+        assert gateway.send({"model": "small"}, "key-of-all", over=connection).status == 200
+        close_gateway(gateway.layout, "main", 0)
+        wait_until(lambda: "stopped" in gateway.log, 10)
+
+        assert gateway.send({"model": "small"}, "key-of-all", over=connection).status == 200
+
+
+def test_a_service_without_a_replica_is_unavailable_and_not_unknown(gateway):
+    gateway.load({"small:a": backend("small", [])}, TEAMS)
+
+    assert gateway.send({"model": "small"}, "key-of-all").refusal == (503, "no_replica")
+
+
+def test_a_body_of_many_members_takes_little_more_memory_than_its_size(gateway, members):
+    gateway.load(members, TEAMS)
+    body = "{" + "".join(f'"key {n}":1,' for n in range(400_000)) + '"model":"small"}'
+
+    assert gateway.send(body, "key-of-all").status == 200
+    peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{gateway.worker}/status").read_text())
+    assert int(peak[1]) * 1024 < 30 * MB + 6 * len(body)
 
 
 def test_the_log_has_no_text_of_a_client_and_sums_up(gateway, members):
@@ -322,10 +353,10 @@ def test_the_log_has_no_text_of_a_client_and_sums_up(gateway, members):
 
 def test_a_conversation_keeps_its_replica_when_another_host_leaves(gateway, ports):
     members = {f"small:{n}": backend("small", [port]) for n, port in enumerate(ports)}
-    system = "You\u2019re helpful. " * 500
+    rules = "You\u2019re helpful. " * 500
 
     def places(*later):
-        bodies = (chat(system, [{"text": f"question {n}"}], *later) for n in range(120))
+        bodies = (chat(rules, [{"text": f"question {n}"}], *later) for n in range(120))
         return [gateway.send(body, "key-of-all").json["port"] for body in bodies]
 
     gateway.load(members, TEAMS, affinity=True)
@@ -336,7 +367,7 @@ def test_a_conversation_keeps_its_replica_when_another_host_leaves(gateway, port
     del members["small:0"]
     gateway.load(members, TEAMS, affinity=True)
     assert {old for old, new in zip(first, places(), strict=True) if old != new} == {ports[0]}
-    keyed = (chat(system, f"{n}") | {"prompt_cache_key": "one"} for n in range(10))
+    keyed = (chat(rules, f"{n}") | {"prompt_cache_key": "one"} for n in range(10))
     assert len({gateway.send(body, "key-of-all").json["port"] for body in keyed}) == 1
 
 

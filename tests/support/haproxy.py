@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from http.client import HTTPConnection
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 
 from inferfleet.plan.gateway.routing import Listener
 from inferfleet.plan.gateway.shared import Settings, SharedBackend, SharedRouting, TeamAccess
@@ -66,6 +67,7 @@ class Gateway:
     def __init__(self, path):
         self.folder, self.process = Folder(path), None
         self.port, self.metrics_port = free_port(), free_port()
+        self.layout = SimpleNamespace(gateway=lambda name: self.folder)
         self.url = f"http://127.0.0.1:{self.port}/v1"
 
     def load(self, members, teams, **settings):

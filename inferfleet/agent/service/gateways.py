@@ -66,6 +66,7 @@ def close_gateway(layout: Layout, name: str, seconds: float) -> None:
     """Stop listening, so that another gateway on its port gets all clients, and let streams end."""
     gateway = layout.gateway(name)
     keepalived.stop(gateway)
+    tell(gateway, f"@1 add map {gateway.keys_file} closing yes")
     system.run("systemctl", "kill", "--kill-who=main", "--signal=USR1", gateway.unit, check=False)
     closing, busy = workers(gateway), time.monotonic()
 

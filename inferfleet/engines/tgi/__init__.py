@@ -151,7 +151,7 @@ def _check_service(service: Service, known: FlagSet, on_gaudi: bool) -> None:
         message += "Remove it, or set runtime.version to 1.2.1 or 2.0.x."
         raise SettingError(message, "env", "SKIP_TOKENIZER_IN_TGI")
     for index, check in enumerate(service.checks):
-        if check.chat and (known.version < (2,) or _takes_token_ids(service.env)):
+        if check.is_chat and (known.version < (2,) or _takes_token_ids(service.env)):
             raise SettingError("this server cannot chat. Remove it.", "checks", index, "chat")
         if _takes_token_ids(service.env) and not _TOKEN_IDS.fullmatch(check.prompt):
             message = 'under SKIP_TOKENIZER_IN_TGI, write token ids, as in "1, 450, 7483".'

@@ -1,1 +1,1 @@
-"""Reads the prompt files of batches and benchmarks."""
+"""Reads the prompt files of batches, benchmarks and quality gates."""

@@ -14,7 +14,6 @@ from pydantic import (
     PrivateAttr,
     WithJsonSchema,
     WrapValidator,
-    field_validator,
     model_validator,
 )
 
@@ -26,11 +25,11 @@ from inferfleet.fleet.schema.endpoints import Endpoint
 from inferfleet.fleet.schema.gateway import Gateway
 from inferfleet.fleet.schema.hosts import expand_hosts
 from inferfleet.fleet.schema.monitoring import Watchdog, WatchdogOrOff
-from inferfleet.fleet.schema.quality import Check
+from inferfleet.fleet.schema.quality import Check, Quality, checked_fields
 from inferfleet.fleet.schema.rollout import Rollout
 from inferfleet.fleet.schema.runtime import Runtime
 from inferfleet.fleet.schema.workloads import Batch, Workload
-from inferfleet.probe.service.endpoint import TASK_APIS, field_problem
+from inferfleet.probe.service.endpoint import TASK_APIS
 
 MAX_RANKS = 64
 
@@ -133,11 +132,13 @@ class Service(values.Section):
     files: Annotated[list[values.LocalPath], values.Many] = []
     """Files and folders to copy, read-only, into the engine's working folder. Each keeps its base
     name, and replaces anything of that name. Hidden files inside a folder are left out."""
-    request: dict[str, values.Json] = {}
+    request: Annotated[dict[str, values.Json], AfterValidator(checked_fields)] = {}
     """Extra fields for every request that inferfleet sends. `model` sends every request to that
     model or adapter. `stream_options: null` leaves that field out."""
     checks: Annotated[list[Check], values.Many] = []
-    """A list of prompts that a release must answer correctly."""
+    """A list of prompts that a release must [answer correctly](quality.md#checks)."""
+    quality: Quality = Quality()
+    """How a release's answers are [compared](quality.md) with those of the release before it."""
     rollout: Rollout = Rollout()
     """How a change is [rolled out](rollouts.md) to the hosts."""
     watchdog: WatchdogOrOff = Watchdog()
@@ -224,14 +225,6 @@ class Service(values.Section):
         is_behind = isinstance(data, dict) and data.get("gateway") and not data.get("bind")
         return {**data, "bind": "0.0.0.0"} if is_behind else data
 
-    @field_validator("request")
-    @classmethod
-    def _refuse_reserved_fields(cls, request: dict[str, Any]) -> dict[str, Any]:
-        for key, value in request.items():
-            if problem := field_problem(key, value):
-                raise SettingError(problem, key)
-        return request
-
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
         if self.fills and self.port + values.MAX_REPLICAS > 65536:
@@ -288,13 +281,17 @@ class Service(values.Section):
 
     @model_validator(mode="after")
     def _checks_suit_the_task(self) -> Self:
-        wanted = ("contains",) if self.task == "generate" else ("near", "far")
         for index, check in enumerate(self.checks):
-            for key in ("contains", "near", "far"):
-                if getattr(check, key) and key not in wanted:
-                    message = f"task {self.task} is checked with {' and '.join(wanted)} instead."
-                    raise SettingError(message, "checks", index, key)
-            for key in wanted:
-                if not getattr(check, key):
-                    raise SettingError("this key is required. Add it.", "checks", index, key)
+            try:
+                check.require_task(self.task)
+            except SettingError as error:
+                raise SettingError(str(error), "checks", index, *error.keys) from None
+        if self.task == "rerank" and self.quality.max_drift:
+            raise SettingError(
+                "a reranker's drift is not measured. Remove it.", "quality", "max_drift"
+            )
+        if self.task != "generate" and self.quality.tasks:
+            raise SettingError(
+                "lm-eval needs a model that generates. Remove it.", "quality", "tasks"
+            )
         return self

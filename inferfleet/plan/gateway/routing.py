@@ -144,7 +144,7 @@ def servers_of(member: str, backend: Backend) -> Iterator[Server]:
 
 def server_prefix(host: str) -> str:
     """How the names of a host's replicas begin, in HAProxy."""
-    return f"{host.removeprefix('@')}:"
+    return f"{host.replace('@', '')}:"
 
 
 def unit_of(folder: GatewayFolder, templates: Templates = OURS, is_shared: bool = False) -> str:

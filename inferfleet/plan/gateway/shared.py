@@ -125,6 +125,8 @@ class SharedRouting(Routing):
     format: int = SHARED_FORMAT
     # Of two copies, the one with the greater serial is the later.
     serial: int = 0
+    # The same for `settings` alone, which only serve changes.
+    settings_serial: int = 0
     keys: list[str] = []
     settings: Settings
     failover: Failover | None = None
@@ -245,5 +247,9 @@ def _lasting_ids(servers: Iterable[str]) -> dict[str, int]:
 
 
 def latest(records: Iterable[Routing | None]) -> SharedRouting | None:
-    shared = (record for record in records if isinstance(record, SharedRouting))
-    return max(shared, key=lambda record: record.serial, default=None)
+    if not (shared := [record for record in records if isinstance(record, SharedRouting)]):
+        return None
+    # A restart through a stale host must not bring a revoked key back.
+    keyed = max(shared, key=lambda record: record.settings_serial)
+    newest = max(shared, key=lambda record: record.serial)
+    return newest.having(settings=keyed.settings, settings_serial=keyed.settings_serial)

@@ -150,7 +150,7 @@ class ObservedGateway(BaseModel, defer_build=True):
 
     @property
     def is_shared(self) -> bool:
-        return isinstance(self.record, SharedRouting)
+        return isinstance(self.record, SharedRouting) if self.record else bool(self.files)
 
 
 class ObservedService(BaseModel, defer_build=True):

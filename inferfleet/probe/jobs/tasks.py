@@ -16,10 +16,11 @@ from inferfleet.probe.layout import ServiceFolder
 from inferfleet.probe.llm.ready import wait_until_generating
 from inferfleet.probe.loadgen import warmup
 from inferfleet.probe.loadgen.runner import REQUESTS, allow_many_streams
-from inferfleet.probe.quality import questions
+from inferfleet.probe.masking import mask
+from inferfleet.probe.quality import drift, questions
 from inferfleet.probe.quality.flaws import fault_in
 from inferfleet.probe.quality.routes import lets_anyone_in, route_errors
-from inferfleet.probe.records import Job, Proof
+from inferfleet.probe.records import Fingerprint, Job, Proof
 from inferfleet.probe.service.endpoint import replica_tls
 from inferfleet.probe.service.engine_logs import explain
 from inferfleet.probe.service.supervisors import is_alive, process_state
@@ -59,12 +60,32 @@ async def ask(
 
 async def examine(target: Target, dialect: dict[str, Any], check: dict[str, Any]) -> list[Any]:
     """Each replica's Verdict."""
-    return await _by_replica(questions.put_check(one, check) for one in target.clients(dialect))
+    verdicts = await _by_replica(questions.put_check(one, check) for one in target.clients(dialect))
+    return [one._replace(shown=_masked(target, one.shown)) for one in verdicts]
 
 
 async def sample(target: Target, dialect: dict[str, Any], load: dict[str, int]) -> list[Any]:
     """Each replica's replies to the prompts by which garbled output is found."""
     return await _by_replica(questions.take_samples(one, load) for one in target.clients(dialect))
+
+
+async def put_questions(
+    target: Target, dialect: dict[str, Any], checks: list[dict[str, Any]], width: int
+) -> list[str | None]:
+    faults = await questions.put_questions(target.clients(dialect), checks, width, target.report)
+    return [fault and _masked(target, fault) for fault in faults]
+
+
+async def fingerprints(
+    target: Target, dialect: dict[str, Any], route: str, width: int
+) -> list[Fingerprint] | str:
+    """Each replica's, or why there is none."""
+    clients = target.clients(dialect)
+    try:
+        await drift.require_logprobs(clients[0], route)
+        return await _by_replica(drift.take_fingerprint(one, route, width) for one in clients)
+    except Failure as failure:
+        return _masked(target, str(failure))[:300]
 
 
 async def try_routes(
@@ -135,6 +156,7 @@ TASKS: dict[str, Callable[..., Awaitable[Any]]] = {
     for task in (
         *(ready, ask, examine, sample, try_routes, try_without_key, account_for),
         *(warm_up, benchmark, verify, bench, harness, send_request, run_command),
+        *(put_questions, fingerprints),
     )
 }
 
@@ -151,6 +173,10 @@ def run_task(target: Target, task: str, arguments: dict[str, Any]) -> Any:
         return asyncio.run(_watched(target, TASKS[task](target, **arguments)))
     except Failure as failure:
         raise Failure(_explained(target, failure)) from None
+
+
+def _masked(target: Target, text: str) -> str:
+    return mask(text, target.service.secrets().values())
 
 
 def _explained(target: Target, failure: Failure) -> str:

@@ -1,4 +1,4 @@
-"""A fingerprint of what a replica computes on fixed prompts, and the distance between two."""
+"""A fingerprint of what a replica computes on fixed prompts."""
 
 from __future__ import annotations
 
@@ -6,20 +6,19 @@ import asyncio
 import base64
 import json
 import math
-import statistics
 import struct
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from dataclasses import replace
-from typing import Any, TypedDict
+from typing import Any
 
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.llm.client import Client
 from inferfleet.probe.quality.questions import answer
-from inferfleet.probe.quality.scoring import cosine
+from inferfleet.probe.records import FINGERPRINT_VERSION, Fingerprint
 from inferfleet.probe.service.endpoint import SHORT_PROMPT
 
 # Open questions, on which a model is unsure and so shows a small change. To edit them, or the
-# numbers below, is to raise VERSION.
+# numbers below, is to raise FINGERPRINT_VERSION.
 PROMPTS = (
     "Why do cities grow where rivers meet the sea?",
     "Write a Python function that merges two sorted lists.",
@@ -28,25 +27,15 @@ PROMPTS = (
     "Traduis en anglais : il pleut depuis lundi.",
     "Name a hobby, and say what is hard about it.",
 )
-VERSION = 1
 # TGI gives no more alternatives than this.
 TOKENS, ALTERNATIVES = 6, 5
 # Enough of an embedding to tell whether its space has changed.
 DIMENSIONS = 512
-_LEAST = 1e-6
 # The user's other fields may change the logits, or be meant for another route.
 _KEPT_FIELDS = ("model", "chat_template_kwargs")
 
 # The chosen token, and the likeliest with their logprobs.
 Position = tuple[str, dict[str, float]]
-
-
-class Fingerprint(TypedDict):
-    version: int
-    # "chat", "completions" or "embeddings".
-    route: str
-    # For each prompt: its positions, or the start of its embedding as 16-bit floats.
-    replies: list[Any]
 
 
 async def take_fingerprint(client: Client, route: str, width: int) -> Fingerprint:
@@ -63,7 +52,7 @@ async def take_fingerprint(client: Client, route: str, width: int) -> Fingerprin
             return await ask(client, prompt)
 
     replies = await asyncio.gather(*map(one, PROMPTS))
-    return Fingerprint(version=VERSION, route=route, replies=list(replies))
+    return Fingerprint(version=FINGERPRINT_VERSION, route=route, replies=list(replies))
 
 
 async def require_logprobs(client: Client, route: str) -> None:
@@ -71,35 +60,6 @@ async def require_logprobs(client: Client, route: str) -> None:
     if route != "embeddings":
         asked = replace(client.dialect, chat=route == "chat")
         await _positions(replace(client, dialect=asked), SHORT_PROMPT, tokens=1)
-
-
-def distance(old: Fingerprint, new: Fingerprint) -> float:
-    """The mean KL divergence or, for embeddings, the most that a cosine falls short of 1."""
-    pairs = zip(old["replies"], new["replies"])
-    if old["route"] == "embeddings":
-        return max(_angle(*pair) for pair in pairs)
-    divergences = []
-    for before, after in pairs:
-        for (token, p), (other, q) in zip(before, after):
-            divergences.append(_divergence(p, q))
-            # From here on the two have different contexts.
-            if token != other:
-                break
-    return statistics.fmean(divergences or [0])
-
-
-def _divergence(old: dict[str, float], new: dict[str, float]) -> float:
-    """Over the old list and one bin for the rest. A token that the new list lacks is below it."""
-    floor = min(new.values())
-    pairs = [(math.exp(p), math.exp(new.get(token, min(p, floor)))) for token, p in old.items()]
-    pairs.append((1 - sum(p for p, _ in pairs), 1 - sum(q for _, q in pairs)))
-    return max(0, sum(p * math.log(p / max(q, _LEAST)) for p, q in pairs if p > _LEAST))
-
-
-def _angle(old: dict[str, Any], new: dict[str, Any]) -> float:
-    if old["dimensions"] != new["dimensions"]:
-        return 1
-    return max(0, 1 - cosine(_unpacked(old["start"]), _unpacked(new["start"])))
 
 
 async def _positions(client: Client, prompt: str, tokens: int = TOKENS) -> list[Position]:
@@ -131,8 +91,3 @@ async def _embedding(client: Client, text: str) -> dict[str, Any]:
     start = [number / length for number in vector[:DIMENSIONS]]
     packed = base64.b64encode(struct.pack(f"<{len(start)}e", *start)).decode()
     return {"dimensions": len(vector), "start": packed}
-
-
-def _unpacked(text: str) -> Sequence[float]:
-    packed = base64.b64decode(text)
-    return struct.unpack(f"<{len(packed) // 2}e", packed)

@@ -11,8 +11,6 @@ from inferfleet.probe.llm.stream import Stream
 from inferfleet.probe.quality.schemas import violations
 from inferfleet.probe.quality.scoring import quoted
 
-EXPECTATIONS = ("contains", "matches", "json_schema", "calls")
-
 
 def shown_answer(check: Mapping[str, Any], reply: Stream) -> str:
     calls = (f"{call['name']}({call['arguments']})" for call in reply.calls.values())
@@ -23,9 +21,8 @@ def unmet(check: Mapping[str, Any], reply: Stream) -> str | None:
     """Completes "the answer should". With `calls`, the rest is expected of the arguments."""
     text = reply.text
     if name := check.get("calls"):
-        schemas = {
-            t["function"]["name"]: t["function"].get("parameters", {}) for t in check["tools"]
-        }
+        functions = (tool["function"] for tool in check["request"]["tools"])
+        schemas = {function["name"]: function.get("parameters", {}) for function in functions}
         for call in reply.calls.values():
             if call["name"] not in schemas:
                 return "call only the tools that were offered"

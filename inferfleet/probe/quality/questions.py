@@ -13,9 +13,17 @@ from inferfleet.probe.errors import Failure
 from inferfleet.probe.llm.client import Client, Prompt, Record
 from inferfleet.probe.llm.embeddings import WholeReply
 from inferfleet.probe.llm.stream import NO_TOKENS, Stream
-from inferfleet.probe.quality.expectations import EXPECTATIONS, shown_answer, unmet
+from inferfleet.probe.quality.expectations import shown_answer, unmet
 from inferfleet.probe.quality.haystack import hide
-from inferfleet.probe.quality.scoring import SAMPLES, complaint, garbling, judge, quoted, texts_of
+from inferfleet.probe.quality.scoring import (
+    EXPECTATIONS,
+    SAMPLES,
+    complaint,
+    garbling,
+    judge,
+    quoted,
+    texts_of,
+)
 
 SAMPLE_TOKENS = 32
 # More than any of the samples' prompts has.

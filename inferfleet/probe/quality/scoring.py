@@ -12,6 +12,9 @@ from typing import Any
 # Any language model goes on with these, each with the word that nearly all come to.
 SAMPLES = {"One, two, three,": "four", "Monday, Tuesday, Wednesday,": "thursday"}
 
+# The keys by which a check says what a generated answer must be like.
+EXPECTATIONS = ("contains", "matches", "json_schema", "calls")
+
 _SPECIAL_TOKEN = re.compile(r"<\|?/?\w+\|?>|\[(?:UNK|PAD)\w*\]")
 _STUTTER = re.compile(r"(.)\1{7,}")
 _ENDS_IN_SIGNS = re.compile(r"(\W)\1{7,}$")

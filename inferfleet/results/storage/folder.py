@@ -68,7 +68,7 @@ def summary_of(result: ServiceResult) -> dict[str, Any]:
         "request": dialect.get("extra"),
         "gate": result.gate,
     }
-    kept = ("prompts", "command", "outcome", "answers", "samples", "warm_up")
+    kept = ("prompts", "command", "outcome", "samples", "quality", "warm_up")
     return {
         "format": RESULTS_FORMAT,
         "host": result.host,
@@ -80,8 +80,18 @@ def summary_of(result: ServiceResult) -> dict[str, Any]:
         "workload": proof.get("workload"),
         **{key: value for key, value in about.items() if value},
         **figures,
+        **(
+            {"answers": list(map(_without_messages, proof["answers"]))}
+            if "answers" in proof
+            else {}
+        ),
         **{key: proof.get(key) for key in kept if key in proof},
     }
+
+
+def _without_messages(check: Mapping[str, Any]) -> dict[str, Any]:
+    """They may hold an image."""
+    return {key: value for key, value in check.items() if key != "messages"}
 
 
 def _api(dialect: Mapping[str, Any]) -> str:

@@ -119,6 +119,7 @@ class Status:
             if row.is_wanted and not is_out and (row.other_fleet or row.state != "serving"):
                 owner = row.other_fleet
                 fault = f"belongs to {describe(owner)}" if owner else f"is {row.state}"
+                fault = fault.replace("is no replicas", "has no replicas")
                 texts.setdefault(row.host, {})[f"{_described(row)} {fault}"] = None
         for card in (card for card in self.cards if card.state == "failed"):
             for service in card.services:

@@ -36,6 +36,7 @@ Goal = Literal[
     "remove",
     "run a batch",
     "benchmark",
+    "evaluate",
     "tune",
     "collect",
     "install drivers",

@@ -26,7 +26,8 @@ from inferfleet.steps.deploy.host_update import HostUpdate, on_each, on_gateway
 from inferfleet.steps.deploy.revert_fleet import FleetRevert
 from inferfleet.steps.deploy.unit_update import linked_by, update_unit
 from inferfleet.steps.driver.upgrade import running_driver
-from inferfleet.steps.gateway.discovery import controllers, dropped_gateways
+from inferfleet.steps.gateway.discovery import controllers, dropped_gateways, undrained_gateway
+from inferfleet.steps.quality.drift import warn_of_odd_hosts
 from inferfleet.steps.service.control import ServiceControl, unfinished
 from inferfleet.steps.service.ranks import units
 
@@ -44,6 +45,7 @@ def coordinate(
     def plan_rollout() -> Coordinator:
         updates = (update_of(run.plans[host]) for host in run.hosts if host in run.plans)
         coordinator = Coordinator(run, kind, {update.plan: update for update in updates}, undoes)
+        coordinator.refuse_undrained()
         coordinator.announce()
         return coordinator
 
@@ -108,6 +110,17 @@ class Coordinator:
         self.operation = self.operation or host.op_hash_order[-1]
         if self.operation != host.op_hash_order[-1]:
             raise PreflightError("Call roll_out once, from one line: it switches the whole fleet.")
+
+    def refuse_undrained(self) -> None:
+        """A service has one gateway that drains. That must not stand in a rollback's way."""
+        actions = (action for plan in self.due for action in self.updates[plan].actions)
+        for control in (action.control for action in actions if action.interrupts):
+            name, host = control.name, control.plan.host.name
+            if not self.undoes and (other := undrained_gateway(self.run, name, host)):
+                raise PreflightError(
+                    f"{name} cannot be drained on {host}, as {other} still sends it requests. "
+                    "First run serve with only the gateway changed."
+                )
 
     def announce(self) -> None:
         for gateway, faults in self.faults.items():
@@ -228,6 +241,8 @@ class Coordinator:
             if len(gateway.routing.keys) > 1:
                 text = "accepts the old key while a host still has it."
                 self.run.warn([f"The gateway of {gateway.name} {text}"])
+        if self.run.serves:
+            warn_of_odd_hosts(self.run, {name for plan in self.due for name in plan.services})
         on_each(self._close, self.involved)
         on_each(self._remove_gateways, self.involved)
 

@@ -28,6 +28,7 @@ from inferfleet.steps.deploy.warm_start import read_weights_ahead, receive_cache
 from inferfleet.steps.driver.upgrade import running_driver
 from inferfleet.steps.install.staging import supervisord_item, write_release
 from inferfleet.steps.quality import baselines
+from inferfleet.steps.quality.comparison import ask_old_release, check_quality
 from inferfleet.steps.quality.gates import check_after_load
 from inferfleet.steps.quality.own_gates import code_hash
 from inferfleet.steps.resolve.servers import revision_of, servers
@@ -149,6 +150,7 @@ class Deploy(ServiceAction):
         steps = set(self.step_names)
         if "check_answers" in steps:
             baselines.find_routes(control, before)
+            ask_old_release(self.server, control, before)
         needs_speed = (
             "benchmark" in steps
             and service.rollout.max_slowdown is not None
@@ -222,6 +224,7 @@ class Deploy(ServiceAction):
             with server.plan.timed(name.replace("_", " ")), gate(name):
                 _pass_through(step, server)
         check_after_load(server)
+        check_quality(server)
 
     def _differs_from_before(self) -> bool:
         before, deployment = self.control.checkpoint, self.server.deployment

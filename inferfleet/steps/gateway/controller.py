@@ -81,6 +81,10 @@ class GatewayController:
                 faults[instance.plan].append("the hosts admit another address")
         return {plan: own for plan, own in faults.items() if own}
 
+    def admits_another(self, service: str, host: str) -> bool:
+        """Whether the replicas admit an address that is not this gateway's."""
+        return not {*self._addresses(service, host)} <= {*self._sources(host)}
+
     def lock(self) -> None:
         self._on_each(Instance.lock)
 
@@ -204,6 +208,8 @@ class GatewayController:
                 is_behind = service in fleet.services_behind(self.name)
                 replicas = fleet.replicas_of(service) if is_behind else ()
                 whole = {h for one in replicas if fleet.out.keys().isdisjoint(one) for h in one}
+                # For a service that leaves, the new gateway has only this run's hosts so far.
+                whole |= set() if is_behind else fleet.hosts.keys() - run.plans.keys()
                 for host in routing.hosts_of(service).keys() - whole:
                     routing = routing.with_member(routing.member_name(service, host), None)
         absent = [host for host in run.hosts if host not in run.plans]
@@ -235,10 +241,13 @@ class GatewayController:
     def _sources(self, host: str) -> list[str]:
         return [instance.routes[host].source for instance in self.instances]
 
+    def _addresses(self, service: str, host: str) -> list[str]:
+        """Those that the survey has found the replicas to admit."""
+        return self.plan.run.plans[host].seen.service(service).gateway_addresses
+
     def _is_admitted(self, instance: Instance, service: str, host: str) -> bool:
-        """And no stranger with it."""
-        admitted = self.plan.run.plans[host].seen.service(service).gateway_addresses
-        return instance.routes[host].source in admitted and {*admitted} <= {*self._sources(host)}
+        is_let_in = instance.routes[host].source in self._addresses(service, host)
+        return is_let_in and not self.admits_another(service, host)
 
     def _let_all_through(self, keeps_others: bool) -> None:
         """A gateway that is being replaced must still get through, until the rollout succeeds."""
@@ -246,7 +255,7 @@ class GatewayController:
 
     def _let_through(self, service: str, host: str, keeps_others: bool) -> None:
         plan = self.plan.run.plans[host]
-        now = self._admitted.get((service, host), plan.seen.service(service).gateway_addresses)
+        now = self._admitted.get((service, host), self._addresses(service, host))
         addresses = list(dict.fromkeys([*(now if keeps_others else ()), *self._sources(host)]))
         if {*addresses} != {*now}:
             plan.agent.lock()

@@ -46,7 +46,8 @@ def gateway_of(run: Run, name: str, follows_file: bool) -> GatewayController | N
         instances = [Instance(plan, name, {}) for plan in _hosts_of(run, name, gateway)]
         is_shared = isinstance(gateway, SharedGateway)
         if not follows_file:
-            running = (one for one in instances if one.seen.record and one.seen.running)
+            running = (one for one in instances if one.seen.running)
+            running = (one for one in running if one.seen.record or is_shared)
             instances = [one for one in running if one.seen.is_shared == is_shared]
         if not instances:
             return None
@@ -54,6 +55,8 @@ def gateway_of(run: Run, name: str, follows_file: bool) -> GatewayController | N
             check_host(instance.plan, name, gateway)
         wanted = wanted_of(run, name, gateway, instances) if follows_file else None
         record = latest(instance.seen.record for instance in instances) if is_shared else None
+        if not record and any(one.seen.is_shared for one in instances) and is_shared:
+            _require_whole_run(run, follows_file)
         served = _served(run, name, record, follows_file)
         _find_routes(instances, gateway, served, record)
     first = instances[0]
@@ -61,9 +64,13 @@ def gateway_of(run: Run, name: str, follows_file: bool) -> GatewayController | N
         return GatewayController(first.plan, name, first.routes, wanted)
     present = {instance.plan.host.name for instance in instances}
     absent = [host for host in gateway.hosts if host not in present]
-    return SharedGatewayController(
+    shared = SharedGatewayController(
         first.plan, name, first.routes, wanted, instances=instances, served=served, absent=absent
     )
+    if not follows_file and shared.is_stale:
+        cause = f"{name_hosts(absent)} does not answer, and the other hosts have missed a change."
+        raise Failure(run.file.document.message(("gateways", name), f"{cause} Run serve."))
+    return shared
 
 
 def gateway_problems(run: Run) -> Iterator[tuple[str, Problem]]:
@@ -75,6 +82,22 @@ def gateway_problems(run: Run) -> Iterator[tuple[str, Problem]]:
             behind = (plan.host.name for plan in _behind(run, run.file.fleet.services_behind(name)))
             host = next(host for host in (*gateway.hosts, *behind, *run.plans) if host in run.plans)
             yield host, Problem.of("gateway", str(failure))
+
+
+def undrained_gateway(run: Run, service: str, host: str) -> str | None:
+    """One that the service is leaving, and that still sends requests to this host."""
+    if not (gateway := gateways(run).get(service)):
+        return None
+    is_shared = isinstance(gateway, SharedGatewayController)
+    for plan in (*run.plans.values(), *run.outsiders):
+        for name in plan.owned.gateways:
+            seen = plan.seen.gateways[name]
+            leads_there = seen.record and seen.running and host in seen.record.hosts_of(service)
+            is_other = not (name == gateway.name and plan in gateway.plans)
+            if leads_there and is_other and (seen.is_shared or (is_shared and name == service)):
+                return f"gateway {name} on {plan.host.name}"
+    has_route = is_shared and host in gateway.served[service]
+    return "its earlier gateway" if has_route and gateway.admits_another(service, host) else None
 
 
 def dropped_gateways(plan: HostPlan) -> list[str]:
@@ -100,6 +123,12 @@ def _controllers(run: Run) -> Iterator[GatewayController]:
         else:
             if gateway:
                 yield gateway
+
+
+def _require_whole_run(run: Run, follows_file: bool) -> None:
+    """For a gateway whose record is damaged, as its other routes would be lost."""
+    if not follows_file or run.chosen_services or run.options["limit"] or run.options["exclude"]:
+        raise SettingError("its record on the hosts is damaged. Run serve on the whole fleet.")
 
 
 def _behind(run: Run, services: list[str]) -> list[HostPlan]:

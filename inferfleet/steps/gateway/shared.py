@@ -28,7 +28,7 @@ from inferfleet.steps.ssh import address_of
 
 T = TypeVar("T")
 
-_SHUT_OUT = "The replicas do not admit it until serve has brought it up to date."
+_RUN_SERVE = "Once it is back, run serve on the whole fleet."
 
 
 @dataclass(eq=False, kw_only=True)
@@ -56,10 +56,34 @@ class SharedGatewayController(GatewayController):
     def record(self) -> SharedRouting | None:
         return latest(instance.seen.record for instance in self.instances)
 
+    @property
+    def is_stale(self) -> bool:
+        """Whether the replicas have shut out every host that answers, and one does not answer."""
+
+        def is_shut_out(instance: Instance) -> bool:
+            lists = ((host, self._addresses(service, host)) for service, host in self._places)
+            return any(some and instance.routes[host].source not in some for host, some in lists)
+
+        return bool(self.absent) and all(map(is_shut_out, self.instances))
+
+    def admits_another(self, service: str, host: str) -> bool:
+        """An absent host of its own is shut out before it matters."""
+        return not self.absent and super().admits_another(service, host)
+
+    def forget(self, host: str, service: str = "") -> None:
+        """A drained service keeps its ids, so that clients get 503 and try again."""
+        with self._changing:
+            own, member = self.routing.hosts_of(service), self._member(host, service)
+            if self.plan.run.goal == "drain" and list(own) == [host]:
+                empty = own[host].model_copy(update={"ports": []})
+                self._change(lambda routing: routing.with_member(member, empty))
+            else:
+                super().forget(host, service)
+
     def open(self) -> None:
         if self.absent:
             self._refuse_if_one_serves()
-            self.plan.run.warn([self._going_on_without(self.absent)])
+            self._warn_of(self.absent)
         self._is_open = True
         self._borrow_secrets()
         # First, so that the replicas never admit a host whose routing is stale.
@@ -93,7 +117,7 @@ class SharedGatewayController(GatewayController):
                     [f"{cause}, so {services[-1]} gets its requests. Set served_name."]
                 )
         for host in (host for host in self.absent if host in self.plan.run.lost):
-            self.plan.run.failures.setdefault(host, f"it was lost in the rollout. {_SHUT_OUT}")
+            self.plan.run.failures.setdefault(host, f"it was lost in the rollout. {_RUN_SERVE}")
 
     @property
     def _places(self) -> list[tuple[str, str]]:
@@ -101,13 +125,27 @@ class SharedGatewayController(GatewayController):
         staying = self.plan.run.file.fleet.services_behind(self.name)
         return [(service, host) for service, host in super()._places if service in staying]
 
-    def _going_on_without(self, hosts: list[str]) -> str:
-        return f"Gateway {self.name} goes on without {name_hosts(hosts)}. {_SHUT_OUT}"
+    def _warn_of(self, absent: list[str]) -> None:
+        run, record = self.plan.run, self.record
+        text = (
+            f"Gateway {self.name} goes on without {name_hosts(absent)}, which keeps its old keys."
+        )
+        run.warn([f"{text} {_RUN_SERVE}"])
+
+        def can_shut_out(service: str, host: str) -> bool:
+            is_in_run = (service, host) in self._places and host not in absent
+            return is_in_run and "closed_ports" in run.plans[host].seen.service(service).manifest
+
+        for service in record.services if record else ():
+            if hosts := [h for h in self.routing.hosts_of(service) if not can_shut_out(service, h)]:
+                cause = f"This run cannot shut it out of {service} on {name_hosts(hosts)}"
+                run.warn([f"{cause}, where a revoked key may still work through it."])
 
     def _refuse_if_one_serves(self) -> None:
         """Its clients would fail once it is shut out. That must not stand in a rollback's way."""
         run, record = self.plan.run, self.record
-        is_shut_out = all(self._admits_no_other(*place) for place in self._places)
+        admits_another = super().admits_another
+        is_shut_out = not any(admits_another(*place) for place in self._places)
         if run.goal == "roll back" or is_shut_out or not record:
             return
         knock = stub(gateways.knock, self.instances[0].call)
@@ -117,10 +155,6 @@ class SharedGatewayController(GatewayController):
                     f"{host} cannot be logged in to, but its gateway still takes requests. "
                     "Restore the login. To go on without that host, set out in its overrides."
                 )
-
-    def _admits_no_other(self, service: str, host: str) -> bool:
-        admitted = self.plan.run.plans[host].seen.service(service).gateway_addresses
-        return {*admitted} <= {*self._sources(host)}
 
     def _shut_out(self, service: str, host: str) -> None:
         run = self.plan.run
@@ -139,8 +173,7 @@ class SharedGatewayController(GatewayController):
 
     def _is_admitted(self, instance: Instance, service: str, host: str) -> bool:
         """A run that changes nothing leaves an absent host admitted."""
-        admitted = self.plan.run.plans[host].seen.service(service).gateway_addresses
-        is_enough = self.absent and instance.routes[host].source in admitted
+        is_enough = self.absent and instance.routes[host].source in self._addresses(service, host)
         return bool(is_enough) or super()._is_admitted(instance, service, host)
 
     def _beginning(self, wanted: Wanted) -> Routing:
@@ -206,6 +239,7 @@ class SharedGatewayController(GatewayController):
         assert isinstance(routing, SharedRouting)
         # By the clock too, so that the later run wins where two have each reached another host.
         serial = max(routing.serial + 1, int(time.time() * 1000))
+        routing = routing.having(settings_serial=serial) if self.wanted else routing
         return super()._write(routing.having(serial=serial))
 
     def _on_each(self, work: Callable[[Instance], T]) -> list[T]:
@@ -229,7 +263,7 @@ class SharedGatewayController(GatewayController):
         self.instances.remove(instance)
         self.absent.append(host)
         run.lost.add(host)
-        run.warn([self._going_on_without([host])])
+        self._warn_of([host])
 
         def shut_out(place: tuple[str, str]) -> None:
             # Each host's drain tries again, and fails if it cannot.

@@ -97,10 +97,17 @@ def _failover(
             message = f"{host} has no interface in this address's network. Write one that is in it."
             raise SettingError(message, "address")
         peers[host] = Peer(**place)
-    ours = (one.seen for one in instances if one.seen.keepalived_runs)
-    is_ours = (stored and stored.address == address) or any(
-        f" {address}/32" in text for seen in ours for text in seen.files.values()
+    gateways = (pair for instance in instances for pair in instance.plan.seen.gateways.items())
+    running = (
+        (name, "".join(seen.files.values())) for name, seen in gateways if seen.keepalived_runs
     )
+    holders = {name for name, files in running if f" {address}/32" in files}
+    if others := holders - {instances[0].name}:
+        message = (
+            f'gateway "{min(others)}" has this address. First take it from that one, with serve.'
+        )
+        raise SettingError(message, "address")
+    is_ours = holders or (stored and stored.address == address)
     if not is_ours and instances[0].plan.agent.remote(knock)(address, gateway.front_port):
         raise SettingError("a machine answers at this address. Write a spare one.", "address")
     return Failover(address=address, peers=dict(sorted(peers.items())))

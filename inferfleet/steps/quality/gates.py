@@ -6,7 +6,6 @@ from inferfleet.fleet import Check
 from inferfleet.plan.rollout import speed
 from inferfleet.plan.workloads.benches import runner_settings
 from inferfleet.probe.jobs import tasks
-from inferfleet.probe.masking import mask
 from inferfleet.probe.quality.flaws import Reading, pooled
 from inferfleet.probe.quality.scoring import complaint, quoted
 from inferfleet.probe.stats.summary import UNSETTLED, throughput
@@ -26,8 +25,8 @@ _IF_MEANT = {
 def check_answers(server: Server) -> None:
     """Every replica must give language, pass the `checks`, and answer the routes it answered."""
     _ask_all(server)
-    for check in server.service.checks:
-        server.log(f"answers {quoted(check.prompt)} as it should")
+    for asked in server.proof["answers"]:
+        server.log(f"answers {quoted(asked['prompt'])} as it should")
 
 
 def check_after_load(server: Server) -> None:
@@ -50,15 +49,13 @@ def _ask_all(server: Server, when: str = "") -> None:
 
 
 def _check(server: Server, check: Check, when: str) -> None:
-    asked = check.model_dump(exclude_none=True)
-    if check.contains and "max_tokens" not in check.model_fields_set:
-        asked["may_think"] = True
+    asked = check.asked(server.load["input_tokens"])
     verdicts = server.jobs.remote(tasks.examine, "asking")(server.proof["dialect"], asked)
-    shown = [mask(text, server.deployment.secrets.values()) for text, *_ in verdicts]
+    shown = [text for text, *_ in verdicts]
     server.proof["answers"].append({**asked, "answers": shown})
-    for replica, (_, passes, cause) in enumerate(verdicts):
+    for replica, (_, passes, *why) in enumerate(verdicts):
         if not passes:
-            raise server.failure_of(replica, when + complaint(asked, shown[replica], cause))
+            raise server.failure_of(replica, when + complaint(asked, shown[replica], *why))
 
 
 def warm_up(server: Server) -> None:

@@ -17,6 +17,7 @@ from inferfleet.plan.host.placement import Placing, all_cards, place, uses_cards
 from inferfleet.plan.release.deployments import Deployment
 from inferfleet.plan.release.preview import hardware_of
 from inferfleet.plan.release.spec import ReleaseSpec
+from inferfleet.plan.rollout.questions import QuestionSet, questions_of
 from inferfleet.plan.rollout.revisions import revision
 from inferfleet.plan.software.runtimes import plan_environment
 from inferfleet.plan.validate import checks
@@ -282,6 +283,14 @@ def _spec(
     return known[known.index(own)]
 
 
+def question_set(run: Run, name: str) -> QuestionSet | None:
+    def read() -> QuestionSet | None:
+        with run.file.at("services", name):
+            return questions_of(run.file.fleet.services[name])
+
+    return run.call_once(read, key=name)
+
+
 def revision_of(server: Server) -> str | None:
     run, spec = server.plan.run, server.deployment.spec
     if spec.name not in server.plan.listed:
@@ -305,6 +314,8 @@ def _server(plan: HostPlan, name: str, spec: ReleaseSpec) -> tuple[Server, list[
     )
     warnings = [*checks.check_spec(spec), *checks.check_ports(spec, plan.seen, plan.dropped)]
     warnings += check_toolchain(spec, plan.seen)
+    # So that a fault in that file is found before any change.
+    question_set(run, name)
     deployment = Deployment(spec, secrets, plan.seen, missing_driver(plan))
     if spec.name in plan.listed:
         warnings += checks.shrinking_warnings(deployment)

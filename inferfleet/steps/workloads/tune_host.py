@@ -24,6 +24,7 @@ from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.context.server import Server
 from inferfleet.steps.deploy.start import await_ready, start_request
 from inferfleet.steps.install.staging import try_runtime, write_release
+from inferfleet.steps.quality.comparison import check_quality
 from inferfleet.steps.quality.gates import check_after_load, check_answers, judge_load
 from inferfleet.steps.resolve.servers import server_of
 from inferfleet.steps.service.control import ServiceControl, control_of
@@ -139,6 +140,12 @@ class TuneLease:
             figures: dict[str, Any] = record["benchmark"]
             judge_load(server, "benchmark", figures, record["by_replica"])
         check_after_load(server)
+        # The others are held to the current settings, and those to nothing.
+        server.before, server.is_changed = server.before if candidate.settings else None, True
+        check_quality(server, is_strict=True)
+        figures["quality"] = {
+            k: v for k, v in server.proof["quality"].items() if k != "fingerprint"
+        }
         rate = sustained_rate(figures) if service.workload.scenario == "server" else math.inf
         if rate is None:
             raise GateFailure("rate", f"{figures['warnings'][-1]}.")

@@ -5,6 +5,7 @@ import json
 import re
 import shlex
 from dataclasses import dataclass, replace
+from math import log
 
 from inferfleet.probe.llm.responses import HttpError
 from inferfleet.probe.masking import parse_exports
@@ -39,6 +40,15 @@ class Behaviour:
     dead_route: str | None = None
     fails_from_request: int | None = None
     ignores_key: bool = False
+    # The probability of its first choice. With None it gives no logprobs.
+    confidence: float | None = None
+    # There it is half as sure.
+    odd_on: str | None = None
+    # It answers "Rome" to a prompt that ends in one of these.
+    forgets: tuple[str, ...] = ()
+    # The arguments of the call that it makes, streamed and whole.
+    calls_with: tuple[str, str] | None = None
+    vector: tuple[float, float] = (1, 2)
 
 
 class Engine:
@@ -120,13 +130,52 @@ class Engine:
         elif route == behaviour.dead_route:
             status, reply = 500, {"error": {"message": "the template is broken"}}
         elif route == "/v1/embeddings" and behaviour.embeds:
-            status, reply = 200, {"data": [{"embedding": [1, 2]}]}
+            await asyncio.sleep(0.001)
+            status, reply = (
+                200,
+                {"data": [{"embedding": [*behaviour.vector, len(body["input"]) / 100]}]},
+            )
+        elif route.endswith("/completions") and not body.get("stream") and "logprobs" in body:
+            status, reply = 200, self._with_logprobs(body)
+        elif "tools" in (body or {}) and behaviour.calls_with:
+            return self._call(body, send)
         elif route.endswith("/completions"):
             return await self._generate(body, send, patience)
         else:
             status, reply = 404, {"detail": "Not Found"}
         send(json.dumps(reply).encode(), self.clock.now)
         return status
+
+    def _with_logprobs(self, body):
+        """In the shape that llama.cpp 9222 was seen to give, on both routes."""
+        choice, first = (
+            {"message": {"content": "a"}, "finish_reason": "length"},
+            self.behaviour.confidence,
+        )
+        if first:
+            first /= 2 if self.behaviour.odd_on == self.host.name else 1
+            top = [
+                {"token": "a", "logprob": log(first)},
+                {"token": "b", "logprob": log(0.99 - first)},
+            ]
+            choice["logprobs"] = {
+                "content": [{"token": "a", "top_logprobs": top}] * body["max_tokens"]
+            }
+        return {"choices": [choice]}
+
+    def _call(self, body, send):
+        """As llama.cpp 9222 streams a call: its name once, and then its arguments in pieces."""
+        name, (streamed, whole) = body["tools"][0]["function"]["name"], self.behaviour.calls_with
+        if not body.get("stream"):
+            message = {"tool_calls": [{"function": {"name": name, "arguments": whole}}]}
+            choice = {"message": message, "finish_reason": "tool_calls"}
+            send(json.dumps({"choices": [choice]}).encode(), self.clock.now)
+            return 200
+        for function in ({"name": name}, *({"arguments": letter} for letter in streamed)):
+            delta = {"tool_calls": [{"index": 0, "function": function}]}
+            send(_event(choices=[{"delta": delta}]), self.clock.now)
+        send(_event(choices=[{"finish_reason": "tool_calls"}]), self.clock.now)
+        return 200
 
     async def _generate(self, body, send, patience):
         behaviour, began = self.behaviour, self.clock.now
@@ -168,7 +217,7 @@ class Engine:
         if is_garbled[behaviour.garbles]:
             return [behaviour.garbage] * count
         rest = (f" word{n**3}" if behaviour.prose else " word" for n in range(count - 1))
-        return [behaviour.answer, *rest]
+        return ["Rome" if prompt.endswith(behaviour.forgets) else behaviour.answer, *rest]
 
     def _flag(self, name):
         return self.argv[self.argv.index(name) + 1]

@@ -68,7 +68,7 @@ class Haproxy:
             case _, "show", "stat", *_:
                 rows = (self._statistics(*pair) for pair in self.servers.items())
                 return "\n".join(["# pxname,svname,status,scur,agent_status", *rows])
-            case _, "set", "server", _, "agent", "up":
+            case (_, "set", "server", _, "agent", "up") | (_, "add", "map", _, "closing", _):
                 return ""
             case _, "set", "server", name, "state", state:
                 was_open = self.open

@@ -65,7 +65,8 @@ def fault(text):
         ("port: 0", '10: services.llm.port: should be greater than or equal to 1, found "0".'),
         (
             "checks:\n  - {prompt: a, contains: b}\n  - prompt: c",
-            "12: services.llm.checks[1].contains: this key is required. Add it.",
+            "12: services.llm.checks[1].contains: this key is required, "
+            "or else matches, json_schema or calls. Add it.",
         ),
         (
             "workload: {scenario: ofline}",

@@ -7,6 +7,7 @@ import pytest
 from inferfleet.probe.files import digest_of
 from tests.support.certificates import write_certificate
 from tests.support.memory.fleet import Fleet
+from tests.support.memory.host import Host
 
 pytestmark = pytest.mark.long
 
@@ -303,3 +304,85 @@ def test_a_record_of_format_1_is_read_and_replaced_in_place(serving):
     fleet.serve()
     assert (record(fleet, "lb", "llm")["format"], fleet.lost_requests) == (1, [])
     fleet.assert_whole("old")
+
+
+def add_gateway(fleet):
+    fleet.machines["lb3"] = Host(fleet, "lb3", "192.0.2.103")
+    fleet.gateways["inner"] = {"hosts": "lb3", "keys": fleet.gateways["main"]["keys"]}
+
+
+@pytest.mark.parametrize("how", ["move", "rename", "drop a host", "forget a host"])
+def test_a_new_release_waits_until_the_old_gateway_is_gone(fleet, how):
+    def change(note):
+        names = list(fleet.gateways)
+        other = fleet.service("old", served_name="other", port=8100, gateway=names[0])
+        fleet.write(llm=fleet.service(note, served_name="chat", gateway=names[-1]), other=other)
+
+    fleet.clients.clear()
+    if how == "move":
+        add_gateway(fleet)
+    elif how == "rename":
+        fleet.gateways["front"] = fleet.gateways.pop("main")
+        change("old")
+        assert 'gateway "main" has this address' in fleet.serve(status=1).output
+        del fleet.gateways["front"]["address"]
+    else:
+        fleet.gateways["main"]["hosts"] = ["lb1"]
+        fleet.groups |= {"spare": {"hosts": ["lb2"]}} if how == "drop a host" else {}
+
+    change("new")
+    assert "First run serve with only the gateway changed" in fleet.serve(status=1).output
+    for note in ("old", "new"):
+        change(note)
+        fleet.serve()
+    assert fleet.running() == ["new"] * 2
+
+
+def test_a_move_with_limit_leaves_the_other_hosts_at_the_old_gateway(fleet):
+    add_gateway(fleet)
+    write(fleet, gateway="inner")
+
+    fleet.serve("--limit=node1")
+
+    assert reached(fleet, "lb1") == EVERY - {"llm:node1"}
+
+
+@pytest.mark.parametrize("options", [(), ("--limit=lb1",)])
+def test_a_restart_through_a_stale_host_brings_no_revoked_key_back(fleet, options):
+    fleet.clients.clear()
+    go_down(fleet["lb2"])
+    fleet.env["TEAM_KEY"] = "next-key"
+    output = fleet.serve(*options, status=None).output
+    assert ("cannot shut it out of llm on node1" in output) == bool(options)
+    come_back(fleet["lb2"])
+    go_down(fleet["lb1"])
+    assert ("have missed a change" in fleet.restart(status=1).output) == (not options)
+    come_back(fleet["lb1"])
+
+    fleet.restart()
+
+    assert not any(haproxy(fleet, door).accepts("team-key") for door in DOORS)
+
+
+def test_a_damaged_record_is_mended_by_the_other_host_or_by_a_whole_serve(fleet):
+    def damage(door):
+        (fleet[door].root / "gateways/main/gateway.json").write_text("{")
+
+    damage("lb2")
+    fleet.restart()
+    assert_in_step(fleet)
+
+    for door in DOORS:
+        damage(door)
+    for refused in (fleet.restart(status=1), fleet.serve("--data=service=llm", status=1)):
+        assert "its record on the hosts is damaged" in refused.output
+    fleet.serve()
+    assert_in_step(fleet)
+
+
+def test_a_service_whose_hosts_are_all_drained_keeps_its_ids(fleet):
+    fleet.drain("node1", "--limit=node2", "--data=service=llm")
+    assert "-m str -- chat" in haproxy(fleet, "lb1").config
+
+    fleet.undrain("--limit=node1", "--limit=node2", "--data=service=llm")
+    assert_in_step(fleet)

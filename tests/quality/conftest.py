@@ -1,0 +1,3 @@
+from tests.lab.conftest import all_hosts
+
+__all__ = ["all_hosts"]
