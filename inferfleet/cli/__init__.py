@@ -43,7 +43,7 @@ for command in (
     *playbooks.COMMANDS,
     *(init.init, init.recipes, init.schema, init.completion, inspect.validate, inspect.render),
     *(lock.lock, lock.bundle, load.load, reports.report, reports.compare, monitoring.monitoring),
-    endpoints.endpoints,
+    *(endpoints.endpoints, reports.size),
 ):
     cli.add_command(command)
 

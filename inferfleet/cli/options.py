@@ -1,5 +1,6 @@
 """Options and helpers that several commands share."""
 
+import math
 import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,21 @@ Command = Callable[..., None]
 # Unchecked, for our own messages to say what is wrong. The type lets a shell complete it.
 PATH = click.Path(readable=False)
 
+
+class _Amount(click.FloatRange):
+    """click lets nan through any range."""
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        if math.isnan(number := super().convert(value, param, ctx)):
+            self.fail(f"{value} is not a number.", param, ctx)
+        return number
+
+
+AMOUNT = _Amount(0.001, 10_000_000)
+
+cost_option = click.option(
+    "--cost-per-hour", type=AMOUNT, metavar="PRICE", help="What one host costs for an hour."
+)
 fleet_argument = click.argument("fleet", required=False, type=PATH)
 json_option = click.option("--json", "as_json", is_flag=True, help="Print the result as JSON.")
 

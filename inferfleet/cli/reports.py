@@ -2,10 +2,11 @@
 
 import json
 import sys
+from dataclasses import asdict
 
 import click
 
-from inferfleet.cli.options import PATH, examples, json_option
+from inferfleet.cli.options import AMOUNT, PATH, cost_option, examples, json_option
 from inferfleet.errors import Failure
 
 # Apart from 1, so that a script can tell a regression from a refusal.
@@ -82,3 +83,29 @@ def compare(before: str, after: str, tolerance: int, as_json: bool) -> None:
         console.print(f"\n{'That is a regression.' if is_regression else passed}", style="bold")
     if is_regression:
         raise SystemExit(REGRESSION)
+
+
+@click.command(epilog=examples("size results/20261201-090000-1a2b --rate 120"))
+@click.argument("run", type=PATH)
+@click.option("--rate", type=AMOUNT, required=True, metavar="R", help="Requests a second, at peak.")
+@click.option("--service", metavar="NAME", help="Which service, if the run has measured several.")
+@cost_option
+@json_option
+def size(
+    run: str, rate: float, service: str | None, cost_per_hour: float | None, as_json: bool
+) -> None:
+    """Say how many hosts a rate of requests needs, and what they cost.
+
+    RUN is a folder under results/, or a summary from `inferfleet load --json`.
+    """
+    from inferfleet.results.analysis import sizing
+    from inferfleet.results.storage.reader import find_run, read_run, reading
+    from inferfleet.results.terminal.table import plain_console
+
+    results = read_run(find_run(run))
+    with reading(run):
+        found = sizing.size(results, rate, service, cost_per_hour)
+        if as_json:
+            click.echo(json.dumps(asdict(found), indent=2))
+        else:
+            sizing.print_sizing(plain_console(sys.stdout), found)

@@ -13,12 +13,14 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
+from inferfleet.artifacts.loadgen import installed_loadgen
 from inferfleet.cli.load import target
 from inferfleet.cli.load.interruption import Interruption
 from inferfleet.cli.options import handling_signals, warn
 from inferfleet.errors import Failure
 from inferfleet.probe.llm.client import Client
 from inferfleet.probe.loadgen.load import Load
+from inferfleet.probe.loadgen.mlperf.benchmark import LoadGenBenchmark
 from inferfleet.probe.loadgen.prompts import Script
 from inferfleet.probe.loadgen.runner import LoadRunner, allow_many_streams
 from inferfleet.probe.loadgen.sampler import Watcher
@@ -27,6 +29,7 @@ from inferfleet.probe.loadgen.warmup import warm_up
 from inferfleet.probe.masking import mask
 from inferfleet.probe.records import Proof
 from inferfleet.probe.service.endpoint import TASK_APIS, USUAL_BASE, Endpoint, field_problem
+from inferfleet.probe.stats.presets import PRESETS
 from inferfleet.probe.stats.summary import USUAL_LIMITS
 from inferfleet.probe.stats.tally import Tally
 from inferfleet.results.analysis.verdicts import print_verdicts
@@ -63,7 +66,9 @@ class Options:
     api: str | None
     prompts: Path | None
     request: dict[str, Any]
-    scenario: str
+    scenario: str | None
+    loadgen: str | None
+    preset: str | None
     ttft_ms: float | None
     tpot_ms: float | None
     seconds: float | None
@@ -73,6 +78,7 @@ class Options:
     key_env: str | None
     timeout: float
     processes: int | None
+    cost_per_hour: float | None
     out: Path | None
     as_json: bool
 
@@ -80,15 +86,23 @@ class Options:
         generates = api not in TASK_APIS.values()
         if generates and not self.output_tokens:
             raise Failure("--output-tokens 0 is for embeddings. Add --api embeddings.")
+        if self.loadgen and not (generates and self.output_tokens > 1):
+            raise Failure("LoadGen times replies of two tokens or more. Remove --loadgen.")
         width = self.concurrency or (None if self.rate else 4)
-        usual = math.ceil(USUAL_SECONDS * self.rate) if self.rate else 4 * (width or 1)
+        seconds = (self.loadgen and self.seconds) or USUAL_SECONDS
+        usual = math.ceil(seconds * self.rate) if self.rate else 4 * (width or 1)
         tokens_out = self.output_tokens if generates else 0
         return Load(self.input_tokens or 128, tokens_out, width, self.requests or usual, self.rate)
 
     @property
-    def limits(self) -> dict[str, float]:
+    def stated_limits(self) -> dict[str, float]:
         given = {"ttft_ms": self.ttft_ms, "tpot_ms": self.tpot_ms}
-        return {key: limit for key, limit in given.items() if limit} or USUAL_LIMITS
+        return PRESETS.get(self.preset or "", {}) | {key: ms for key, ms in given.items() if ms}
+
+    def benchmark(self, runner: LoadRunner) -> Benchmark:
+        if self.loadgen:
+            return LoadGenBenchmark.of(runner, self.loadgen, sweep=self.sweep, seconds=self.seconds)
+        return Benchmark(runner, self.scenario or "offline", self.sweep, self.repeats, self.seconds)
 
 
 def run(options: Options) -> int:
@@ -102,6 +116,8 @@ def run(options: Options) -> int:
         raise Failure("--model and --request name different models. Give one of them.")
     if (folder / "run.json").exists() or any(folder.glob(f"*/{SERVICE}")):
         raise Failure(f"{folder} already holds a run. Give --out a new folder.")
+    if options.loadgen:
+        installed_loadgen()
     record: dict[str, Any] = {"run": run_id}
     samples = _read_prompts(options)
     endpoint, implied = target.find_server(options.url, options.key_env)
@@ -124,15 +140,19 @@ def run(options: Options) -> int:
             raise Failure(f"cannot write {error.filename}: {error.strerror}. Give --out.") from None
         if "workload" not in record:
             return interruption.status
-        status = interruption.status or int(bool(result.figures["failed"]))
+        if options.cost_per_hour:
+            record["benchmark"]["cost_per_hour"] = options.cost_per_hour
+        is_valid = result.figures.get("loadgen", {}).get("valid", True)
+        status = interruption.status or int(bool(result.figures["failed"]) or not is_valid)
         url = endpoint.origin + (endpoint.prefix + endpoint.base_path).removesuffix(USUAL_BASE)
+        service = {"url": url, "results": run_id, "limits": options.stated_limits}
         facts = {
             "inferfleet": version("inferfleet"),
             "playbooks": [],
             "started": started.isoformat(timespec="seconds"),
             "seconds": round(time.monotonic() - began, 3),
             "outcome": {0: "succeeded", 1: "failed"}.get(status, "interrupted"),
-            "hosts": {result.host: {"services": {SERVICE: {"url": url, "results": run_id}}}},
+            "hosts": {result.host: {"services": {SERVICE: service}}},
         }
         write_summary(place, result)
         write_run(folder, facts)
@@ -177,12 +197,13 @@ async def _measure(
         return folder / f"replica-{replica}" / f"{kind}.jsonl"
 
     watcher, secrets = Watcher([endpoint]), [endpoint.key or ""]
-    runner = LoadRunner([client], load, script, report, watcher, path_of, options.limits, secrets)
+    limits = options.stated_limits or USUAL_LIMITS
+    runner = LoadRunner([client], load, script, report, watcher, path_of, limits, secrets)
     if options.processes:
         runner.processes = runner.most_processes = options.processes
     workload = {key: value for key, value in asdict(load).items() if key != "rate" or value}
     record.update(dialect=asdict(client.dialect), workload=workload)
-    benchmark = Benchmark(runner, options.scenario, options.sweep, options.repeats, options.seconds)
+    benchmark = options.benchmark(runner)
     try:
         if options.warm_up:
             record["warm_up"] = await warm_up(runner)

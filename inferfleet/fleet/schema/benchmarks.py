@@ -26,7 +26,7 @@ MAX_CANDIDATES = 256
 Concurrency = Annotated[int, Field(ge=1, le=4096)]
 Seconds = Annotated[float, Field(gt=0, le=7 * 86_400)]
 
-_OF_OUR_CLIENT = ("repeats", "sweep", "prompts", "api", "seconds")
+_OF_OUR_CLIENT = ("repeats", "sweep", "prompts", "api", "seconds", "loadgen", "rate")
 _OF_A_COMMAND = ("files", "collect", "timeout")
 
 
@@ -58,7 +58,14 @@ class Bench(Section):
     api: Annotated[Literal["completions", "chat"], AnyCase] = "completions"
     """`completions` or `chat`. For embeddings and TGI, the service sets the route."""
     seconds: Seconds | None = None
-    """How long scenario `server` tries each request rate."""
+    """How long scenario `server` tries each request rate. Also the least duration of LoadGen's
+    test, which is 60 s by default."""
+    loadgen: Annotated[Literal["offline", "server"], AnyCase] | None = None
+    """`offline` or `server`: has [MLPerf's LoadGen](benchmarks.md#mlperfs-loadgen) run that
+    scenario once, in place of `workload.scenario` and `repeats`."""
+    rate: Annotated[float, Field(ge=0.001, le=100_000)] | None = None
+    """For `loadgen: server`: the requests a second for each replica. By default, the highest rate
+    that meets the limits is searched for."""
     command: list[str] = []
     """Your own benchmark, instead of the keys above. It runs once for each replica, all at the same
     time, on the host and not in an image. It has the engine's user, the runtime on its `PATH`, and
@@ -81,6 +88,14 @@ class Bench(Section):
         for key in self.model_fields_set & set(_OF_OUR_CLIENT if self.command else _OF_A_COMMAND):
             advice = "does not apply to" if self.command else "applies only to"
             raise SettingError(f"this {advice} a command of your own. Remove it.", key)
+        return self
+
+    @model_validator(mode="after")
+    def _has_a_use_for_the_rate(self) -> Self:
+        if self.rate and self.loadgen != "server":
+            raise SettingError("this applies only to loadgen: server. Add that.", "rate")
+        if self.rate and self.sweep:
+            raise SettingError("rate sets the load, which a sweep varies. Remove one.", "sweep")
         return self
 
 

@@ -15,6 +15,7 @@ from inferfleet.fleet.schema.sources import FileSetting, Url
 DriverVersion = Annotated[
     str, values.matching(r"v?\d[\w.+~-]{0,63}", "Write a version, such as 1.22.0-740 or 580.95.05.")
 ]
+Price = Annotated[float, Field(gt=0, le=1e9)]
 
 
 class Ssh(values.Section):
@@ -111,6 +112,8 @@ class Override(values.Section):
     out: Annotated[values.Text, AfterValidator(_reason)] | None = None
     """Why the host is [out of service](../tasks/maintain-a-host.md). Commands do not connect to
     it, unless `--limit` gives its name."""
+    cost_per_hour: Price | None = None
+    """Replaces the group's `cost_per_hour`."""
 
 
 _NO_OVERRIDE = Override.model_construct()
@@ -129,11 +132,17 @@ class Group(values.Section):
     replica](several-hosts.md#the-network) talk. By default, that of the names that SSH uses."""
     proxy: Annotated[Proxy, values.short_for("url")] | None = None
     """The [HTTP proxy](hosts.md#a-proxy-for-downloads) through which the hosts download."""
+    cost_per_hour: Price | None = None
+    """What one host costs for an hour, as a number in any currency. Results then give [the cost of
+    a million tokens](results.md#cost)."""
     overrides: dict[values.Text, Override] = {}
     """Settings for single hosts, by the host's name."""
 
     def override(self, host: str) -> Override:
         return self.overrides.get(host, _NO_OVERRIDE)
+
+    def price_of(self, host: str) -> float | None:
+        return self.override(host).cost_per_hour or self.cost_per_hour
 
     def for_host(self, host: str) -> Self:
         """With that host's own `ssh`."""

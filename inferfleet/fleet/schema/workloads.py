@@ -1,12 +1,13 @@
 """What is asked of a service: its load and its batch."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
-from inferfleet.errors import SettingError
+from inferfleet.errors import SettingError, suggest
 from inferfleet.fleet.schema.benchmarks import Concurrency
 from inferfleet.fleet.schema.values import AnyCase, Count, LocalPath, Section
+from inferfleet.probe.stats.presets import PRESETS
 
 MAX_PROMPTS = 1_000_000
 
@@ -22,6 +23,13 @@ class Limits(Section):
         return self.model_dump(exclude_none=True)
 
 
+def _preset(value: Any) -> Any:
+    if isinstance(value, str) and value.lower() not in PRESETS:
+        advice = suggest(value, PRESETS)
+        raise ValueError(f"write a preset's name, or {{ttft_ms: MS, tpot_ms: MS}}. {advice}")
+    return PRESETS[value.lower()] if isinstance(value, str) else value
+
+
 class Workload(Section):
     input_tokens: Count = 128
     """The length of each warm-up or benchmark prompt."""
@@ -34,8 +42,9 @@ class Workload(Section):
     scenario: Annotated[Literal["offline", "server"], AnyCase] = "offline"
     """`offline` or `server`: what [`bench`](benchmarks.md#bench) and `tune` optimize for. It also
     sizes [TGI's batches](engines.md#tgi) on Gaudi. `serve` always measures a closed loop."""
-    limits: Limits = Limits()
-    """Upper limits on the benchmark's p99 latency."""
+    limits: Annotated[Limits, BeforeValidator(_preset)] = Limits()
+    """Upper limits on the benchmark's p99 latency, or the name of one of
+    [MLPerf's](benchmarks.md#presets-for-the-limits), such as `llama2-70b-interactive`."""
 
     @property
     def request_count(self) -> int:

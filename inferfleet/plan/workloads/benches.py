@@ -6,7 +6,7 @@ from typing import Any
 from inferfleet.accelerators import ACCELERATORS
 from inferfleet.engines import ENGINES
 from inferfleet.errors import SettingError
-from inferfleet.fleet import Service
+from inferfleet.fleet import Fleet, Service
 from inferfleet.fleet.inputs.samples import Samples, read_samples
 
 
@@ -46,3 +46,26 @@ def bench_plan(service: Service) -> dict[str, Any]:
         "repeats": bench.repeats,
         "seconds": bench.seconds,
     }
+
+
+def loadgen_plan(service: Service) -> dict[str, Any]:
+    """The arguments of probe/loadgen/mlperf/benchmark.py's LoadGenBenchmark.of."""
+    bench = service.bench
+    if service.load["output_tokens"] < 2:
+        message = "LoadGen times replies of two tokens or more, and this workload has none."
+        raise SettingError(f"{message} Remove it.", "bench", "loadgen")
+    sweep = [] if bench.rate else bench.levels(service.workload.concurrency)
+    return {"loadgen": bench.loadgen, "sweep": sweep, "seconds": bench.seconds}
+
+
+def loadgen_load(service: Service) -> dict[str, Any]:
+    """At a rate, requests do not wait for each other."""
+    rate = service.bench.rate
+    return {**service.load, **({"rate": rate, "concurrency": None} if rate else {})}
+
+
+def replica_price(fleet: Fleet, name: str, host: str) -> float | None:
+    """The cost an hour of the hosts behind that host's figures. None unless each has a price."""
+    hosts = fleet.ranks_of(name, host) or [host]
+    prices = [fleet.groups[fleet.group_of(one)].price_of(one) for one in hosts]
+    return None if None in prices else sum(filter(None, prices))

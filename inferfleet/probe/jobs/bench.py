@@ -24,6 +24,7 @@ from inferfleet.probe.files import read_json
 from inferfleet.probe.jobs.target import Target
 from inferfleet.probe.layout import ServiceFolder
 from inferfleet.probe.llm.client import Client
+from inferfleet.probe.loadgen.mlperf.benchmark import LoadGenBenchmark
 from inferfleet.probe.loadgen.scenarios import Benchmark
 from inferfleet.probe.loadgen.warmup import warm_up
 from inferfleet.probe.service import evidence
@@ -35,7 +36,7 @@ from inferfleet.probe.stats.telemetry import telemetry_figures
 async def bench(
     target: Target, record: dict[str, Any], plan: dict[str, Any], **settings: Any
 ) -> dict[str, Any]:
-    """`plan` has the arguments of a Benchmark, and `settings` those of its runner."""
+    """`plan` has the arguments of a Benchmark or of LoadGen's, and `settings` its runner's."""
     service = target.service
     runner = target.runner(record["dialect"], record["workload"], service.bench, **settings)
     samples = read_json(service.bench / evidence.BENCH_PROMPTS).get("samples", ())
@@ -46,7 +47,8 @@ async def bench(
         for replica, errors in runner.errors.items():
             if errors:
                 raise ReplicaFailure(f"its warm-up failed: {errors.most_common(1)[0][0]}", replica)
-        record["benchmark"] = (benchmark := Benchmark(runner, **plan)).found
+        benchmark = (LoadGenBenchmark.of if "loadgen" in plan else Benchmark)(runner, **plan)
+        record["benchmark"] = benchmark.found
         await benchmark.run()
     return {**record, "by_replica": runner.by_replica()}
 

@@ -18,7 +18,7 @@ from inferfleet.probe.loadgen.load import Load, deal
 from inferfleet.probe.loadgen.prompts import Script
 from inferfleet.probe.loadgen.sampler import Observations, Watcher
 from inferfleet.probe.loadgen.stages import Stage, summarize
-from inferfleet.probe.loadgen.workers import Heartbeat, Ledger, Overloaded, run_lanes
+from inferfleet.probe.loadgen.workers import Heartbeat, Lane, Ledger, Overloaded, run_lanes
 from inferfleet.probe.masking import mask
 from inferfleet.probe.quality.flaws import Reading, read_replies
 from inferfleet.probe.stats.summary import USUAL_LIMITS
@@ -74,6 +74,18 @@ class LoadRunner:
                 break
             for path, size in sizes.items():
                 os.truncate(path, size)
+        self.keep_telemetry(seen)
+        return self._stage(load, heartbeats, seen)
+
+    async def follow(self, load: Load, lanes: Sequence[Lane], label: str) -> Stage:
+        """Like `measure`, for lanes that have their own schedule. Each gets one process."""
+        ledger = Ledger(self.origin, self.stages, self._files(REQUESTS), self.secrets)
+
+        def count(done: int) -> None:
+            self.report(label, done, max(done, len(lanes) * load.requests))
+
+        async with self.watcher.watching(self.origin) as seen:
+            heartbeats = await run_lanes([[lane] for lane in lanes], ledger, count, may_grow=False)
         self.keep_telemetry(seen)
         return self._stage(load, heartbeats, seen)
 

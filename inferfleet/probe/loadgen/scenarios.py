@@ -152,6 +152,10 @@ class Benchmark:
         while len(stages) < times and not (stages and stages[-1].tally.failed):
             label = f"repeat {len(stages) + 1} of {times}" if times > 1 else "requests"
             stages.append(await self.runner.measure(load, label, REQUESTS))
+        self._adopt(stages)
+
+    def _adopt(self, stages: Sequence[Stage]) -> None:
+        """Their figures become those of the benchmark."""
         entries = [self._entry(stage) for stage in stages]
         for key in self._own_figures():
             del self.found[key]

@@ -21,11 +21,10 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, Protocol
 
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.llm.client import Record
-from inferfleet.probe.loadgen.load import Lane
 from inferfleet.probe.loadgen.polling import resting_loop
 from inferfleet.probe.masking import mask
 from inferfleet.probe.quality.flaws import LEAST_TOKENS
@@ -38,6 +37,15 @@ FULL = 0.8
 _SUSTAINED = 10
 # The latest replies of each lane, whose endings are read once the load is over.
 _KEPT_ENDINGS = 256
+
+
+class Lane(Protocol):
+    """Sends requests to one replica, and has each one's record kept."""
+
+    @property
+    def replica(self) -> int: ...
+
+    async def send(self, began: float, keep: Callable[[Record], None]) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -134,6 +142,8 @@ def _work(lanes: Sequence[Lane], ledger: Ledger, channel: socket.socket) -> NoRe
         _send(channel, resting_loop().run_until_complete(_send_lanes(lanes, ledger, channel)))
     except OSError as error:
         _send(channel, f"cannot keep the records: {error.strerror}.")
+    except Failure as failure:
+        _send(channel, str(failure))
     except Exception:
         _send(channel, f"inferfleet has a bug here. Please report:\n{traceback.format_exc()}")
     finally:

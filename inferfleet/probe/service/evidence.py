@@ -20,6 +20,8 @@ from inferfleet.probe.service.supervisors import engine_log
 BLOCK = 1 << 20
 BENCH_RECORD = "record.json"
 BENCH_PROMPTS = "prompts.json"
+# The kind of a replica's folder of LoadGen's logs.
+LOADGEN = "loadgen"
 _KINDS = ("requests", "trials", "telemetry")
 
 # Reads a file from its start, each time that it is called.
@@ -69,6 +71,8 @@ def sources(
         for kind in _KINDS:
             if folder and _has_content(path := replica_file(folder, kind, replica)):
                 files[f"{kind}.jsonl"] = partial(_blocks, path, folder)
+        for path in sorted(service.bench.glob(f"{LOADGEN}-{replica}/*")) if bench else ():
+            files[f"{LOADGEN}/{path.name}"] = partial(_blocks, path, service.bench)
         files.update(_of_harness(service, replica) if bench else ())
         yield from ((f"replica-{replica}/{name}", source) for name, source in files.items())
     if failure:

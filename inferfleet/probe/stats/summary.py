@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from itertools import compress
 from typing import Any
 
 from inferfleet.probe.stats.buffering import BUFFERED
+from inferfleet.probe.stats.presets import PRESETS
 from inferfleet.probe.stats.tally import Tally
 
 LATENCIES = ("ttft", "tpot", "itl", "e2el")
 UNSETTLED = "its latency was still falling when the warm-up ended"
-# MLPerf's, for Llama 2 70B as a server.
-USUAL_LIMITS = {"ttft_ms": 2000.0, "tpot_ms": 200.0}
+USUAL_LIMITS = PRESETS["llama2-70b"]
 
 
 def figures(tally: Tally, limits: Mapping[str, float], embeds: bool = False) -> dict[str, Any]:
@@ -31,6 +32,9 @@ def figures(tally: Tally, limits: Mapping[str, float], embeds: bool = False) -> 
         input_tokens = sum(tally.input_lengths)
         summary["total_input_tokens"] = input_tokens
         summary["total_token_throughput"] = (input_tokens + output_tokens) / duration
+    lengths = tally.input_lengths if embeds else tally.output_lengths
+    if len(lengths) == tally.completed:
+        summary["token_goodput"] = sum(compress(lengths, tally.meeting(limits))) / duration
     summary.update(latencies(tally))
     left_out = []
     if tally.distortion:
@@ -76,9 +80,14 @@ def unjudged(summary: Mapping[str, Any], limits: Mapping[str, float]) -> list[st
     return [key for key in limits if key in summary.get("unmeasured", ())]
 
 
+def exceeded(summary: Mapping[str, Any], limits: Mapping[str, float]) -> list[str]:
+    """The limits that their p99 is over."""
+    return [key for key, limit in limits.items() if (p99(summary, key) or 0) > limit]
+
+
 def holds(summary: Mapping[str, Any], limits: Mapping[str, float]) -> bool | None:
     """None if it breaks no limit, but one could not be judged."""
-    within = ((p99(summary, key) or 0) <= limit for key, limit in limits.items())
-    if summary["failed"] or not all(within):
+    is_valid = summary.get("loadgen", {}).get("valid", True)
+    if summary["failed"] or exceeded(summary, limits) or not is_valid:
         return False
     return None if unjudged(summary, limits) else True

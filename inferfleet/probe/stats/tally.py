@@ -56,7 +56,7 @@ class Tally:
     times: list[tuple[int, int | None, int, int]] = field(default_factory=list)
     gaps: Counter[int] = field(default_factory=Counter)
     input_lengths: list[int] = field(default_factory=list)
-    output_tokens: int = 0
+    output_lengths: list[int] = field(default_factory=list)
     asked_tokens: int = 0
     is_estimated: bool = False
     # The first start and the last end in each stage.
@@ -74,7 +74,7 @@ class Tally:
             pool.times += tally.times
             pool.gaps.update(tally.gaps)
             pool.input_lengths += tally.input_lengths
-            pool.output_tokens += tally.output_tokens
+            pool.output_lengths += tally.output_lengths
             pool.asked_tokens += tally.asked_tokens
             pool.is_estimated |= tally.is_estimated
             pool.ticks |= tally.ticks
@@ -98,7 +98,7 @@ class Tally:
         self.gaps.update(gaps)
         if record.input_tokens is not None:
             self.input_lengths.append(record.input_tokens)
-        self.output_tokens += tokens
+        self.output_lengths.append(tokens)
         self.asked_tokens += record.asked_tokens
         self.is_estimated |= record.estimated
         self.distortions[distortion(record)] += tokens >= LEAST_TOKENS
@@ -111,6 +111,10 @@ class Tally:
     @property
     def failed(self) -> int:
         return sum(self.errors.values())
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(self.output_lengths)
 
     @property
     def duration(self) -> float:
@@ -136,10 +140,12 @@ class Tally:
 
     def within(self, limits: Mapping[str, float]) -> int:
         """The successful requests that meet every limit."""
+        return sum(self.meeting(limits))
+
+    def meeting(self, limits: Mapping[str, float]) -> list[bool]:
+        """Whether each successful request does."""
         ttft, tpot = (1000 * limits.get(key, math.inf) for key in ("ttft_ms", "tpot_ms"))
-        return sum(
-            first <= ttft and (per_token or 0) <= tpot for first, per_token, *_ in self.times
-        )
+        return [first <= ttft and (per_token or 0) <= tpot for first, per_token, *_ in self.times]
 
     def longest_silence(self) -> float:
         """Seconds in which requests were waiting and none got output. Zero below a second."""

@@ -9,6 +9,7 @@ from typing import Any
 from inferfleet.probe.stats.confidence import CONFIDENCE, ratio_interval
 from inferfleet.probe.stats.summary import latencies, throughput
 from inferfleet.probe.stats.tally import Tally
+from inferfleet.results.analysis.cost import cost_per_hour, cost_per_million, priced_tokens
 from inferfleet.results.analysis.figures import is_measured, sustained_rate
 from inferfleet.results.storage.reader import Measured
 
@@ -58,6 +59,24 @@ def changes(
     key = "output" if "output_throughput" in before[0].summary else "total_token"
     found = [_change(f"{key}_throughput", "tokens/s of a host", old, new, bounds, tolerance, False)]
     return [*found, *_of_latencies(before, after, tolerance), _of_failures(before, after)]
+
+
+def of_cost(before: Sequence[Measured], after: Sequence[Measured]) -> Iterator[Change]:
+    """It is not judged: throughput and latency are, and a new price is no regression."""
+    if cost_per_hour(before) and cost_per_hour(after):
+        name = f"cost of a million {priced_tokens(before)}"
+        old, new = map(cost_per_million, (before, after))
+        yield Change("cost_per_million_tokens", name, old, new, None, NOT_JUDGED)
+
+
+def of_loadgen(before: Sequence[Measured], after: Sequence[Measured]) -> Iterator[Change]:
+    if all("loadgen" in one.summary for one in (*before, *after)):
+        old, new = (
+            100 * statistics.fmean(one.summary["loadgen"]["valid"] for one in side)
+            for side in (before, after)
+        )
+        verdict = WORSE if new < old else BETTER if new > old else "the same"
+        yield Change("loadgen_valid", "VALID under LoadGen (% of hosts)", old, new, None, verdict)
 
 
 def in_flight(summary: Mapping[str, Any]) -> int:

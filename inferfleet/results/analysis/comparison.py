@@ -16,6 +16,8 @@ from inferfleet.results.analysis.changes import (
     WORSE,
     Change,
     changes,
+    of_cost,
+    of_loadgen,
 )
 from inferfleet.results.analysis.figures import Fleetwide
 from inferfleet.results.analysis.setups import differences, grouped
@@ -100,7 +102,8 @@ def _compare(before: Fleetwide, after: Fleetwide, tolerance: float) -> Compariso
             cause = f"{after.name}: the workloads differ, so the figures say nothing of each other."
             raise Failure("\n  ".join([cause, *unlike]) + "\nMeasure both with the same workload.")
     found.setup = list(dict.fromkeys(_setup_changes(before.hosts, after.hosts)))
-    found.figures = changes(before.hosts, after.hosts, tolerance)
+    sides = (before.hosts, after.hosts)
+    found.figures = [*changes(*sides, tolerance), *of_loadgen(*sides), *of_cost(*sides)]
     if len(before.repeats) == len(after.repeats) == 1 and not before.is_server:
         assumed = f"{ASSUMED_NOISE:.0%} is assumed for throughput, and latencies are not judged"
         found.notes.append(f"Neither run has repeats to tell its noise by, so {assumed}.")

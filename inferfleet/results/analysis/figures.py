@@ -19,7 +19,7 @@ ENOUGH_PEERS, LEAST_LOSS_AMONG_FEW = 4, 0.10
 _ADDED = (
     *("num_prompts", "completed", "failed", "total_input_tokens", "total_output_tokens"),
     *("request_throughput", "request_goodput", "output_throughput", "total_token_throughput"),
-    "sustained_rate",
+    *("token_goodput", "sustained_rate"),
 )
 
 

@@ -38,6 +38,8 @@ def setup_of(one: Measured) -> Setup:
         "Driver": hardware.get("driver"),
         "CPU": machine.get("cpu") and f"{machine['cpu']}, {machine.get('cores')} cores",
         "System": _joined(machine.get("os"), machine.get("kernel")),
+        "Cost an hour": one.cost_per_hour and f"{one.cost_per_hour:,.2f}",
+        "LoadGen": _joined(*map(summary.get("loadgen", {}).get, ("version", "scenario"))),
         "API": summary.get("api"),
         "Request fields": summary.get("request") and hide_secrets(json.dumps(summary["request"])),
         "Benchmark command": command and " ".join(map(hide_secrets, _flags(command))),

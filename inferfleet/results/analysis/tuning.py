@@ -10,6 +10,7 @@ from rich.text import Text
 
 from inferfleet.plan.workloads.tuning import Candidate
 from inferfleet.results.analysis.changes import BETTER, Change, changes
+from inferfleet.results.analysis.cost import cost_per_million, priced_tokens
 from inferfleet.results.analysis.figures import merit
 from inferfleet.results.analysis.verdicts import amount
 from inferfleet.results.storage.reader import Measured
@@ -51,6 +52,8 @@ class Trial:
         unit = "requests/s" if self.figures.get("scenario") == "server" else "tokens/s"
         if "unmeasured" in self.figures:
             unit += " (its time per output token was not measured)"
+        if (cost := cost_per_million(hosts := [Measured("", self.figures)])) is not None:
+            unit += f" (a million {priced_tokens(hosts)} cost {amount(cost)})"
         return amount(merit(self.figures), unit)
 
 
@@ -113,8 +116,13 @@ class Tuning:
     def as_json(self) -> dict[str, Any]:
         def shown(trial: Trial) -> dict[str, Any]:
             settings = {".".join(keys): value for keys, value in trial.candidate.settings.items()}
-            facts = {"host": trial.host, "dropped": trial.gate, "reason": trial.reason or None}
+            facts: dict[str, Any] = {
+                "host": trial.host,
+                "dropped": trial.gate,
+                "reason": trial.reason or None,
+            }
             folder = trial.folder and "/".join(trial.folder.parts[-3:])
+            facts["cost_per_million_tokens"] = cost_per_million([Measured("", trial.figures)])
             return {"settings": settings, **facts, "folder": folder, "figures": trial.figures}
 
         return {

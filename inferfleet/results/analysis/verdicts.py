@@ -1,13 +1,15 @@
 """What a run has found, in words: first in its report, and last on the terminal."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from rich.console import Console
 
+from inferfleet.probe.loadgen.mlperf.logs import complaint
 from inferfleet.probe.stats.confidence import CONFIDENCE
-from inferfleet.probe.stats.summary import UNSETTLED, throughput
+from inferfleet.probe.stats.summary import UNSETTLED, exceeded, throughput
+from inferfleet.results.analysis.cost import cost_per_hour, cost_per_million, priced_tokens
 from inferfleet.results.analysis.figures import Fleetwide, margin, sustained_rate
 from inferfleet.results.service_result import UNDER_OTHER_TRAFFIC
 from inferfleet.results.storage.reader import Measured, RunResults
@@ -45,6 +47,9 @@ def counted(count: int, noun: str) -> str:
 def verdict_on(service: Fleetwide) -> Verdict:
     faults = [*_by_cause(service, _faults), *_stragglers(service)]
     warnings = list(_by_cause(service, _warnings))
+    # Nobody has promised the usual limits, which stand in where none are stated.
+    is_stated = any(one.service.get("limits") for one in service.hosts)
+    (faults if is_stated else warnings).extend(_over_limits(service))
     return Verdict(_headline(service), list(_details(service)), faults, warnings)
 
 
@@ -106,12 +111,52 @@ def _details(service: Fleetwide) -> Iterator[str]:
         good, rate = (amount(summary[f"request_{key}"]) for key in ("goodput", "throughput"))
         tokens = f", at {amount(throughput(summary))} tokens/s" if service.is_server else ""
         yield f"Goodput: {good} of {rate} requests/s meet the limits{tokens}."
+    yield from _cost(service.hosts)
+    yield from _loadgen(service.hosts)
     if (joules := service.joules_per_token) is not None:
         yield f"Energy: {amount(joules)} J a token, of the cards alone."
     if (repeats := len(service.repeats)) > 1 and not service.is_server:
         yield f"± is the {CONFIDENCE:.0%} confidence interval of {repeats} repeats."
     if summary["completed"] < FEW_SAMPLES and "p99_e2el_ms" in summary:
         yield f"Of under {FEW_SAMPLES} requests, a p99 is little more than the slowest."
+
+
+def _cost(hosts: Sequence[Measured]) -> Iterator[str]:
+    if (hourly := cost_per_hour(hosts)) is None:
+        if any(one.cost_per_hour for one in hosts):
+            yield "Cost: no figure, as some hosts have no cost_per_hour."
+    elif (cost := cost_per_million(hosts)) is not None:
+        tokens = f"a million {priced_tokens(hosts)} within the limits"
+        yield f"Cost: {amount(cost)} for {tokens}, at {hourly:,.2f} an hour."
+    elif all("token_goodput" in one.summary for one in hosts):
+        yield "Cost: no figure, as no request met the limits."
+    else:
+        yield "Cost: no figure, as the tokens within the limits were not counted."
+
+
+def _loadgen(hosts: Sequence[Measured]) -> Iterator[str]:
+    if tests := [one.summary["loadgen"] for one in hosts if "loadgen" in one.summary]:
+        valid = sum(test["valid"] for test in tests)
+        some = f"VALID on {valid:,} of {len(hosts):,} hosts" if valid else "not VALID"
+        test = f"LoadGen {tests[0]['version']}, {tests[0]['scenario'].capitalize()} scenario"
+        yield f"{test}: {'VALID' if valid == len(hosts) else some}. This is not an MLPerf result."
+        figures = [f"{amount(sum(map(throughput, tests)))} tokens/s"]
+        for key, name in LIMITED.items():
+            if worst := max(test.get(f"p99_{key}", 0) for test in tests):
+                figures.append(f"{name} p99 {amount(worst, 'ms')}")
+        yield f"By LoadGen's count: {', '.join(figures)}."
+
+
+def _over_limits(service: Fleetwide) -> list[str]:
+    """By host, since the pooled p99 can hide one. It can also be over where no host's is."""
+
+    def causes(summary: Mapping[str, Any], limits: Mapping[str, float]) -> Iterator[str]:
+        for key in exceeded(summary, limits):
+            name = LIMITED[key] if "median_ttft_ms" in summary else "whole reply"
+            yield f"the p99 is over the limit of {amount(limits[key], 'ms')} ({name})"
+
+    by_host = _by_cause(service, lambda one: causes(one.summary, one.summary.get("limits", {})))
+    return list(by_host) or [f"Pooled: {text}." for text in causes(service.summary, service.limits)]
 
 
 def describe_load(summary: Mapping[str, Any], requests: int) -> str:
@@ -143,6 +188,8 @@ def _faults(one: Measured) -> Iterator[str]:
     if summary.get("failed"):
         commonest = next(iter(summary.get("error_counts", {})), "no reason was given")
         yield f"{summary['failed']:,} of {summary['num_prompts']:,} requests failed: {commonest}"
+    if "loadgen" in summary and not summary["loadgen"]["valid"]:
+        yield complaint(summary["loadgen"])
     if summary.get("gate"):
         yield f'release {summary["release"]} failed gate "{summary["gate"]}"'
     if summary.get("outcome") == "interrupted":

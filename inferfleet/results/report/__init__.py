@@ -12,6 +12,7 @@ import jinja2
 from inferfleet.plan.release.launch_text import hide_secrets
 from inferfleet.plan.templates import OURS, Templates
 from inferfleet.probe.stats.summary import LATENCIES
+from inferfleet.results.analysis.cost import cost_per_million
 from inferfleet.results.analysis.figures import Fleetwide
 from inferfleet.results.analysis.setups import differences, grouped
 from inferfleet.results.analysis.verdicts import verdict_on
@@ -31,6 +32,7 @@ _COLUMNS = (
     *(f"{figure}_{name}_ms" for name in LATENCIES for figure in ("mean", "median", "p99")),
     *("mean_power_w", "joules_per_token", "peak_memory_mib", "peak_temperature_c"),
     *("peak_kv_cache_usage", "preemptions", "prefix_cache_hit_rate", "straggler"),
+    *("token_goodput", "cost_per_million_tokens"),
 )
 
 
@@ -93,11 +95,13 @@ def _csv(services: list[Fleetwide]) -> str:
 
 def _csv_rows(service: Fleetwide) -> Iterator[dict[str, Any]]:
     if len(service.hosts) > 1:
-        yield {**service.summary, "kind": "fleet"}
+        cost = {"cost_per_million_tokens": cost_per_million(service.hosts)}
+        yield {**service.summary, **cost, "kind": "fleet"}
     for one in service.everyone:
         if one.has_figures:
             is_slow = str(one.host in service.stragglers).lower()
-            yield {**one.summary, "host": one.host, "kind": "host", "straggler": is_slow}
+            cost = {"cost_per_million_tokens": cost_per_million([one])}
+            yield {**one.summary, **cost, "host": one.host, "kind": "host", "straggler": is_slow}
         for kind in ("sweep", "search", "repeats"):
             for entry in one.summary.get(kind, []):
                 yield {**entry, "host": one.host, "kind": kind.removesuffix("s")}

@@ -7,6 +7,7 @@ from typing import Any
 
 from inferfleet.probe.stats.summary import throughput
 from inferfleet.probe.stats.telemetry import Tick, cards_in, host_power
+from inferfleet.results.analysis.cost import cost_per_million, priced_tokens
 from inferfleet.results.analysis.figures import Fleetwide, margin, merit
 from inferfleet.results.analysis.verdicts import amount
 from inferfleet.results.report.charts import Chart, Line, Point, histogram, thinned
@@ -71,7 +72,7 @@ class Section:
 
 
 def sections(service: Fleetwide) -> list[Section]:
-    parts = (_curve, _distributions, _telemetry, _hosts, _warm_up)
+    parts = (_loadgen, _curve, _distributions, _telemetry, _hosts, _warm_up)
     return [section for part in parts if (section := part(service)).charts or section.rows]
 
 
@@ -92,6 +93,28 @@ def _steps(service: Fleetwide, summary: Summary) -> list[Summary]:
     if service.is_server and summary.get("search"):
         return sorted(summary["search"], key=lambda entry: entry["request_rate"])
     return list(summary.get("sweep") or ([summary] if "completed" in summary else []))
+
+
+def _loadgen(service: Fleetwide) -> Section:
+    note = "Its figures beside ours, for the same requests. They are not MLPerf results."
+    section = Section("LoadGen", note)
+    for one in (one for one in service.hosts if "loadgen" in one.summary):
+        test = one.summary["loadgen"]
+        ours = "VALID" if test["valid"] else "not VALID"
+        for by, figures, word in (
+            ("LoadGen", test, test["result"]),
+            ("inferfleet", one.summary, ours),
+        ):
+            cells = {
+                "host": one.host,
+                "counted by": by,
+                "verdict": word,
+                "requests/s": amount(figures.get("request_throughput")),
+                "tokens/s": amount(figures.get("output_throughput")),
+                **_latency_cells({key: figures.get(key) for key in test}),
+            }
+            section.rows.append(Row(cells, is_flagged=word != "VALID"))
+    return section
 
 
 def _curve(service: Fleetwide) -> Section:
@@ -207,6 +230,7 @@ def _of(pool: Callable[[list[float]], float], rows: Iterable[Summary], key: str)
 
 def _hosts(service: Fleetwide) -> Section:
     section = Section("Hosts", "The slowest first." if len(service.hosts) > 1 else "")
+    tokens = priced_tokens(service.hosts or service.everyone)
     best = max((merit(one.summary) for one in service.hosts), default=0)
     for one in sorted(service.everyone, key=lambda one: one.has_figures and merit(one.summary)):
         summary, loss = one.summary, service.stragglers.get(one.host)
@@ -229,6 +253,7 @@ def _hosts(service: Fleetwide) -> Section:
                 name: amount(telemetry[key] * scale) if key in telemetry else "-"
                 for name, (key, scale) in _TELEMETRY_COLUMNS.items()
             },
+            f"cost of a million {tokens}": amount(cost_per_million([one])),
             "preempted": str(telemetry.get("preemptions", "-")),
             "notes": ", ".join(notes),
         }

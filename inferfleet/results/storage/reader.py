@@ -41,6 +41,12 @@ class Measured:
         return len(self.service["rank"]["hosts"]) if "rank" in self.service else 1
 
     @property
+    def cost_per_hour(self) -> float | None:
+        """Of all the hosts of its replica."""
+        price: float | None = self.service.get("cost_per_hour", self.summary.get("cost_per_hour"))
+        return price
+
+    @property
     def repeats(self) -> list[dict[str, Any]]:
         return list(self.summary.get("repeats") or [self.summary])
 

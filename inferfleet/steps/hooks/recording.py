@@ -70,10 +70,26 @@ def _host_record(run: Run, host: str) -> dict[str, Any]:
                 "packages": result.packages,
                 "out_of_service": result.out_of_service or None,
                 "results": result.results and result.results.name,
+                **_settings(run, result.service, host),
             }
             for result in run.service_results.values()
             if result.host == host and not run.tunings
         },
+    }
+
+
+def _settings(run: Run, name: str, host: str) -> dict[str, Any]:
+    """What the report and `size` need of the fleet file, which they do not read."""
+    # Imported here so that planning is not loaded before the hosts are at work.
+    from inferfleet.plan.workloads.benches import replica_price
+
+    fleet = run.file.fleet
+    if not (service := fleet.services.get(name)):
+        return {}
+    return {
+        "cost_per_hour": replica_price(fleet, name, host),
+        "limits": service.workload.limits.given,
+        "rollout": {"canary": service.rollout.canary, "wave": service.rollout.wave},
     }
 
 

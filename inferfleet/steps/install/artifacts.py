@@ -1,6 +1,7 @@
 """Makes an artifact of each thing that a host's stores can hold."""
 
 import platform
+import re
 import sys
 import zipfile
 from collections.abc import Callable, Mapping, Sequence
@@ -12,12 +13,15 @@ from urllib.parse import quote
 import uv
 
 from inferfleet.agent.storage.store import entries_of, site_of
+from inferfleet.artifacts.loadgen import PACKAGE as LOADGEN
+from inferfleet.artifacts.loadgen import installed_loadgen
 from inferfleet.artifacts.local import digest_of
 from inferfleet.errors import Failure
 from inferfleet.fleet import FleetFile, Service
 from inferfleet.fleet.lock import Blob, ImagePin, RuntimePin, Target
 from inferfleet.plan.software.models import CONVERTED_FILE, Model
 from inferfleet.plan.software.runtimes import conda_platform
+from inferfleet.plan.software.wheels import rank
 from inferfleet.probe.layout import SUPERVISOR_PREFIX
 from inferfleet.steps.context.run import HostPlan, Run
 from inferfleet.steps.install.transfer import Artifact, Content, Entry, describe
@@ -129,6 +133,35 @@ def uv_artifact(target: Target) -> Artifact:
         with zipfile.ZipFile(work(UV, "fetch", blobs=[found["uv"]])[0]) as wheel:
             program = wheel.read(f"{UV}.data/scripts/uv")
     return _artifact_of("tools", UV, {"uv": program}, executable=True)
+
+
+def loadgen_artifact(target: Target) -> Artifact:
+    """Its one module, for the host's Python: the controller's own copy, or that release's wheel."""
+    assert target.python, "a survey tells the host's Python"
+    own = installed_loadgen()
+    item = f"loadgen-{own.version}-python{target.python}-{target.arch}"
+    tags = re.findall(r"^Tag: (\S+)", own.read_text("WHEEL") or "", re.MULTILINE)
+    if any(rank(f"loadgen-0-{tag}.whl", target.python, target) is not None for tag in tags):
+        paths = {str(path): Path(path.locate()) for path in own.files or ()}
+        return _artifact_of("tools", item, {n: p for n, p in paths.items() if _is_loadgen(n)})
+    wanted = {"requirements": {LOADGEN: f"{LOADGEN}=={own.version}"}, "no_deps": [LOADGEN]}
+    request = {"indexes": [], "python": target.python, "target": target.model_dump()}
+    try:
+        found = work(item, "resolve_wheels", **wanted, **request)
+    except Failure as failure:
+        cause = "\n  ".join(str(failure).splitlines()[1:-1]) or failure
+        raise Failure(
+            f"no wheel of LoadGen {own.version} was found for this host's Python {target.python} "
+            f"on {target.arch} with glibc {target.glibc}. Remove bench.loadgen, or measure from "
+            f"another machine with inferfleet load URL --loadgen.\n  {cause}"
+        ) from None
+    with zipfile.ZipFile(work(item, "fetch", blobs=[found[LOADGEN]])[0]) as wheel:
+        names = filter(_is_loadgen, wheel.namelist())
+        return _artifact_of("tools", item, {name: wheel.read(name) for name in names})
+
+
+def _is_loadgen(file: str) -> bool:
+    return file.startswith("mlperf_loadgen.")
 
 
 def _artifact_of(

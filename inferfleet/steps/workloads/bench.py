@@ -9,20 +9,34 @@ from typing import Any, cast
 from pyinfra.api.operation import OperationMeta
 
 from inferfleet.agent.background import benches
+from inferfleet.artifacts.loadgen import installed_loadgen
 from inferfleet.artifacts.local import attachments
 from inferfleet.engines import ENGINES
 from inferfleet.engines.settings import plain_env
 from inferfleet.errors import Failure
 from inferfleet.fleet import Service
 from inferfleet.fleet.inputs.samples import Samples
-from inferfleet.plan.workloads.benches import bench_dialect, bench_plan, runner_settings, samples_of
+from inferfleet.plan.software.locks import target_of
+from inferfleet.plan.workloads.benches import (
+    bench_dialect,
+    bench_plan,
+    loadgen_load,
+    loadgen_plan,
+    replica_price,
+    runner_settings,
+    samples_of,
+)
 from inferfleet.probe.jobs.bench import bench, harness
+from inferfleet.probe.layout import TUNE_SUFFIX
 from inferfleet.probe.llm.client import Dialect
+from inferfleet.probe.loadgen.mlperf.logs import complaint
 from inferfleet.probe.records import Proof, is_worker
 from inferfleet.probe.service import evidence
 from inferfleet.steps.context.jobs import Jobs
 from inferfleet.steps.context.operations import announce, together
 from inferfleet.steps.context.run import HostPlan, PreflightError, Run
+from inferfleet.steps.install.artifacts import loadgen_artifact
+from inferfleet.steps.install.distribution import deliver
 from inferfleet.steps.install.transfer import sending_files
 from inferfleet.steps.rpc.connection import ConnectionLost, Payload, sending
 from inferfleet.steps.service.evidence import fetch_evidence
@@ -64,16 +78,33 @@ class Measuring:
 
     def benchmark(self, **changes: Any) -> dict[str, Any]:
         """With our own client. `changes` are to the plan that the service has."""
-        about, prompts = {}, ""
+        return self._send_load(bench_plan(self.service) | changes, {})
+
+    def loadgen(self) -> dict[str, Any]:
+        """With our own client, on the schedule of MLPerf's LoadGen."""
+        plan, target = self.plan, target_of(self.plan.seen.machine)
+        artifact = plan.run.call_once(loadgen_artifact, target, key=target)
+        deliver(plan, "", artifact)
+        library = str(plan.seen.layout.stored(artifact.store, artifact.item))
+        about = {"workload": loadgen_load(self.service)}
+        return self._send_load(loadgen_plan(self.service) | {"library": library}, about)
+
+    def _send_load(self, plan: dict[str, Any], about: dict[str, Any]) -> dict[str, Any]:
+        prompts = ""
         if self.samples:
             chat = bench_dialect(self.service, self.proof["dialect"])["chat"]
             sent = self.samples.as_sent(chat, self.service.load["output_tokens"])
             caveats = [*self.proof.get("caveats", []), *sent.notes]
-            about = {"prompts": sent.identity, "caveats": caveats}
+            about = about | {"prompts": sent.identity, "caveats": caveats}
             prompts = json.dumps({"samples": sent.samples})
             self.plan.run.warn(sent.notes)
         self._begin(prompts)
-        return self._run(bench, about, plan=bench_plan(self.service) | changes)
+        record = self._run(bench, about, plan=plan)
+        # With the figures, because a trial of `tune` has nothing else.
+        name = self.name.removesuffix(TUNE_SUFFIX)
+        if price := replica_price(self.plan.run.file.fleet, name, self.plan.host.name):
+            record["benchmark"]["cost_per_hour"] = price
+        return record
 
     def own_command(self) -> dict[str, Any]:
         own = self.service.bench
@@ -110,6 +141,8 @@ def require_no_failures(record: Mapping[str, Any]) -> None:
         commonest = next(iter(figures["error_counts"]))
         counts = f"{figures['failed']} of {figures['num_prompts']}"
         raise Failure(f"{counts} requests failed: {commonest}")
+    if "loadgen" in figures and not figures["loadgen"]["valid"]:
+        raise Failure(f"{complaint(figures['loadgen'])}.")
 
 
 def _read_inputs(run: Run) -> None:
@@ -121,7 +154,10 @@ def _read_inputs(run: Run) -> None:
         for name in names:
             user_samples(run, name)
             with run.file.at("services", name):
-                attachments(run.file.fleet.services[name], for_bench=True)
+                attachments(service := run.file.fleet.services[name], for_bench=True)
+                if service.bench.loadgen:
+                    loadgen_plan(service)
+                    installed_loadgen()
     except Failure as failure:
         raise PreflightError(str(failure)) from None
 
@@ -159,7 +195,8 @@ def _bench(plan: HostPlan, name: str) -> None:
     measuring = Measuring(plan, name, service, user_samples(plan.run, name), seen.restarts, proof)
     try:
         with plan.run.file.at("services", name):
-            record = measuring.own_command() if service.bench.command else measuring.benchmark()
+            ours = measuring.loadgen if service.bench.loadgen else measuring.benchmark
+            record = measuring.own_command() if service.bench.command else ours()
     except ConnectionLost:
         raise
     except Failure:
