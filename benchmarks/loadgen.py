@@ -21,7 +21,9 @@ FIGURES = (
 
 def measure(url: str, options: str) -> Any:
     with tempfile.TemporaryDirectory() as folder:
-        return invoke("load", url, *f"{options} --output-tokens 40 --json".split(), "--out", folder).json
+        return invoke(
+            "load", url, *f"{options} --output-tokens 40 --json".split(), "--out", folder
+        ).json
 
 
 def main() -> None:

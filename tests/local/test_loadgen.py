@@ -6,6 +6,7 @@ import time
 
 import pytest
 
+from inferfleet.probe.loadgen import scenarios
 from tests.support.commands import invoke
 from tests.support.controller import BIN, json_lines
 from tests.support.scripted import scripted
@@ -60,13 +61,31 @@ def test_offline_is_valid_and_counts_the_same_tokens_as_we_do(url, tmp_path):
     assert "Result is : VALID" in (tmp_path / LOGS / "mlperf_log_summary.txt").read_text()
 
 
+def test_server_without_a_rate_tests_a_rate_that_our_search_has_found(url, tmp_path, monkeypatch):
+    async def search(try_rate, guess):
+        assert await try_rate(400)
+        return 400, 800
+
+    # The real search would end only where this machine is overloaded.
+    monkeypatch.setattr(scenarios, "highest_rate", search)
+
+    done = load(url, tmp_path, "--loadgen", "server", "--seconds", 0.2, *LOOSE)
+
+    assert (done.status, done.json["sustained_rate"]) == (0, 400)
+    assert [("loadgen" in one, one["holds"]) for one in done.json["search"]] == [
+        (False, True),
+        (True, True),
+    ]
+    assert logged(tmp_path / LOGS)["effective_target_qps"] == 400
+
+
 def test_a_limit_below_the_engines_own_wait_is_invalid(url, tmp_path):
     done = load(url, tmp_path, *SERVER, "--limits", "llama3.1-405b", "--ttft-ms", 5)
 
-    log = logged(tmp_path / LOGS)
+    told = (tmp_path / LOGS / "mlperf_log_summary.txt").read_text()
     assert (done.status, done.json["failed"], done.json["loadgen"]["result"]) == (1, 0, "INVALID")
     assert done.json["limits"] == {"ttft_ms": 5, "tpot_ms": 175}
-    assert (log["effective_ttft_latency"], log["effective_tpot_latency"]) == (5e6, 175e6)
+    assert "ttft_latency (ns): 5000000\ntpot_latency (ns): 175000000\n" in told
     assert "LoadGen says INVALID: a p99 latency is over its limit" in done.stderr
     assert 'class="verdict faulty"' in (tmp_path / "report.html").read_text()
 

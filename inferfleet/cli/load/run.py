@@ -67,8 +67,6 @@ class Options:
     prompts: Path | None
     request: dict[str, Any]
     scenario: str | None
-    loadgen: str | None
-    preset: str | None
     ttft_ms: float | None
     tpot_ms: float | None
     seconds: float | None
@@ -78,9 +76,11 @@ class Options:
     key_env: str | None
     timeout: float
     processes: int | None
-    cost_per_hour: float | None
     out: Path | None
     as_json: bool
+    loadgen: str | None = None
+    preset: str | None = None
+    cost_per_hour: float | None = None
 
     def load(self, api: str) -> Load:
         generates = api not in TASK_APIS.values()
@@ -98,6 +98,10 @@ class Options:
     def stated_limits(self) -> dict[str, float]:
         given = {"ttft_ms": self.ttft_ms, "tpot_ms": self.tpot_ms}
         return PRESETS.get(self.preset or "", {}) | {key: ms for key, ms in given.items() if ms}
+
+    @property
+    def limits(self) -> dict[str, float]:
+        return self.stated_limits or USUAL_LIMITS
 
     def benchmark(self, runner: LoadRunner) -> Benchmark:
         if self.loadgen:
@@ -197,8 +201,7 @@ async def _measure(
         return folder / f"replica-{replica}" / f"{kind}.jsonl"
 
     watcher, secrets = Watcher([endpoint]), [endpoint.key or ""]
-    limits = options.stated_limits or USUAL_LIMITS
-    runner = LoadRunner([client], load, script, report, watcher, path_of, limits, secrets)
+    runner = LoadRunner([client], load, script, report, watcher, path_of, options.limits, secrets)
     if options.processes:
         runner.processes = runner.most_processes = options.processes
     workload = {key: value for key, value in asdict(load).items() if key != "rate" or value}

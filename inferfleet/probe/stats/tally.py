@@ -56,7 +56,7 @@ class Tally:
     times: list[tuple[int, int | None, int, int]] = field(default_factory=list)
     gaps: Counter[int] = field(default_factory=Counter)
     input_lengths: list[int] = field(default_factory=list)
-    output_lengths: list[int] = field(default_factory=list)
+    output_tokens: int = 0
     asked_tokens: int = 0
     is_estimated: bool = False
     # The first start and the last end in each stage.
@@ -65,6 +65,8 @@ class Tally:
     waits: list[tuple[float, float]] = field(default_factory=list)
     # The replies that are long enough to tell, by what has distorted their timing, if anything.
     distortions: Counter[str | None] = field(default_factory=Counter)
+    # Of each successful request, in the order of `times`.
+    output_lengths: list[int] = field(default_factory=list)
 
     @classmethod
     def of(cls, tallies: Iterable[Tally]) -> Tally:
@@ -74,6 +76,7 @@ class Tally:
             pool.times += tally.times
             pool.gaps.update(tally.gaps)
             pool.input_lengths += tally.input_lengths
+            pool.output_tokens += tally.output_tokens
             pool.output_lengths += tally.output_lengths
             pool.asked_tokens += tally.asked_tokens
             pool.is_estimated |= tally.is_estimated
@@ -98,6 +101,7 @@ class Tally:
         self.gaps.update(gaps)
         if record.input_tokens is not None:
             self.input_lengths.append(record.input_tokens)
+        self.output_tokens += tokens
         self.output_lengths.append(tokens)
         self.asked_tokens += record.asked_tokens
         self.is_estimated |= record.estimated
@@ -111,10 +115,6 @@ class Tally:
     @property
     def failed(self) -> int:
         return sum(self.errors.values())
-
-    @property
-    def output_tokens(self) -> int:
-        return sum(self.output_lengths)
 
     @property
     def duration(self) -> float:

@@ -39,6 +39,7 @@ def test_figures_follow_the_definitions_of_vllm_bench_serve():
             **{"num_prompts": 3, "completed": 2, "failed": 1, "duration": 4},
             **{"total_input_tokens": 20, "total_output_tokens": 6, "request_goodput": 0.25},
             **{"request_throughput": 0.5, "output_throughput": 1.5, "total_token_throughput": 6.5},
+            "token_goodput": 1.25,
             **{"mean_ttft_ms": 200, "median_ttft_ms": 200, "std_ttft_ms": 100, "p99_ttft_ms": 298},
             **{"mean_tpot_ms": 100, "median_tpot_ms": 100, "std_tpot_ms": 0, "p99_tpot_ms": 100},
             **{"mean_itl_ms": 200, "median_itl_ms": 200, "std_itl_ms": 100, "p99_itl_ms": 298},

@@ -7,20 +7,20 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from inferfleet.probe.errors import Failure
 from inferfleet.probe.loadgen.load import Load
 from inferfleet.probe.loadgen.mlperf.lane import LoadGenLane
 from inferfleet.probe.loadgen.mlperf.logs import TOO_SHORT, read_log, verdict
 from inferfleet.probe.loadgen.runner import LoadRunner
 from inferfleet.probe.loadgen.scenarios import NO_SEARCH, Benchmark
-from inferfleet.probe.errors import Failure
 from inferfleet.probe.service.evidence import LOADGEN
 
 # MLPerf's own runs last ten times as long.
 USUAL_SECONDS = 60
 # With fewer, LoadGen's early-stopping test fails a p99 though no request is over its limit.
 LEAST_SERVER_REQUESTS = 459
-# Offline is given this much more work than the last rate would finish in time, so many times.
-HEADROOM, MAX_TRIES = 1.1, 3
+# Offline must not end early. Each try has this much more work than the last rate would finish.
+HEADROOMS = (1.1, 1.5, 2)
 _NO_LIMIT_MS = 1e9
 
 
@@ -58,10 +58,10 @@ class LoadGenBenchmark(Benchmark):
         """LoadGen fixes the work in advance, from the rate that it is told to expect."""
         runner = self.runner
         figures = runner.summarize(await runner.measure(load, "estimating the rate"))
-        for attempt in range(MAX_TRIES):
+        for attempt, headroom in enumerate(HEADROOMS):
             if attempt:
                 runner.set_aside()
-            rate = HEADROOM * figures["request_throughput"] / len(runner.clients)
+            rate = headroom * figures["request_throughput"] / len(runner.clients)
             requests = max(load.requests, math.ceil(rate * self._seconds))
             settings = {"offline_expected_qps": requests / self._seconds}
             await self._test("offline", replace(load, requests=requests), settings, limits={})
