@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from inferfleet.probe.loadgen.mlperf.logs import complaint
 from inferfleet.probe.stats.summary import throughput
 from inferfleet.probe.stats.telemetry import Tick, cards_in, host_power
 from inferfleet.results.analysis.cost import cost_per_million, priced_tokens
@@ -162,8 +163,13 @@ def _step_row(entry: Summary, replicas: int) -> Row:
         "failed": str(entry["failed"] or "-"),
         "holds": holds if "holds" in entry else "-",
         "repeats": str(entry.get("repeated", "-")),
+        "notes": _loadgen_note(entry["loadgen"]) if "loadgen" in entry else "",
     }
     return Row(cells, is_flagged=bool(entry["failed"]))
+
+
+def _loadgen_note(test: Summary) -> str:
+    return "LoadGen says VALID" if test["valid"] else complaint(test)
 
 
 def _latency_cells(summary: Summary) -> dict[str, str]:
