@@ -79,8 +79,9 @@ class Quality(TypedDict, total=False):
     drift: dict[str, Any]
     # "file", "digest", "max_drop", "outcomes" as 1s and 0s, and any release it was held "against".
     questions: dict[str, Any]
-    # From `eval`: each of lm-eval's tasks, with its scores.
+    # From `eval`: each of lm-eval's tasks with its scores, and whether the host has failed.
     tasks: dict[str, dict[str, float]]
+    failed: bool
 
 
 class Proof(TypedDict, total=False):

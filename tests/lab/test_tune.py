@@ -41,6 +41,23 @@ def test_tune_drops_the_unfit_confirms_the_best_and_gives_the_hosts_back(hosts, 
     controller.inferfleet("status")
 
 
+def test_tune_crowns_no_setting_that_answers_worse(hosts, fleet_of):
+    controller = fleet_of(hosts[:1])
+    (controller.folder / "questions.jsonl").write_text('{"prompt": "Where?", "contains": "France"}')
+    args = ARGS | {"answer": "Paris,France"}
+    tune = {"args": {"per-token": 0.01, "answer": "Paris"}, "take_hosts": True}
+    controller.write(args=args, tune=tune, quality={"questions": "questions.jsonl"})
+
+    output = controller.pyinfra("tune", "-y", status=None).output
+
+    (tuning,) = controller.record()["tuning"]
+    assert ([trial["dropped"] for trial in tuning["trials"]], tuning["lines"]) == (
+        [None, "questions"],
+        [],
+    )
+    assert "(questions: 1 of 1 right)" in output
+
+
 @pytest.mark.parametrize(("how", "status"), [(signal.SIGINT, 130), (signal.SIGKILL, -9)])
 def test_a_host_ends_an_interrupted_tune_by_itself(hosts, fleet_of, how, status):
     host, controller = hosts[0], fleet_of(hosts[:1])

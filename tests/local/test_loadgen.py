@@ -8,9 +8,8 @@ import time
 import pytest
 
 from inferfleet.cli.load.target import find_server
-from inferfleet.probe.llm import client, http
+from inferfleet.probe.llm import client
 from inferfleet.probe.loadgen import scenarios
-from inferfleet.probe.loadgen.mlperf.first_token import announce_first_tokens, on_first_token
 from tests.support.commands import invoke
 from tests.support.controller import BIN, json_lines
 from tests.support.scripted import scripted
@@ -118,16 +117,11 @@ def test_empty_replies_are_not_valid_offline_either(tmp_path):
     assert (done.status, done.json["completed"], done.json["loadgen"]["valid"]) == (1, 0, False)
 
 
-def test_the_first_token_is_told_of_while_the_reply_goes_on(monkeypatch):
-    # Set to what they are, so that they are put back.
-    monkeypatch.setattr(client, "Stream", client.Stream)
-    monkeypatch.setattr(http, "_BACKLOG", http._BACKLOG)
-    announce_first_tokens()
-
+def test_the_first_token_is_told_of_while_the_reply_goes_on():
     async def is_told_first(endpoint):
-        on_first_token.set((told := asyncio.Event()).set)
-        asking = client.Client(endpoint, client.Dialect("scripted"), 600).generate("Hello", 2)
-        reply = asyncio.create_task(asking)
+        told = asyncio.Event()
+        asker = client.Client(endpoint, client.Dialect("scripted"), 600, on_token=told.set)
+        reply = asyncio.create_task(asker.generate("Hello", 2))
         async with asyncio.timeout(60):
             await told.wait()
         return not reply.done()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Union
 
@@ -132,6 +132,8 @@ class Client:
     endpoint: Endpoint
     dialect: Dialect
     patience: float
+    # For LoadGen, which reads its own clock. It is called for each piece from the first token on.
+    on_token: Callable[[], object] | None = None
 
     async def ask(
         self, prompt: str, max_tokens: int, chat: bool = False, thinking: bool = False
@@ -204,7 +206,9 @@ class Client:
         status, sent = 0, time.perf_counter()
         start = sent if due is None else min(due, sent)
         try:
-            status = await http.request(self.endpoint, route, body, stream.feed, self.patience)
+            status = await http.request(
+                self.endpoint, route, body, self._reader(stream), self.patience, bool(self.on_token)
+            )
             error = stream.close(status, time.perf_counter())
         except http.HttpError as failure:
             error = str(failure)
@@ -224,3 +228,12 @@ class Client:
             hidden_tokens=stream.hidden_tokens,
         )
         return record, stream
+
+    def _reader(self, stream: WholeReply | Stream) -> http.BodyReader:
+        def read_and_tell(data: bytes, now: float) -> object:
+            is_keep_alive = stream.feed(data, now)
+            if self.on_token and stream.arrivals:
+                self.on_token()
+            return is_keep_alive
+
+        return read_and_tell if self.on_token else stream.feed

@@ -37,8 +37,9 @@ class TlsError(HttpError):
 
 
 class _Exchange(asyncio.Protocol):
-    def __init__(self, on_body: BodyReader) -> None:
+    def __init__(self, on_body: BodyReader, is_eager: bool = False) -> None:
         self.parser = ResponseParser()
+        self.batch = 1 if is_eager else _BACKLOG
         self.on_body = on_body
         self.heard = perf_counter()
         self.received = 0
@@ -61,7 +62,7 @@ class _Exchange(asyncio.Protocol):
         self.backlog.append((data, perf_counter()))
         # Whatever ends a chunked reply ends in an empty line, or is a part of one.
         may_end = data[-4:] in _EMPTY_LINE or not self.parser.is_chunked
-        if may_end or len(self.backlog) == _BACKLOG:
+        if may_end or len(self.backlog) == self.batch:
             self.catch_up()
 
     def catch_up(self) -> None:
@@ -95,14 +96,20 @@ class _Exchange(asyncio.Protocol):
 
 
 async def request(
-    endpoint: Endpoint, route: str, body: Any, on_body: BodyReader, patience: float
+    endpoint: Endpoint,
+    route: str,
+    body: Any,
+    on_body: BodyReader,
+    patience: float,
+    is_eager: bool = False,
 ) -> int:
     """POST `body`, or GET when it is None, and return the status.
 
     Gives up after `patience` seconds of silence. Every request has a connection of its own, so
-    none waits unseen for a pool or meets a connection that the server has closed.
+    none waits unseen for a pool or meets a connection that the server has closed. `on_body` gets
+    each piece as it arrives only if the request `is_eager`.
     """
-    exchange, payload = _Exchange(on_body), _encode(endpoint, route, body)
+    exchange, payload = _Exchange(on_body, is_eager), _encode(endpoint, route, body)
     with ExitStack() as held:
         try:
             await within(patience, _send(endpoint, payload, exchange, held))

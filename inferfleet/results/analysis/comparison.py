@@ -20,6 +20,7 @@ from inferfleet.results.analysis.changes import (
     of_loadgen,
 )
 from inferfleet.results.analysis.figures import Fleetwide
+from inferfleet.results.analysis.quality import qualities, quality_changes
 from inferfleet.results.analysis.setups import differences, grouped
 from inferfleet.results.analysis.verdicts import amount, verdict_on
 from inferfleet.results.storage.reader import Measured, RunResults
@@ -37,10 +38,13 @@ class Comparison:
     # Hosts that the later run has, and could not measure.
     unmeasured: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    quality: list[str] = field(default_factory=list)
+    answers_worse: bool = False
 
     @property
     def is_regression(self) -> bool:
-        return bool(self.unmeasured) or any(one.verdict == WORSE for one in self.figures)
+        is_slower = any(one.verdict == WORSE for one in self.figures)
+        return is_slower or self.answers_worse or bool(self.unmeasured)
 
     def as_json(self) -> dict[str, Any]:
         return {**asdict(self), "regression": self.is_regression}
@@ -50,7 +54,8 @@ def compare(
     before: RunResults, after: RunResults, tolerance: float = TOLERANCE
 ) -> list[Comparison]:
     """Raises Failure where the two did not measure the same thing."""
-    old = {n: one for n, hosts in before.services.items() if (one := Fleetwide(n, hosts)).hosts}
+    every = (Fleetwide(name, hosts) for name, hosts in before.services.items())
+    old = {one.name: one for one in every if one.hosts or qualities(one.everyone)}
     new = {name: Fleetwide(name, hosts) for name, hosts in after.services.items()}
     if not old:
         raise Failure(f"{before.name} has measured nothing. Name a run of bench, serve or load.")
@@ -82,6 +87,8 @@ def print_comparison(console: Console, found: Comparison) -> None:
         )
     if found.figures:
         console.print("", table)
+    for line in found.quality:
+        console.print(one_line(line, most=400), style="red" * found.answers_worse, soft_wrap=True)
     if found.unmeasured:
         console.print(f"Not measured after: {one_line(name_hosts(found.unmeasured))}", style="red")
     for note in found.notes:
@@ -92,6 +99,10 @@ def _compare(before: Fleetwide, after: Fleetwide, tolerance: float) -> Compariso
     if any("command" in one.summary for one in after.everyone):
         raise Failure(f"{after.name} was measured by its own command, whose files are not read.")
     found = Comparison(after.name)
+    found.quality, found.answers_worse = quality_changes(before.everyone, after.everyone)
+    if not before.hosts or _is_of_eval(after):
+        found.notes += [] if found.quality else ["The runs have no measure in common."]
+        return found
     had = {one.host for one in before.hosts}
     lacking = (one for one in after.everyone if not one.has_figures)
     found.unmeasured = [one.host for one in lacking if one.host in had or not after.hosts]
@@ -111,6 +122,10 @@ def _compare(before: Fleetwide, after: Fleetwide, tolerance: float) -> Compariso
         verdict = verdict_on(side)
         found.notes += [f"{when}: {line}" for line in verdict.faults + verdict.warnings]
     return found
+
+
+def _is_of_eval(service: Fleetwide) -> bool:
+    return any("failed" in one for one in qualities(service.everyone))
 
 
 def _setup_changes(before: Sequence[Measured], after: Sequence[Measured]) -> Iterator[str]:

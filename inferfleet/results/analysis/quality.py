@@ -38,7 +38,7 @@ def quality_lines(hosts: Sequence[Measured]) -> Iterator[str]:
     elif drifts:
         yield f"Drift was skipped, as {drifts[0]['skipped']}."
     for task, scores in _tasks(found).items():
-        yield f"lm-eval {task}: {', '.join(_scores(scores))}."
+        yield f"lm-eval {task}: {_scores(scores)}."
 
 
 def quality_warnings(one: Measured) -> Iterator[str]:
@@ -76,9 +76,7 @@ def quality_changes(
     earlier = _tasks(old)
     for task, scores in _tasks(new).items():
         if task in earlier:
-            lines.append(
-                f"lm-eval {task}: {', '.join(_scores(earlier[task]))} -> {', '.join(_scores(scores))}."
-            )
+            lines.append(f"lm-eval {task}: {_scores(earlier[task])} -> {_scores(scores)}.")
     return lines, is_worse
 
 
@@ -86,9 +84,11 @@ def _tasks(found: list[Quality]) -> dict[str, dict[str, float]]:
     return next((one["tasks"] for one in found if "tasks" in one), {})
 
 
-def _scores(scores: dict[str, Any]) -> Iterator[str]:
+def _scores(scores: dict[str, Any]) -> str:
+    shown = []
     for name, value in scores.items():
         metric, comma, kind = name.partition(",")
         if not metric.endswith("_stderr"):
             error = scores.get(f"{metric}_stderr{comma}{kind}")
-            yield f"{name} {value:.3f}" + ("" if error is None else f" ± {error:.3f}")
+            shown.append(f"{name} {value:.3f}" + ("" if error is None else f" ± {error:.3f}"))
+    return ", ".join(shown)

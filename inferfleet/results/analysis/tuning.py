@@ -12,6 +12,7 @@ from inferfleet.plan.workloads.tuning import Candidate
 from inferfleet.results.analysis.changes import BETTER, Change, changes
 from inferfleet.results.analysis.cost import cost_per_million, priced_tokens
 from inferfleet.results.analysis.figures import merit
+from inferfleet.results.analysis.quality import score
 from inferfleet.results.analysis.verdicts import amount
 from inferfleet.results.storage.reader import Measured
 from inferfleet.results.terminal.table import new_table, one_line
@@ -24,6 +25,8 @@ _DROPPED = {
     "start": "does not start",
     "output": "answers wrongly",
     "checks": "answers wrongly",
+    "questions": "answers worse",
+    "drift": "answers differently",
     "requests": "fails under load",
     "latency": "too slow",
     "rate": "finds no rate",
@@ -54,7 +57,8 @@ class Trial:
             unit += " (its time per output token was not measured)"
         if (cost := cost_per_million(hosts := [Measured("", self.figures)])) is not None:
             unit += f" (a million {priced_tokens(hosts)} cost {amount(cost)})"
-        return amount(merit(self.figures), unit)
+        right = score(self.figures.get("quality", {}))
+        return amount(merit(self.figures), f"{unit} (questions: {right})" if right else unit)
 
 
 @dataclass

@@ -11,6 +11,7 @@ from inferfleet.probe.stats.confidence import CONFIDENCE
 from inferfleet.probe.stats.summary import UNSETTLED, exceeded, throughput
 from inferfleet.results.analysis.cost import cost_per_hour, cost_per_million, priced_tokens
 from inferfleet.results.analysis.figures import Fleetwide, margin, sustained_rate
+from inferfleet.results.analysis.quality import qualities, quality_lines, quality_warnings
 from inferfleet.results.service_result import UNDER_OTHER_TRAFFIC
 from inferfleet.results.storage.reader import Measured, RunResults
 from inferfleet.results.terminal.grouping import name_hosts
@@ -50,7 +51,8 @@ def verdict_on(service: Fleetwide) -> Verdict:
     # Nobody has promised the usual limits, which stand in where none are stated.
     is_stated = any(one.service.get("limits") for one in service.hosts)
     (faults if is_stated else warnings).extend(_over_limits(service))
-    return Verdict(_headline(service), list(_details(service)), faults, warnings)
+    details = [*_details(service), *quality_lines(service.everyone)]
+    return Verdict(_headline(service), details, faults, warnings)
 
 
 def print_verdicts(console: Console, results: RunResults) -> None:
@@ -68,6 +70,8 @@ def _headline(service: Fleetwide) -> str:
     summary = service.summary
     where = f"on {counted(sum(one.host_count for one in service.hosts), 'host')}"
     commands = [one for one in service.everyone if "command" in one.summary]
+    if not service.hosts and (asked := qualities(service.everyone)):
+        return f"{service.name}: its answers on {counted(len(asked), 'host')}"
     if not service.hosts:
         ran = f"its own benchmark command ran on {counted(len(commands), 'host')}"
         return f"{service.name}: {ran if commands else 'not measured'}"
@@ -192,6 +196,8 @@ def _faults(one: Measured) -> Iterator[str]:
         yield complaint(summary["loadgen"])
     if summary.get("gate"):
         yield f'release {summary["release"]} failed gate "{summary["gate"]}"'
+    if summary.get("quality", {}).get("failed"):
+        yield "its answers fall short"
     if summary.get("outcome") == "interrupted":
         yield "its benchmark was interrupted, and the requests that were under way are left out"
     if summary.get("outcome") in ("failed", "unfinished"):
@@ -207,6 +213,7 @@ def _warnings(one: Measured) -> Iterator[str]:
     summary = one.summary
     warnings = summary.get("warnings", [])
     yield from warnings
+    yield from quality_warnings(one)
     if summary.get("other_traffic") and UNDER_OTHER_TRAFFIC not in warnings:
         yield "it was measured under other traffic"
     if summary.get("warm_up", {}).get("settled") is False and one.has_figures:

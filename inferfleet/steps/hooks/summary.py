@@ -164,14 +164,14 @@ def show_results(run: Run) -> None:
             for row in service_results
         ]
         table.print_results(out, rows, run.is_crowded)
-    if run.goal in ("tune", "benchmark"):
+    if run.goal in ("tune", "benchmark", "evaluate"):
         # Imported here so that other runs do not pay for them.
         from inferfleet.results.analysis.tuning import print_tuning
         from inferfleet.results.analysis.verdicts import print_verdicts
 
         for tuning in run.tunings:
             print_tuning(out, tuning)
-        if run.goal == "benchmark" and run.results:
+        if run.goal != "tune" and run.results:
             print_verdicts(out, run.results)
     if run.results:
         out.print(f"Report: {run.results.folder / REPORT}", soft_wrap=True)

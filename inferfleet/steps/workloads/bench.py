@@ -30,7 +30,7 @@ from inferfleet.probe.jobs.bench import bench, harness
 from inferfleet.probe.layout import TUNE_SUFFIX
 from inferfleet.probe.llm.client import Dialect
 from inferfleet.probe.loadgen.mlperf.logs import complaint
-from inferfleet.probe.records import Proof, is_worker
+from inferfleet.probe.records import Proof, Quality, is_worker
 from inferfleet.probe.service import evidence
 from inferfleet.steps.context.jobs import Jobs
 from inferfleet.steps.context.operations import announce, together
@@ -207,5 +207,8 @@ def _bench(plan: HostPlan, name: str) -> None:
             fetch_evidence(plan, name, bench=bool(result.proof))
         raise
     result.proof = cast(Proof, record)
+    # As it was verified, for the report and for `compare`. Its drift is no news.
+    if quality := proof.get("quality"):
+        result.proof["quality"] = cast(Quality, {k: v for k, v in quality.items() if k != "drift"})
     fetch_evidence(plan, name, bench=True)
     require_no_failures(record)

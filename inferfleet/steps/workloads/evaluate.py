@@ -158,6 +158,7 @@ def _evaluate_host(plan: HostPlan) -> list[_Evaluation]:
 
 def _conclude(one: _Evaluation) -> None:
     plan, checks = one.plan, len(one.service.checks)
+    one.quality["failed"] = bool(one.faults)
     with plan.or_fail(f"{one.name}: "):
         fetch_evidence(plan, one.name)
         if one.faults:

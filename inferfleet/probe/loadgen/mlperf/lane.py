@@ -18,7 +18,6 @@ from typing import Any
 from inferfleet.probe.errors import Failure
 from inferfleet.probe.llm.client import Client, Record
 from inferfleet.probe.llm.stream import NO_TOKENS
-from inferfleet.probe.loadgen.mlperf.first_token import announce_first_tokens, on_first_token
 from inferfleet.probe.loadgen.prompts import Script
 
 MODULE = "mlperf_loadgen"
@@ -46,7 +45,6 @@ class LoadGenLane:
 
     async def send(self, began: float, keep: Callable[[Record], None]) -> None:
         loadgen, loop = self._import(), asyncio.get_running_loop()
-        announce_first_tokens()
         # Each sample's id, and when it was issued. None follows the last.
         issued: asyncio.Queue[tuple[int, float] | None] = asyncio.Queue()
         room, in_flight = asyncio.Semaphore(self.slots or sys.maxsize), set()
@@ -85,9 +83,9 @@ class LoadGenLane:
             if untold:
                 loadgen.FirstTokenComplete([untold.pop()])
 
-        on_first_token.set(tell_of_first_token)
+        client = replace(self.client, on_token=tell_of_first_token)
         line = self.script.line(self.client.dialect, next(self._numbers))
-        record = await self.client.generate(*line, issued if is_server else None)
+        record = await client.generate(*line, issued if is_server else None)
         if not (record.error or record.output_tokens):
             record = replace(record, error=NO_TOKENS)
         tell_of_first_token()

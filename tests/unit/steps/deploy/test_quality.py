@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from inferfleet.results.analysis.comparison import compare
+from inferfleet.results.storage.reader import read_run
 from tests.support.memory.fleet import Fleet
 
 pytestmark = pytest.mark.long
@@ -186,6 +188,25 @@ def test_eval_holds_what_serves_to_its_verification_and_restarts_nothing(fleet):
     output = fleet.pyinfra("eval", "-y", status=1).output
 
     assert "it gets 90 of 100 questions right, against 100 (10 lost, 0 gained) when it" in output
+    assert "All hosts: its answers fall short." in (fleet.runs()[-1] / "report.md").read_text()
     assert "answers unlike its peers" in fleet.record()["hosts"]["node3"]["failure"]
     assert "unlike" not in fleet.record()["hosts"]["node2"]["failure"]
     assert (fleet.starts(), fleet.lost_requests) == (starts, [])
+
+
+@pytest.mark.parametrize(("lost", "is_worse"), [(2, False), (10, True)])
+def test_compare_pairs_the_questions_of_a_rollout_and_an_eval(fleet, lost, is_worse):
+    release(fleet, "new", confidence=0.8)
+    fleet.serve()
+    rollout = read_run(fleet.runs()[-1])
+    fleet.behave("new", confidence=0.6, forgets=forgetting(*range(lost)))
+    fleet.pyinfra("eval", "-y", status=int(is_worse))
+
+    (found,) = compare(rollout, read_run(fleet.runs()[-1]))
+
+    assert found.quality == [
+        f"{100 - lost} of 100 questions right, against 100 ({lost} lost, 0 gained)"
+        + (": worse." if is_worse else "."),
+        "The answers are unlike: KL divergence 0.094, limit 0.01.",
+    ]
+    assert found.is_regression == is_worse
