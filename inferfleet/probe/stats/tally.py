@@ -65,6 +65,8 @@ class Tally:
     waits: list[tuple[float, float]] = field(default_factory=list)
     # The replies that are long enough to tell, by what has distorted their timing, if anything.
     distortions: Counter[str | None] = field(default_factory=Counter)
+    # Of each successful request, in the order of `times`.
+    output_lengths: list[int] = field(default_factory=list)
 
     @classmethod
     def of(cls, tallies: Iterable[Tally]) -> Tally:
@@ -75,6 +77,7 @@ class Tally:
             pool.gaps.update(tally.gaps)
             pool.input_lengths += tally.input_lengths
             pool.output_tokens += tally.output_tokens
+            pool.output_lengths += tally.output_lengths
             pool.asked_tokens += tally.asked_tokens
             pool.is_estimated |= tally.is_estimated
             pool.ticks |= tally.ticks
@@ -99,6 +102,7 @@ class Tally:
         if record.input_tokens is not None:
             self.input_lengths.append(record.input_tokens)
         self.output_tokens += tokens
+        self.output_lengths.append(tokens)
         self.asked_tokens += record.asked_tokens
         self.is_estimated |= record.estimated
         self.distortions[distortion(record)] += tokens >= LEAST_TOKENS
@@ -136,10 +140,12 @@ class Tally:
 
     def within(self, limits: Mapping[str, float]) -> int:
         """The successful requests that meet every limit."""
+        return sum(self.meeting(limits))
+
+    def meeting(self, limits: Mapping[str, float]) -> list[bool]:
+        """Whether each successful request does."""
         ttft, tpot = (1000 * limits.get(key, math.inf) for key in ("ttft_ms", "tpot_ms"))
-        return sum(
-            first <= ttft and (per_token or 0) <= tpot for first, per_token, *_ in self.times
-        )
+        return [first <= ttft and (per_token or 0) <= tpot for first, per_token, *_ in self.times]
 
     def longest_silence(self) -> float:
         """Seconds in which requests were waiting and none got output. Zero below a second."""
