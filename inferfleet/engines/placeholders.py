@@ -1,8 +1,8 @@
-"""Finds what a user's command expects to have filled in, and nothing will."""
+"""Finds what a user's command or wrapper expects to have filled in, and nothing will."""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import PurePosixPath
 
 from inferfleet.errors import SettingWarning
@@ -11,6 +11,8 @@ from inferfleet.fleet import Service
 FILLED = ("port", "bind", "model", "card_share")
 # Only with hosts_per_replica. Elsewhere these braces may be the program's own, as in log-{rank}.
 FILLED_FOR_RANKS = ("rank", "hosts", "head")
+# In `env` and `wrapper`, and nowhere else.
+FILLED_PER_REPLICA = ("host", "replica")
 
 _SHELLS = ("sh", "ash", "bash", "dash", "ksh", "zsh")
 _VARIABLE = re.compile(r"\$([A-Z_][A-Z0-9_]*)\b|\$\{(\w+)[^{}]*\}")
@@ -28,7 +30,7 @@ def filled(service: Service) -> tuple[str, ...]:
 
 def unfilled(service: Service) -> Iterator[SettingWarning]:
     for index, word in enumerate(service.command):
-        for text in _in_word(word, service.command[:index], filled(service)):
+        for text in _in_word(word, service.command[:index], filled(service), _advice):
             yield ("command", index), text
     for flag, value in service.args.items():
         if isinstance(value, str) and value in ("$API_KEY", "${API_KEY}"):
@@ -39,7 +41,17 @@ def unfilled(service: Service) -> Iterator[SettingWarning]:
             yield ("args", flag), f"nothing fills in {value} here. {advice}"
 
 
-def _in_word(word: str, before: Sequence[str], known: Sequence[str]) -> Iterator[str]:
+def unfilled_in_wrapper(service: Service) -> Iterator[SettingWarning]:
+    # What is left of them once they are filled in.
+    words = service.for_replica("host").wrapper
+    for index, word in enumerate(words):
+        for text in _in_word(word, words[:index], (), _wrapper_advice):
+            yield ("wrapper", index), text
+
+
+def _in_word(
+    word: str, before: Sequence[str], known: Sequence[str], advise: Callable[[str], str]
+) -> Iterator[str]:
     if _is_json(word):
         return
     for found in _VARIABLE.finditer(word):
@@ -47,14 +59,14 @@ def _in_word(word: str, before: Sequence[str], known: Sequence[str]) -> Iterator
         if found[0] in (f"${{{one}}}" for one in known):
             yield f"{found[0]} leaves a $ before the value. Write {{{name}}}."
         elif not _is_script(word, before):
-            advice = _KEY_ADVICE if name == "API_KEY" else _advice(name)
+            advice = _KEY_ADVICE if name == "API_KEY" else advise(name)
             yield f"no shell expands {found[0]} here. {advice}"
     for found in _PLACEHOLDER.finditer(word):
         name = found[1]
         # Within longer text, other braces may be the program's own.
-        is_meant = found[0] == word.rpartition("=")[2] or name in Service.model_fields
+        is_meant = found[0] == word.rpartition("=")[2] or name in (*Service.model_fields, "replica")
         if name not in known and is_meant:
-            advice = _KEY_ADVICE if name.lower() == "api_key" else _advice(name)
+            advice = _KEY_ADVICE if name.lower() == "api_key" else advise(name)
             yield f"nothing fills in {found[0]}. {advice}"
 
 
@@ -64,7 +76,16 @@ def _advice(name: str) -> str:
         return f'Write "{{{meant}}}".'
     if meant in FILLED_FOR_RANKS:
         return f'Write "{{{meant}}}", and set hosts_per_replica.'
+    if meant == "replica":
+        return 'Only env and wrapper have "{replica}". Pass it in a variable, or use "{port}".'
     return "Write the value itself: only {port}, {bind}, {model} and {card_share} are filled in."
+
+
+def _wrapper_advice(name: str) -> str:
+    meant = {"hostname": "host"}.get(name.lower(), name.lower())
+    if meant in FILLED_PER_REPLICA:
+        return f'Write "{{{meant}}}".'
+    return "Write the value itself: only {host} and {replica} are filled in."
 
 
 def _is_script(word: str, before: Sequence[str]) -> bool:

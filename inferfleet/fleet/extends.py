@@ -16,6 +16,7 @@ _BY_NAME = (("overrides",), ("keys",))
 _SHORT_FOR: dict[str | int, str] = {
     "accelerator": "kind",
     "gateway": "host",
+    "inventory": "file",
     "proxy": "url",
     "repository": "url",
     "tls": "certificate",

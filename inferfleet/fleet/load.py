@@ -6,15 +6,17 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, TypeAdapter, ValidationError
 from pydantic_core import ErrorDetails
 
 from inferfleet.errors import Failure, KeyPath, SettingError, SettingWarning, suggest
+from inferfleet.fleet.ansible.groups import Inventories
 from inferfleet.fleet.configs import include_configs
 from inferfleet.fleet.extends import read_fleet_document
 from inferfleet.fleet.parsing.document import Document
+from inferfleet.fleet.schema.groups import InventorySetting
 from inferfleet.fleet.schema.spec import Fleet
 
 M = TypeVar("M", bound=BaseModel)
@@ -40,6 +42,8 @@ _EXPECTED = {
 class FleetFile:
     fleet: Fleet
     document: Document
+    # About what its inventories have that is not used.
+    inventory_warnings: tuple[str, ...] = ()
 
     @property
     def path(self) -> Path:
@@ -76,15 +80,42 @@ def load_fleet(path: Path) -> FleetFile:
     # Keys that start with x- only hold anchors.
     data = {key: value for key, value in document.data.items() if not key.startswith("x-")}
     include_configs(document)
-    return FleetFile(validated(Fleet, document, data), document)
+    inventories = Inventories(document)
+    if isinstance(groups := data.get("groups"), dict):
+        data["groups"] = {
+            name: _with_hosts(document, inventories, name, group) for name, group in groups.items()
+        }
+    fleet = validated(Fleet, document, data)
+    return FleetFile(fleet, document, tuple(inventories.give_logins(fleet)))
+
+
+def _with_hosts(document: Document, inventories: Inventories, name: str, group: Any) -> Any:
+    """A copy, so that the document stays as it was written."""
+    if not isinstance(group, dict) or group.get("inventory") is None:
+        return group
+    keys = ("groups", name, "inventory")
+    if group.get("hosts") is not None:
+        raise Failure(document.message(keys, "cannot be combined with hosts. Keep one."))
+    with _faults(document, *keys):
+        inventory = TypeAdapter(InventorySetting).validate_python(
+            group["inventory"], context={"folder": document.path.parent}
+        )
+    return group | {"hosts": inventories.hosts(name, inventory)}
 
 
 def validated(model: type[M], document: Document, data: object) -> M:
-    try:
+    with _faults(document):
         return model.model_validate(data, context={"folder": document.path.parent})
+
+
+@contextmanager
+def _faults(document: Document, *above: str) -> Iterator[None]:
+    try:
+        yield
     except ValidationError as error:
-        faults = [document.message(*describe_fault(details)) for details in error.errors()]
-        raise Failure("\n".join(faults[:MAX_SHOWN])) from None
+        faults = map(describe_fault, error.errors()[:MAX_SHOWN])
+        lines = (document.message((*above, *keys), text) for keys, text in faults)
+        raise Failure("\n".join(lines)) from None
 
 
 def describe_fault(details: ErrorDetails) -> tuple[KeyPath, str]:

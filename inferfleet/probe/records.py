@@ -59,6 +59,9 @@ class Manifest(TypedDict, total=False):
     batch: bool
     trial: bool
     rank: RankRecord
+    # The volumes' paths on the host, and the host's name if the launch holds that.
+    volumes: list[str]
+    host: str | None
 
 
 class Fingerprint(TypedDict):

@@ -57,11 +57,12 @@ def survey(
     runs_images: bool = True,
     models: Sequence[str] = (),
     toolchains: dict[str, dict[str, Any]] | None = None,
+    volumes: Sequence[str] = (),
 ) -> dict[str, Any]:
     """`paths` are models and runtimes said to be on the host; `ports` are the ones we want.
 
     `images` are said to be on the host too, and `names` are the services that are to run there.
-    `models` are the paths to look into.
+    `models` are the paths to look into, and `volumes` need only exist.
     """
     _refuse_newer_formats(layout)
     errors = {port: bind_error(address, port) for address, port in ports}
@@ -91,6 +92,7 @@ def survey(
         "leftovers": leftovers(layout, names, held_images),
         "paths": {path: list_files(Path(path)) for path in paths},
         "models": {path: describe_model(Path(path)) for path in models if os.path.exists(path)},
+        "missing_volumes": [path for path in volumes if not os.path.exists(path)],
         "stored_models": _stored_models(layout, running, names, stores["models"])
         if card_query
         else {},

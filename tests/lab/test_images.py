@@ -95,7 +95,8 @@ def test_a_cached_model_and_its_companions_can_be_read_in_an_image(hosts, spend,
     host.run(
         "mkdir -p /hub/blobs/7f /hub/m/blobs /hub/m/snapshots/1 /own; cd /hub/m; "
         "echo weights >../blobs/7f/7f0; ln -s ../../blobs/7f/7f0 blobs/w; "
-        "ln -s ../../blobs/w snapshots/1/model.safetensors; echo own >/own/adapter_model.bin"
+        "ln -s ../../blobs/w snapshots/1/model.safetensors; echo own >/own/adapter_model.bin; "
+        "mkdir -m 777 /kept /written; echo volume >/kept/adapter_model.bin"
     )
     (controller.folder / "t.jinja").write_text("template\n")
     site = "/usr/lib/python3/dist-packages"
@@ -104,14 +105,15 @@ def test_a_cached_model_and_its_companions_can_be_read_in_an_image(hosts, spend,
     # It reads all that its command line names, and fails if it cannot.
     files["/usr/bin/vllm"] = (
         '#!/bin/sh -e\nfor word; do case $word in /*|*=/*) find -L "${word#*=}" ! -type d '
-        "! -name '.*' -exec cat {} + >>read; esac; done\nexec python3 engine.py --port $6\n"
+        "! -name '.*' -exec cat {} + >>read; esac; done\n"
+        "echo $WHO >/out/who; echo 2>/dev/null >/in/not || true\nexec python3 engine.py --port $6\n"
     )
     for number, text in enumerate(files.values()):
         (controller.folder / str(number)).write_text(text)
         (controller.folder / str(number)).chmod(0o755)
     engine = {name: controller.folder / str(number) for number, name in enumerate(files)}
-    engine |= with_libraries(lab.base_image(), ["/usr/bin/find", "/usr/bin/cat"])
-    args = {"lora-modules": ["a=owner/a", "own=/own"], "chat-template": "./t.jinja"}
+    engine |= with_libraries(lab.base_image(), ["/usr/bin/find", "/usr/bin/cat", "/usr/bin/env"])
+    args = {"lora-modules": ["a=owner/a", "own=/own", "in=/in"], "chat-template": "./t.jinja"}
 
     adapter = {"adapter_model.safetensors": b"hub\n"}
     with (
@@ -120,15 +122,22 @@ def test_a_cached_model_and_its_companions_can_be_read_in_an_image(hosts, spend,
     ):
         controller.env.update(HF_ENDPOINT=hub.url, HF_HOME=str(controller.folder / "hub"))
         runtime = {"image": registry.image, "version": "0.30.0"}
-        model = "/hub/m/snapshots/1"
-        controller.write(engine="vllm", command=None, runtime=runtime, model=model, args=args)
+        runtime["volumes"] = ["/kept:/in:ro", "/written:/out"]
+        settings = {"model": "/hub/m/snapshots/1", "wrapper": ["env", "WHO={host}/{replica}"]}
+        controller.write(engine="vllm", command=None, runtime=runtime, args=args, **settings)
         controller.serve()
 
     read = host.run("cat /opt/inferfleet/services/llm/work/0/read").split()
-    assert sorted(read) == ["hub", "own", "template", "weights"]
+    assert sorted(read) == ["hub", "own", "template", "volume", "weights"]
+    assert host.run("cat /written/who; ls /kept").split() == [
+        f"{host.address}/0",
+        "adapter_model.bin",
+    ]
     # The hub is gone, and is not needed.
     assert "start and verify" not in controller.serve().output
-    host.run("rm /hub/blobs/7f/7f0")
+    host.run("mv /kept /moved")
+    assert "volumes[0]: /kept is not on the host" in controller.serve(status=1).output
+    host.run("mv /moved /kept; rm /hub/blobs/7f/7f0")
     assert "model.safetensors is a broken link" in controller.serve(status=1).output
 
 

@@ -111,6 +111,7 @@ def check_return(layout: Layout, name: str, which: str) -> None:
     missing += lifecycle.lacking(layout, item_paths(manifest))
     paths = (manifest.get("model", {}).get("folder"), manifest.get("runtime", {}).get("path"))
     missing += [path for path in paths if path and not os.path.exists(path)]
+    missing += [path for path in manifest.get("volumes", ()) if not os.path.exists(path)]
     if missing:
         raise Failure(f"release {release} needs {missing[0]}, which is no longer on the host.")
     if damage := start_damage(service, folder):

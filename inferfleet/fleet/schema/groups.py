@@ -4,7 +4,7 @@ import ipaddress
 import re
 from typing import Annotated, Self
 
-from pydantic import AfterValidator, Field, ValidationInfo, model_validator
+from pydantic import AfterValidator, Field, PrivateAttr, ValidationInfo, model_validator
 
 from inferfleet.errors import SettingError, suggest
 from inferfleet.fleet.schema import values
@@ -119,10 +119,24 @@ class Override(values.Section):
 _NO_OVERRIDE = Override.model_construct()
 
 
+class Inventory(values.Section):
+    file: values.LocalPath
+    """The inventory's path. Short form: `inventory: PATH`."""
+    group: values.Text = "all"
+    """The inventory's group whose hosts are taken, with those of its children."""
+
+
+InventorySetting = Annotated[Inventory, values.short_for("file")]
+_Hosts = Annotated[list[values.Text], Field(min_length=1), values.Many, AfterValidator(_hosts)]
+
+
 class Group(values.Section):
-    hosts: Annotated[list[values.Text], Field(min_length=1), values.Many, AfterValidator(_hosts)]
+    hosts: _Hosts = []
     """Names, addresses, ssh_config aliases, ranges such as `"node[01-04]"`, or `"@local"`. A host
-    belongs to one group."""
+    belongs to one group. Required, unless there is an `inventory`."""
+    inventory: InventorySetting | None = None
+    """An [Ansible inventory](ssh.md#ansible-inventories) that gives the hosts and their logins, in
+    place of `hosts`."""
     ssh: Ssh = Ssh()
     """How to log in to the hosts."""
     accelerator: Annotated[Accelerator, values.short_for("kind")] = Accelerator()
@@ -138,6 +152,12 @@ class Group(values.Section):
     overrides: dict[values.Text, Override] = {}
     """Settings for single hosts, by the host's name."""
 
+    # By host, what an inventory adds to `ssh`.
+    _logins: dict[str, Ssh] = PrivateAttr(default_factory=dict)
+
+    def add_login(self, host: str, login: Ssh) -> None:
+        self._logins[host] = login
+
     def override(self, host: str) -> Override:
         return self.overrides.get(host, _NO_OVERRIDE)
 
@@ -146,11 +166,17 @@ class Group(values.Section):
 
     def for_host(self, host: str) -> Self:
         """With that host's own `ssh`."""
-        if host not in self.overrides:
+        if host not in self.overrides and host not in self._logins:
             return self
-        own = self.overrides[host].ssh
-        ssh = self.ssh.model_copy(update={key: getattr(own, key) for key in own.model_fields_set})
-        return self.model_copy(update={"ssh": ssh})
+        layers = filter(None, [self._logins.get(host), self.ssh, self.override(host).ssh])
+        keys = {key: getattr(layer, key) for layer in layers for key in layer.model_fields_set}
+        return self.model_copy(update={"ssh": self.ssh.model_copy(update=keys)})
+
+    @model_validator(mode="after")
+    def _has_hosts(self) -> Self:
+        if not self.hosts:
+            raise SettingError("this key is required. Add it, or an inventory.", "hosts")
+        return self
 
     @model_validator(mode="after")
     def _overrides_its_hosts(self) -> Self:

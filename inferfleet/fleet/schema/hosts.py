@@ -82,13 +82,17 @@ def _check_room(count: int, room: int) -> None:
         raise ValueError(f"a group may hold {MAX_HOSTS:,} hosts at most.")
 
 
-def _check_name(host: str) -> None:
-    if host == LOCAL or _NAME.fullmatch(host):
-        return
+def is_host_name(text: str) -> bool:
+    """Or an address."""
     try:
-        ipaddress.IPv6Address(host)
+        return bool(_NAME.fullmatch(text) or ipaddress.IPv6Address(text))
     except ValueError:
+        return False
+
+
+def _check_name(host: str) -> None:
+    if host != LOCAL and not is_host_name(host):
         raise ValueError(
             f'"{host}" is not a host name, an address, a range such as node[01-04] or "{LOCAL}". '
             "A user and a port go under ssh."
-        ) from None
+        )

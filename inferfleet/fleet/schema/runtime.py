@@ -7,6 +7,7 @@ from packaging.utils import canonicalize_name
 from pydantic import PlainValidator, model_validator
 
 from inferfleet.errors import SettingError
+from inferfleet.fleet.parsing.volumes import VolumeSetting
 from inferfleet.fleet.schema import values
 from inferfleet.fleet.schema.sources import FileSetting, ImageSetting, RequirementText, Url
 
@@ -48,6 +49,9 @@ class Runtime(values.Section):
     """A container [image](runtimes.md#images)."""
     root: bool = False
     """Runs the image as root, for an engine that writes into its own packages."""
+    volumes: Annotated[list[VolumeSetting], values.Many] = []
+    """Paths of the hosts to [mount in the image](runtimes.md#volumes), each as
+    `HOST_PATH[:CONTAINER_PATH]`, with `:ro` at its end for read-only."""
 
     @property
     def has_wheels(self) -> bool:
@@ -64,6 +68,15 @@ class Runtime(values.Section):
         for key in ("indexes", "no_deps", "python"):
             if getattr(self, key) and not self.has_wheels:
                 raise SettingError("applies to packages and wheels. Add one, or remove this.", key)
-        if self.root and not self.image:
-            raise SettingError("applies to an image. Add one, or remove this.", "root")
+        for key in ("root", "volumes"):
+            if getattr(self, key) and not self.image:
+                raise SettingError("applies to an image. Add one, or remove this.", key)
+        return self
+
+    @model_validator(mode="after")
+    def _volumes_are_distinct(self) -> Self:
+        targets = [volume.target for volume in self.volumes]
+        for index, target in enumerate(targets):
+            if target in targets[:index]:
+                raise SettingError(f"two volumes are at {target}. Keep one.", "volumes", index)
         return self

@@ -2,6 +2,7 @@
 
 import ipaddress
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -32,6 +33,8 @@ from inferfleet.fleet.schema.workloads import Batch, Workload
 from inferfleet.probe.service.endpoint import TASK_APIS
 
 MAX_RANKS = 64
+# In `env` and `wrapper`. Not a shell's ${host}, nor a template's {{host}}.
+_PER_REPLICA = re.compile(r"(?<![${])\{(host|replica)\}")
 
 
 def _task(value: Any) -> str:
@@ -45,6 +48,15 @@ def _groups(value: Any) -> str | list[str]:
     if not names or not all(name and isinstance(name, str) for name in names):
         raise ValueError("write a group's name, or a list of names.")
     return str(value) if isinstance(value, str) else list(dict.fromkeys(map(str, names)))
+
+
+def _wrapper(words: list[str]) -> list[str]:
+    if words and re.match(r"\w+=", words[0]):
+        raise SettingError("this is a variable, and no program. Move it to env.", 0)
+    if words and re.match(r"$|-|[^/]*\s", words[0]):
+        example = '[numactl, --cpunodebind, "{replica}"]'
+        raise SettingError(f"name a program, with commas between words, as in {example}.", 0)
+    return words
 
 
 class Fill(int):
@@ -82,6 +94,9 @@ class Service(values.Section):
     [Models](models.md)."""
     command: list[str] = []
     """The program and its arguments, for engine `command`."""
+    wrapper: Annotated[list[str], AfterValidator(_wrapper)] = []
+    """Words that go [before the engine's command](#a-wrapper), such as `[numactl, --cpunodebind,
+    "{replica}"]`."""
     endpoint: Endpoint = Endpoint()
     """The API of that program's server."""
     runtime: Runtime = Runtime()
@@ -128,7 +143,8 @@ class Service(values.Section):
     args: Annotated[dict[str, Any], AfterValidator(values.spelled_flags)] = {}
     """The engine's own [flags](#flags-and-variables)."""
     env: dict[values.Variable, values.EnvValue] = {}
-    """The engine's environment variables. Each value is text or a [secret](#secrets)."""
+    """The engine's environment variables. Each value is a [secret](#secrets), or text in which
+    [`{host}` and `{replica}`](#values-for-each-host-and-replica) are filled in."""
     files: Annotated[list[values.LocalPath], values.Many] = []
     """Files and folders to copy, read-only, into the engine's working folder. Each keeps its base
     name, and replaces anything of that name. Hidden files inside a folder are left out."""
@@ -183,6 +199,21 @@ class Service(values.Section):
     @property
     def spans_hosts(self) -> bool:
         return self.hosts_per_replica > 1
+
+    @property
+    def names_host(self) -> bool:
+        """Whether its launch differs by the host's name."""
+        texts = (one for one in (*self.env.values(), *self.wrapper) if isinstance(one, str))
+        return any("host" in _PER_REPLICA.findall(text) for text in texts)
+
+    def for_replica(self, host: str, replica: int = 0) -> Self:
+        """With `{host}` and `{replica}` filled in."""
+
+        def fill(text: str) -> str:
+            return _PER_REPLICA.sub(lambda at: host if at[1] == "host" else str(replica), text)
+
+        env = {name: fill(one) if isinstance(one, str) else one for name, one in self.env.items()}
+        return self.model_copy(update={"env": env, "wrapper": [*map(fill, self.wrapper)]})
 
     def on_cards(self, replicas: int) -> Self:
         """With `fill` replaced by the number of replicas that have got cards."""

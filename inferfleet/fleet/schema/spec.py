@@ -102,14 +102,14 @@ class Fleet(Section):
     def first_alike(self) -> dict[str, str]:
         """For each host, the first that the file gives the same services, cards and variables."""
         narrowed = [set(service.hosts) for service in self.services.values() if service.hosts]
-        spanning = (name for name, service in self.services.items() if service.spans_hosts)
-        ranks = {host for name in spanning for host in self.hosts_of(name)}
+        by_host = (name for name, s in self.services.items() if s.spans_hosts or s.names_host)
+        singular = {host for name in by_host for host in self.hosts_of(name)}
         firsts: dict[object, str] = {}
         alike = {}
         for name, group in self.groups.items():
             for host in group.hosts:
                 override = group.override(host)
-                is_own = bool(override.skip_cards or override.env) or host in ranks
+                is_own = bool(override.skip_cards or override.env) or host in singular
                 kind = (name, is_own and host, *(host in hosts for hosts in narrowed))
                 alike[host] = firsts.setdefault(kind, host)
         return alike

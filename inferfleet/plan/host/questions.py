@@ -23,6 +23,7 @@ def questions(
         "ports": [(s.bind, port) for s in services.values() for port in s.possible_ports]
         + [(gateway.bind, port) for gateway in gateways for port in gateway.ports.values()],
         "models": models,
+        "volumes": [volume.source for s in services.values() for volume in s.runtime.volumes],
         "card_query": ACCELERATORS[kind].query,
         "version_queries": {
             name: {"argv": query, "runtime": s.runtime.path, "env": plain_env({}, s)}

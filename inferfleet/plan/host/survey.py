@@ -308,6 +308,7 @@ class Survey(BaseModel, defer_build=True):
     stores: dict[str, list[str]]
     # For each path asked about, its files with size and time; None if it is not there.
     paths: dict[str, dict[str, tuple[int, int]] | None]
+    missing_volumes: list[str] = []
     port_problems: dict[int, str | None]
     ports_in_use: list[int] = []
     services: dict[str, ObservedService]

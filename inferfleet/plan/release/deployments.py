@@ -77,6 +77,8 @@ class Deployment:
             return "its cards or their driver changed"
         if seen.manifest and seen.manifest.get("rank") != wanted.get("rank"):
             return "its replica has other hosts or addresses"
+        if seen.manifest and seen.manifest.get("host") != wanted.get("host"):
+            return "its host has another name"
         if not self.release_is_in_place or (unit and unit.digest != seen.unit_digest):
             return "its files on the host were changed"
         if seen.damage:

@@ -48,6 +48,8 @@ def file_drift(wanted: Deployment, knows_secrets: bool) -> Iterator[Drift]:
         return
     if seen.manifest.get("rank") != wanted.spec.manifest().get("rank"):
         yield Drift("ranks", "the fleet file gives its replica other hosts or addresses")
+    if seen.manifest.get("host") != wanted.spec.manifest().get("host"):
+        yield Drift("release", "the fleet file gives its host another name")
     if not seen.written and not wanted.release_is_in_place:
         yield Drift("files", "its files changed on the host")
     if knows_secrets and (changed := _changed_secrets(seen, wanted.secrets)):

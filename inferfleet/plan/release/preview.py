@@ -73,6 +73,7 @@ def preview(
         # Wheels are how a bare host gets its engine.
         toolchain=Toolchain(nvcc=bool(service.runtime.image) or not service.runtime.has_wheels),
         rank=Rank.unseen(ranks.index(host), ranks) if ranks else None,
+        host=host,
     )
 
 

@@ -23,6 +23,8 @@ from inferfleet.probe.layout import ACCOUNT, CACHES, CONTAINER_SCRIPT, Layout, i
 from inferfleet.probe.records import Manifest
 
 RELEASE_FORMAT = 1
+# What {host} is in a release's id. No host can have this name.
+ANY_HOST = "<host>"
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,8 @@ class ReleaseSpec:
     companions: Mapping[str, Model] = field(default_factory=dict)
     toolchain: Toolchain = field(default_factory=Toolchain)
     rank: Rank | None = None
+    # Its host's name in the fleet file, if the service may have a use for that.
+    host: str = ANY_HOST
 
     def on_cards(self, hardware: Hardware, cards: tuple[Cards, ...]) -> Self:
         """With a replica for each group of `cards`, and the hardware as those cards see it."""
@@ -101,11 +105,25 @@ class ReleaseSpec:
         return self.launches(Layout())
 
     def launches(self, layout: Layout) -> list[Launch]:
+        return [
+            replace(launch, argv=(*self._wrapper(replica), *launch.argv))
+            for replica, launch in enumerate(self._engine_launches(layout))
+        ]
+
+    def _wrapper(self, replica: int) -> list[str]:
+        return self.service.for_replica(self.host, replica).wrapper
+
+    @property
+    def wrapper_programs(self) -> list[str]:
+        wrappers = filter(None, map(self._wrapper, range(self.service.replicas)))
+        return sorted({words[0] for words in wrappers})
+
+    def _engine_launches(self, layout: Layout) -> list[Launch]:
         places = {text: one.location(layout) for text, one in self._delivered.items()}
         service = with_locations(self.service, places)
         return [
-            self.engine.launch(service, self._placement(layout, replica))
-            for replica in range(service.replicas)
+            self.engine.launch(service.for_replica(self.host, n), self._placement(layout, n))
+            for n in range(service.replicas)
         ]
 
     def companion_called(self, item: str) -> str | None:
@@ -155,6 +173,7 @@ class ReleaseSpec:
             hardware=Hardware(self.hardware.kind, capability=self.hardware.capability),
             cards=tuple(tuple(range(len(cards))) for cards in self.cards),
             container_engine="podman",
+            host=ANY_HOST,
         )
         if not self.rank:
             return usual._files_id()
@@ -213,6 +232,9 @@ class ReleaseSpec:
         return self.engine.image_setup if self.environment.image else None
 
     def _container_script(self, layout: Layout) -> str:
+        volumes = self.service.runtime.volumes
+        # Two mounts at one path are an error to Docker and Podman.
+        taken = {volume.target for volume in volumes}
         return self.templates.render(
             "container.sh.j2",
             service=layout.service(self.name),
@@ -221,11 +243,12 @@ class ReleaseSpec:
             account=None if self.engine.image_needs_root or self.service.runtime.root else ACCOUNT,
             kind=self.hardware.kind if self.cards else "cpu",
             manifest=self.manifest(),
-            readable=self._readable(layout),
+            readable=[path for path in self.readable(layout) if path not in taken],
+            volumes=volumes,
             cache=self.manifest().get("cache") and layout.stored(CACHES, self.cache),
         )
 
-    def _readable(self, layout: Layout) -> list[str]:
+    def readable(self, layout: Layout) -> list[str]:
         """What a container is given to read, beside its release."""
 
         def mounted(model: Model) -> str:
@@ -246,12 +269,25 @@ class ReleaseSpec:
             "trial.sh.j2",
             profiles=self._profiles,
             setup=self._image_setup,
-            env=plain_env({}, self.service),
+            env=plain_env({}, self.service.for_replica(self.host)),
             runtime=self.environment.location(layout),
-            program=self.launches(layout)[0].argv[0],
+            program=self._engine_launches(layout)[0].argv[0],
             modules=wheels.imports if wheels else (),
             packages=() if wheels else named,
             version_query=self.engine.version_query,
+        )
+
+    def wrapper_search(self, layout: Layout) -> str:
+        """A script that prints the wrapper's programs that the launch would not find."""
+        return self.templates.render(
+            "wrapper.sh.j2",
+            **dict.fromkeys(("modules", "packages", "version_query")),
+            profiles=self._profiles,
+            setup=self._image_setup,
+            env=self.launches(layout)[0].env,
+            runtime=self.environment.location(layout),
+            program="/bin/sh",
+            wrappers=[one for one in self.wrapper_programs if not is_in_work_folder(one)],
         )
 
     def all_reduce(self, layout: Layout, port: int, mebibytes: int) -> str:
@@ -285,6 +321,8 @@ class ReleaseSpec:
             "closed_ports": self.closed_ports,
             "gateway": bool(self.service.gateway) and not self.is_worker,
             "companions": {text: one.recorded() for text, one in self._delivered.items()},
+            "volumes": [volume.source for volume in self.service.runtime.volumes],
+            "host": self.host if self.service.names_host else None,
             "tls": first.tls,
             "base_path": first.base_path or "",
             "cache": self.cache
@@ -310,6 +348,10 @@ class ReleaseSpec:
             "key_variable": self.engine.key_variable,
         }
         return required | cast(Manifest, {key: value for key, value in optional.items() if value})
+
+
+def is_in_work_folder(program: str) -> bool:
+    return "/" in program and not program.startswith("/")
 
 
 def text_file(text: str, executable: bool = False) -> File:

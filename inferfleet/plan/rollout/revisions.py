@@ -11,7 +11,7 @@ _KEYS = {
     *("engine", "command", "endpoint", "task", "quantization", "served_name", "args", "defaults"),
     *("port", "bind", "open_internal_ports", "workload"),
     *("tensor_parallel", "replicas", "cards", "card_share"),
-    *("pipeline_parallel", "hosts_per_replica"),
+    *("pipeline_parallel", "hosts_per_replica", "wrapper"),
 }
 
 
@@ -28,5 +28,6 @@ def revision(service: Service, spec: ReleaseSpec, pins: ServicePins | None) -> s
             source.location if source.where == "host" else spec.model.id,
             {name: file.digest for name, file in spec.attachments.items()},
             pins and pins.model_dump(exclude_defaults=True),
+            *map(str, runtime.volumes),
         ]
     )

@@ -70,7 +70,7 @@ def companion_warnings(service: Service) -> Iterator[SettingWarning]:
         is_found = _source(service, kind, text, revision) or _is_attached(service, text)
         # FastDeploy looks for a draft inside the model's folder.
         is_the_engines = _has_own_store(service) or (kind.key and not kind.sources)
-        if is_path and not is_found and not is_the_engines:
+        if is_path and not (is_found or is_the_engines or _is_in_volume(service, text)):
             advice = "Write ./path for a file here, or /path" if kind.sources else "Write its /path"
             yield ("args", flag), f"inferfleet does not deliver {text}. {advice} on the hosts."
 
@@ -78,6 +78,8 @@ def companion_warnings(service: Service) -> Iterator[SettingWarning]:
 def _source(
     service: Service, kind: PathFlag, text: str, revision: str | None
 ) -> ModelSource | None:
+    if _is_in_volume(service, text):
+        return None
     if text.startswith("/"):
         return ModelSource("host", posixpath.normpath(text))
     if _is_attached(service, text):
@@ -93,6 +95,10 @@ def _source(
 
 def _is_attached(service: Service, text: str) -> bool:
     return posixpath.normpath(text).partition("/")[0] in {path.name for path in service.files}
+
+
+def _is_in_volume(service: Service, text: str) -> bool:
+    return any(volume.holds(text) for volume in service.runtime.volumes)
 
 
 def _has_own_store(service: Service) -> bool:

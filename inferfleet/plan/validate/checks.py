@@ -1,6 +1,7 @@
 """Refuses what cannot work: first from the fleet file alone, then from a host's survey."""
 
 import ipaddress
+import posixpath
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -8,13 +9,14 @@ from dataclasses import replace
 
 from inferfleet.accelerators import ACCELERATORS, Hardware
 from inferfleet.engines import ENGINES
+from inferfleet.engines.placeholders import unfilled_in_wrapper
 from inferfleet.errors import Failure, SettingError, SettingWarning, check_choice, one_of
 from inferfleet.fleet import AnyGateway, FleetFile, Service
 from inferfleet.plan.host.placement import uses_cards
 from inferfleet.plan.host.survey import ObservedService, Survey
 from inferfleet.plan.release.deployments import Deployment
 from inferfleet.plan.release.preview import preview, stated_hardware
-from inferfleet.plan.release.spec import ReleaseSpec
+from inferfleet.plan.release.spec import ReleaseSpec, is_in_work_folder
 from inferfleet.plan.software.companions import companion_warnings, companions
 from inferfleet.plan.software.runtimes import wanted_packages
 from inferfleet.plan.templates import Templates
@@ -23,6 +25,7 @@ from inferfleet.plan.validate.fit import Indivisible, check_fit
 from inferfleet.plan.validate.fp8 import KEYS, NotShipped, check_measurements
 from inferfleet.plan.validate.gateways import check_gateways
 from inferfleet.plan.validate.host_problems import host_packages
+from inferfleet.plan.validate.volumes import check_volumes, volume_warnings
 from inferfleet.probe.layout import Layout
 from inferfleet.probe.service.endpoint import in_use
 
@@ -34,7 +37,7 @@ _FIXED_PORT = "DeepSpeed"
 def check_fleet(file: FleetFile) -> list[str]:
     """Raise Failure for a setting that no host could run, and return the warnings."""
     templates = Templates.of(file.path)
-    warnings = list(templates.check())
+    warnings = [*file.inventory_warnings, *templates.check()]
     for host in file.fleet.unlike_hosts():
         with naming_overrides(file, host):
             warnings += _check_host(file, host, templates)
@@ -65,7 +68,9 @@ def _check_host(file: FleetFile, host: str, templates: Templates) -> list[str]:
             found = [
                 *_warnings(service),
                 *_shell_leftovers(service),
+                *unfilled_in_wrapper(service),
                 *companion_warnings(service),
+                *volume_warnings(service),
                 *specs[-1].usual_launches[0].warnings,
             ]
         warnings += file.warnings(name, found)
@@ -114,6 +119,7 @@ def check_service(service: Service, hardware: Hardware) -> None:
         if service.runtime.image and source.where == "host" and ":" in source.location:
             message = "a path with a colon cannot be mounted in a container. Rename it."
             raise SettingError(message, *keys)
+    check_volumes(service)
     wanted_packages(service, engine)
     engine.card_groups(service)
 
@@ -185,6 +191,7 @@ def check_gateway_ports(service: Service, gateways: Mapping[str, AnyGateway]) ->
 def check_spec(spec: ReleaseSpec, is_preview: bool = False) -> list[SettingWarning]:
     """Hold a launch against its model, its files and the hardware, as far as these are known."""
     service, launch = spec.service, spec.usual_launches[0]
+    _check_shipped_wrapper(spec)
     if not (needs := launch.needs):
         return []
     try:
@@ -206,6 +213,16 @@ def check_spec(spec: ReleaseSpec, is_preview: bool = False) -> list[SettingWarni
         if unchecked:
             warnings.append((KEYS, unchecked))
     return warnings
+
+
+def _check_shipped_wrapper(spec: ReleaseSpec) -> None:
+    """Any other is looked for on the host, once its runtime is there."""
+    for program in filter(is_in_work_folder, spec.wrapper_programs):
+        if not (file := spec.attachments.get(posixpath.normpath(program))):
+            message = f"{program} is not among the service's files. List it, or write its /path."
+            raise SettingError(message, "wrapper", 0)
+        if not file.executable:
+            raise SettingError(f"{program} is not executable. Run chmod +x on it.", "wrapper", 0)
 
 
 def shrinking_warnings(deployment: Deployment) -> Iterator[SettingWarning]:

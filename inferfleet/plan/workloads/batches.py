@@ -89,15 +89,18 @@ class BatchSpec(ReleaseSpec):
             {name: file.digest for name, file in self.attachments.items()},
         ]
         facts += [one.id for one in self.companions.values() if not one.folder]
+        facts += map(str, service.runtime.volumes)
         # Synthetic prompts are run for their figures, which any setting may move.
         settings = service.model_dump(mode="json", include={"args", "workload", "replicas"})
         del settings["workload"]["limits"]
+        settings |= service.model_dump(include={"wrapper"}, exclude_defaults=True)
         return content_id([facts, self.batch.prompts and [settings, service.tensor_parallel]])
 
-    def launches(self, layout: Layout) -> list[Launch]:
+    def _engine_launches(self, layout: Layout) -> list[Launch]:
         script = layout.service(self.name).current / "runner/passes.py"
         program = (self.offline.python, str(script), "--model", self.model.location(layout))
-        return [replace(one, argv=(*program, *_flags(one))) for one in super().launches(layout)]
+        servers = super()._engine_launches(layout)
+        return [replace(one, argv=(*program, *_flags(one))) for one in servers]
 
     def manifest(self) -> Manifest:
         return super().manifest() | {"batch": True}

@@ -54,9 +54,13 @@ async def bench(
 
 
 async def harness(
-    target: Target, record: dict[str, Any], env: dict[str, str], timeout: float, **settings: Any
+    target: Target,
+    record: dict[str, Any],
+    env: list[dict[str, str]],
+    timeout: float,
+    **settings: Any,
 ) -> dict[str, Any]:
-    """Run the user's command for each replica, all at once and with the engine's rights."""
+    """Run the user's command for each replica at once, with its `env` and the engine's rights."""
     service, command = target.service, record["command"]
     runner = target.runner(record["dialect"], record["workload"], service.bench, **settings)
     target.report("its own command")
@@ -64,7 +68,8 @@ async def harness(
         try:
             async with runner.watcher.watching(runner.origin, own_traffic=False) as seen:
                 running = [
-                    _start(service, *one, command["argv"], env) for one in enumerate(runner.clients)
+                    _start(service, replica, client, command["argv"], env[replica])
+                    for replica, client in enumerate(runner.clients)
                 ]
                 began = time.monotonic()
                 while any(process.poll() is None for process in running):

@@ -7,6 +7,7 @@ import shlex
 from dataclasses import replace
 
 from inferfleet.fleet import LOCAL, AnyGateway, Secret, Service, SharedGateway, Ssh
+from inferfleet.fleet.ansible.addresses import ssh_name
 from inferfleet.plan.software.model_ids import model_ids
 from inferfleet.probe.llm.client import Dialect
 from inferfleet.probe.service.endpoint import USUAL_BASE, authority, own_address, under
@@ -58,7 +59,7 @@ def curl_line(
     words += ["-H", "Content-Type: application/json", "-d", data]
     line = shlex.join([*words, "-H", "@-"] if key else words)
     if remote and listening.is_loopback:
-        line = f"{_ssh(host, ssh)} {_quote_readably(line)}"
+        line = f"{_ssh(ssh_name(host), ssh)} {_quote_readably(line)}"
     if key:
         # Through a pipe from a shell builtin, so that the key shows in no process list.
         line = f"printf 'Authorization: Bearer %s' {_secret(key)} | {line}"

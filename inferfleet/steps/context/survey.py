@@ -100,7 +100,8 @@ def _first_look(run: Run, target: Host) -> HostPlan:
 def _look(run: Run, agent: Agent) -> Survey:
     fleet, name = run.file.fleet, agent.host.name
     kind = fleet.groups[fleet.group_of(name)].accelerator.kind
-    asked = questions(fleet.services_on(name), kind, fleet.gateways_on(name).values())
+    services = {key: one.for_replica(name) for key, one in fleet.services_on(name).items()}
+    asked = questions(services, kind, fleet.gateways_on(name).values())
     asked["names"] = list(filter(run.selects, asked["names"]))
     return Survey.model_validate(agent.remote(host_survey.survey)(**asked))
 

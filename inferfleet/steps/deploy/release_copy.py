@@ -130,8 +130,8 @@ def _running(seen: ObservedService) -> Checkpoint:
 
 
 def _suits(plan: HostPlan, source: HostPlan, name: str, earlier: Checkpoint) -> bool:
-    """A release names its paths, its cards and its rank, and is not written again."""
-    if "rank" in earlier.manifest:
+    """A release names its paths, cards, rank and perhaps its host, and is not written again."""
+    if earlier.manifest.keys() & {"rank", "host"}:
         return False
 
     def traits(host: HostPlan) -> object:

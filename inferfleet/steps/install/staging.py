@@ -1,5 +1,6 @@
 """Puts runtimes, models and releases on the hosts, while the old release goes on serving."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 
@@ -82,6 +83,11 @@ def release_changes(plan: HostPlan) -> list[Change]:
         if server.deployment.has_new_runtime and not awaits_driver:
             what = f"use the runtime of {server.name}"
             changes.append(Change(what, partial(try_runtime, server)))
+        # Nor can a container be given the cards until then.
+        can_look = not (awaits_driver and server.service.runtime.image)
+        if server.service.wrapper and server.deployment.start_reason and can_look:
+            what = f"find the wrapper of {server.name}"
+            changes.append(Change(what, partial(find_wrapper, server)))
     return changes + watchdog_changes(plan)
 
 
@@ -110,6 +116,19 @@ def try_runtime(server: Server) -> None:
         check_trial(server.service, spec.engine, spec.environment, output)
     except SettingError as error:
         raise Failure(str(error)) from None
+
+
+def find_wrapper(server: Server) -> None:
+    """Where the launch will look: in the image or on the host, with the runtime on PATH."""
+    plan, deployment = server.plan, server.deployment
+    script = deployment.spec.wrapper_search(plan.seen.layout)
+    run_script = plan.agent.remote(host_runtimes.try_runtime)
+    output = run_script(server.name, deployment.release.id, script)
+    if missing := re.search(r"(?m)^no wrapper: (.*)", output):
+        where = "the image" if server.service.runtime.image else "the host"
+        message = f"{where} has no program {missing[1]} that the engine's account can run. "
+        with plan.run.file.at("services", server.service_name):
+            raise SettingError(f"{message}Install it there, or correct its path.", "wrapper", 0)
 
 
 def _warn_of_loose_cards(plan: HostPlan) -> None:

@@ -23,6 +23,7 @@ from inferfleet.plan.software.runtimes import plan_environment
 from inferfleet.plan.validate import checks
 from inferfleet.plan.validate.cards import crowding_warnings
 from inferfleet.plan.validate.toolchain import check_toolchain, toolchain_for
+from inferfleet.plan.validate.volumes import check_volumes_on
 from inferfleet.probe.records import Manifest
 from inferfleet.results.terminal.grouping import name_hosts
 from inferfleet.steps.context.run import HostPlan, PreflightError, Run
@@ -276,6 +277,9 @@ def _spec(
         *parts, run.templates, find_companions(plan, name), toolchain, rank_of(plan, name)
     )
     own = own.on_cards(hardware, own.cards)
+    # A candidate of tune may name the host, though the service does not.
+    if service.names_host or service.tune:
+        own = replace(own, host=plan.host.name)
     # Equal hosts share one, and so what is worked out from it.
     known: list[ReleaseSpec] = run.call_once(lambda: [], key=name)
     if own not in known:
@@ -312,6 +316,7 @@ def _server(plan: HostPlan, name: str, spec: ReleaseSpec) -> tuple[Server, list[
     secrets = run.call_once(
         read_secrets, spec.service, variable, key=(name, host if own_env else "")
     )
+    check_volumes_on(spec, plan.seen)
     warnings = [*checks.check_spec(spec), *checks.check_ports(spec, plan.seen, plan.dropped)]
     warnings += check_toolchain(spec, plan.seen)
     # So that a fault in that file is found before any change.

@@ -14,6 +14,7 @@ from pyinfra.api.exceptions import ConnectError
 
 from inferfleet.errors import Failure, SettingError
 from inferfleet.fleet import Ssh
+from inferfleet.fleet.ansible.addresses import ssh_name
 from inferfleet.steps.rpc.connection import ConnectionLost
 from inferfleet.steps.ssh.config import settings_for
 from inferfleet.steps.ssh.host_keys import load_host_key
@@ -29,6 +30,7 @@ def host_data(name: str, ssh: Ssh) -> dict[str, Any]:
     if ssh.key and not ssh.key.is_file():
         raise SettingError(f"{ssh.key} is not a file. Paths start at the fleet file.", "key")
     data = {
+        "ssh_hostname": ssh_name(name) if ssh_name(name) != name else None,
         "ssh_user": ssh.user,
         "ssh_port": ssh.port,
         "ssh_key": ssh.key and str(ssh.key),
@@ -59,7 +61,7 @@ def allow_connections(hosts: int) -> None:
 
 
 def address_of(name: str) -> str:
-    return settings_for(name).hostname
+    return settings_for(ssh_name(name)).hostname
 
 
 def transport_of(host: Host) -> paramiko.Transport:

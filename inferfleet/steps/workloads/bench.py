@@ -113,7 +113,9 @@ class Measuring:
         with sending_files(self.plan, "bench.files", files) as (entries, payload):
             self.plan.agent.remote(benches.put_harness)(self.name, entries, payload)
         about = {"command": {"argv": own.command, "collect": own.collect}}
-        return self._run(harness, about, env=plain_env({}, self.service), timeout=own.timeout)
+        replicas = range(len(self.plan.result(self.name).manifest["ports"]))
+        envs = [plain_env({}, self.service.for_replica(self.plan.host.name, n)) for n in replicas]
+        return self._run(harness, about, env=envs, timeout=own.timeout)
 
     def _begin(self, prompts: str) -> None:
         payload = Payload(len(prompts), [prompts.encode()])

@@ -23,7 +23,7 @@ from inferfleet.steps.context.jobs import follow_job, job_id
 from inferfleet.steps.context.run import HostPlan
 from inferfleet.steps.context.server import Server
 from inferfleet.steps.deploy.start import await_ready, start_request
-from inferfleet.steps.install.staging import try_runtime, write_release
+from inferfleet.steps.install.staging import find_wrapper, try_runtime, write_release
 from inferfleet.steps.quality.comparison import check_quality
 from inferfleet.steps.quality.gates import check_after_load, check_answers, judge_load
 from inferfleet.steps.resolve.servers import server_of
@@ -64,9 +64,13 @@ class TuneLease:
         self.plan.agent.persevere()
         self.control.remote(tune_lease.borrow)()
         self.is_open = True
-        if (server := self.server(Candidate())).deployment.has_new_runtime:
+        server = self.server(Candidate())
+        if server.deployment.has_new_runtime or server.service.wrapper:
             write_release(server)
+        if server.deployment.has_new_runtime:
             try_runtime(server)
+        if server.service.wrapper:
+            find_wrapper(server)
         if self.pauses:
             self.plan.host.log(f"pausing {self.name}")
             paused = control_of(self.plan, self.name)

@@ -205,3 +205,15 @@ def test_releases_from_before_revisions_are_matched_by_their_rollout(folder):
     fleet.rollback(to)
 
     fleet.assert_whole("old")
+
+
+@pytest.mark.long
+def test_a_release_that_names_its_host_has_one_id_and_is_not_copied(folder):
+    fleet = grown(folder, env={"WHO": "{host}"})
+    currents = [host.root / "services/llm/current" for host in fleet.hosts]
+    assert len({current.resolve().name for current in currents}) == 1
+
+    assert "has no earlier release here, and is stopped" in fleet.rollback().output
+
+    assert fleet.running() == ["old", "old", None]
+    assert "export WHO=node2\n" in (currents[1] / "launch-0.sh").read_text()

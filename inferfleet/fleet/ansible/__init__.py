@@ -1,0 +1,1 @@
+"""Gives a group the hosts and the logins of an Ansible inventory."""
