@@ -1,7 +1,6 @@
 """Releases of real llama.cpp that are fluent and fast, and worse. The tests share one fleet."""
 
 import json
-import random
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +11,7 @@ import yaml
 from tests.gateway.tools import EXAMPLE, WEATHER
 from tests.support import lab
 from tests.support.controller import MODEL, PROJECT, Controller
+from tests.support.questions import write_questions
 
 pytestmark = [pytest.mark.lab, pytest.mark.engine]
 
@@ -25,27 +25,12 @@ CHECKS = [
     {"fact": "The secret number is 7312.", "prompt": "The secret number is", "input_tokens": 400}
     | {"contains": "7312", "max_tokens": 8},
 ]
-WORDS = "apple tiger river stone cloud piano horse lemon table glass robot candle garden window"
-
-
-def questions():
-    """To recall a word from a list takes attention, which both faults harm."""
-    rng = random.Random(0)
-    for _ in range(120):
-        pairs = dict(zip(rng.sample(range(10, 99), 6), rng.sample(WORDS.split(), 6), strict=True))
-        listing, key = (
-            " ".join(f"Box {n} has the {word}." for n, word in pairs.items()),
-            rng.choice([*pairs]),
-        )
-        yield {
-            "prompt": f"{listing} Again: Box {key} has the",
-            "contains": pairs[key],
-            "max_tokens": 2,
-        }
+# Easy enough for every faulty release, so that each reaches the later gates.
+COUNTS = [{"prompt": "17, 18, 19, 20,", "contains": "21", "max_tokens": 4}]
 
 
 class Fleet(Controller):
-    def release(self, checks=CHECKS[:1], quality=None, model=MODEL, **args):
+    def release(self, checks=COUNTS, quality=None, model=MODEL, **args):
         template = {"chat-template-file": "tool_template.jinja"}
         self.write(
             **{"engine": "llamacpp", "model": model, "command": None, "api_key": {"env": "KEY"}},
@@ -71,7 +56,7 @@ def fleet(all_hosts, tmp_path_factory):
     ssh = {"user": "ops", "key": str(lab.KEY), "known_hosts": "known_hosts"}
     made = Fleet(tmp_path_factory.mktemp("fleet"), [host.address for host in all_hosts[:2]], ssh)
     made.env["KEY"] = "open-sesame"
-    (made.folder / "questions.jsonl").write_text("\n".join(map(json.dumps, questions())))
+    write_questions(made.folder)
     made.release(CHECKS)
     made.serve()
     return made
@@ -92,8 +77,11 @@ def test_a_flag_that_breaks_tool_calls_is_stopped_by_a_check(fleet):
     assert "HTTP 500" in fleet.stopped_at("checks")
 
 
-@pytest.mark.parametrize("gate", ["drift", "questions"])
-@pytest.mark.parametrize("fault", ["four bits", "a wrong RoPE base"])
+# A wrong RoPE base costs this model none of its short questions. That is what drift is for.
+@pytest.mark.parametrize(
+    ("fault", "gate"),
+    [("four bits", "drift"), ("four bits", "questions"), ("a wrong RoPE base", "drift")],
+)
 def test_a_worse_release_is_stopped(fleet, four_bits, fault, gate):
     quality = {"max_drift": 0.01} if gate == "drift" else {"questions": "questions.jsonl"}
     fleet.release(quality=quality, **four_bits if "bits" in fault else {"rope-freq-base": 10_000})

@@ -207,3 +207,20 @@ def test_a_long_prompt_is_no_hang_and_a_frozen_worker_is_one(local, service):
 
     hangs.freeze(local, "VLLM::Worker")
     assert "Paris" in hangs.complete(local.port, "The capital of France is", 4, 30, temperature=0)
+
+
+def test_drift_passes_an_equal_release_and_stops_a_wrong_rope_base(local, service):
+    service |= {"quality": {"max_drift": 0.01}, "checks": []}
+    service["rollout"] |= {"max_slowdown": None}
+    for note in ("first", "equal"):
+        local.write_services(llm=service | {"env": service["env"] | {"NOTE": note}})
+        output = local.serve().output
+    print(local.summary("@local")["quality"]["drift"])
+    assert "answers like release" in output
+    rope = {"rope_parameters": {"rope_type": "default", "rope_theta": 10_000}}
+    local.write_services(llm=service | {"args": service["args"] | {"hf-overrides": rope}})
+
+    output = local.serve(status=1).output
+
+    print(output[output.rindex("it answers unlike") :][:200])
+    assert 'stopped at gate "drift"' in output

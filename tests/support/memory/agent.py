@@ -302,7 +302,7 @@ class Machine:
         engine = self._engine_at(where)
         return bool(engine and engine.accepts(where.key) and not engine.behaviour.keeps_loading)
 
-    async def _request(self, where, route, body, on_body, patience):
+    async def _request(self, where, route, body, on_body, patience, is_eager=False):
         if not (engine := self._engine_at(where)):
             raise http.HttpError(f"no connection to {where.authority}")
         return await engine.answer(route, body, where.key, on_body, patience)
