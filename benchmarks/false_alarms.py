@@ -103,7 +103,8 @@ def count_alarms(engine: str, rollouts: int) -> int:
                     print(output, flush=True)
                     continue
                 warnings += any(warning in output for warning in DOUBTS)
-                seen, quality = map(proof_of(controller).get, ("under_load", "quality"))
+                proof = proof_of(controller)
+                seen, quality = proof["under_load"], proof["quality"]
                 replies += seen["replies"]
                 flaws += Counter(seen["flaws"])
                 drift = quality.get("drift", {}).get("value", 0)
