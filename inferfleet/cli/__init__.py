@@ -2,7 +2,17 @@
 
 import click
 
-from inferfleet.cli import endpoints, init, inspect, load, lock, monitoring, playbooks, reports
+from inferfleet.cli import (
+    endpoints,
+    importing,
+    init,
+    inspect,
+    load,
+    lock,
+    monitoring,
+    playbooks,
+    reports,
+)
 from inferfleet.cli.options import examples
 from inferfleet.errors import Failure
 from inferfleet.results.terminal.streams import guard_streams
@@ -22,6 +32,7 @@ class _Commands(click.Group):
     context_settings={"help_option_names": ["-h", "--help"]},
     epilog=examples(
         "init lab --hosts 'gpu[01-04]' --user ops",
+        "import launch.sh --hosts 'gpu[01-04]' > fleet.yaml",
         "validate fleet.yaml",
         "serve fleet.yaml --dry",
         "serve fleet.yaml -y --limit node01",
@@ -43,7 +54,7 @@ for command in (
     *playbooks.COMMANDS,
     *(init.init, init.recipes, init.schema, init.completion, inspect.validate, inspect.render),
     *(lock.lock, lock.bundle, load.load, reports.report, reports.compare, monitoring.monitoring),
-    *(endpoints.endpoints, reports.size),
+    *(endpoints.endpoints, reports.size, importing.import_),
 ):
     cli.add_command(command)
 

@@ -69,6 +69,16 @@ def choosing_hosts(command: Command) -> Command:
     return command
 
 
+def login_options(command: Command) -> Command:
+    for option in (
+        click.option("--port", type=click.IntRange(1, 65535), metavar="N", help="The SSH port."),
+        click.option("--key", type=PATH, metavar="FILE", help="The SSH private key."),
+        click.option("--user", metavar="NAME", help="The SSH user, if ssh_config does not set it."),
+    ):
+        command = option(command)
+    return command
+
+
 ask_sudo_option = click.option(
     "-K", "--ask-sudo-password", "asks_sudo", is_flag=True, help="Ask once, for all hosts."
 )

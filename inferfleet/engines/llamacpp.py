@@ -11,7 +11,7 @@ from inferfleet.fleet import Service
 
 DEFAULT_VERSION = "9222"
 
-_LONG_NAMES = {
+LONG_NAMES = {
     "a": "alias",
     "c": "ctx-size",
     "dev": "device",
@@ -137,8 +137,8 @@ def _user_flags(service: Service) -> dict[str, Any]:
     flags = {}
     for flag, value in service.args.items():
         name = flag.lstrip("-")
-        if name in _LONG_NAMES:
-            flag = f"--{_LONG_NAMES[name]}"
+        if name in LONG_NAMES:
+            flag = f"--{LONG_NAMES[name]}"
         elif name in _SHORT_NAMES.split():
             flag = f"-{name}"
         if flag in _OWN_KEYS:

@@ -12,6 +12,7 @@ _BY_MODULE = {
     "probe.service.history": "read_history",
     "probe.jobs.live_status": "list_cards real_answers replica_states rank_state explain_rank",
     "probe.host.fabric": "describe_fabric free_port await_peers try_peer place_beside",
+    "probe.host.servers": "running_servers",
     "probe.host.weights": "stamp_weights hash_weights",
     "probe.service.ranks": "unheard_peers uses_tcp",
     "probe.host.disk": "shortfalls",

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from inferfleet.cli.options import PATH, ask_sudo_option, examples
+from inferfleet.cli.options import PATH, ask_sudo_option, examples, login_options
 from inferfleet.resources import RECIPES
 
 
@@ -29,9 +29,7 @@ def _recipes(context: click.Context, option: click.Parameter, typed: str) -> lis
 @click.option(
     "--hosts", multiple=True, metavar="HOSTS", help="Survey these hosts and record their GPUs."
 )
-@click.option("--user", metavar="NAME", help="The SSH user, if ssh_config does not set it.")
-@click.option("--key", type=PATH, metavar="FILE", help="The SSH private key.")
-@click.option("--port", type=click.IntRange(1, 65535), metavar="N", help="The SSH port.")
+@login_options
 @ask_sudo_option
 def init(
     folder: str, recipe: str | None, hosts: tuple[str, ...], asks_sudo: bool, **login: Any

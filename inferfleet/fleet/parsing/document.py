@@ -87,7 +87,7 @@ def read_document(
     path: Path, noun: str = "fleet file", max_bytes: int = MAX_BYTES, max_values: int = MAX_VALUES
 ) -> Document:
     document = Document(path)
-    text = _read_text(path, noun, max_bytes)
+    text = read_file(path, noun, max_bytes)
     try:
         _refuse_deep_nesting(text)
         root = yaml.compose(text, yaml.SafeLoader)
@@ -101,7 +101,7 @@ def read_document(
     return document
 
 
-def _read_text(path: Path, noun: str, max_bytes: int) -> str:
+def read_file(path: Path, noun: str, max_bytes: int) -> str:
     try:
         with path.open("rb") as file:
             raw = file.read(max_bytes + 1)

@@ -14,6 +14,7 @@ from inferfleet.fleet import LOCAL
 from inferfleet.plan.host.questions import questions
 from inferfleet.plan.host.survey import Survey
 from inferfleet.probe import survey as host_survey
+from inferfleet.probe.host.servers import running_servers
 from inferfleet.probe.layout import SYSTEM_ROOT
 from inferfleet.results.service_result import ServiceResult
 from inferfleet.results.storage.folder import find_results
@@ -54,6 +55,16 @@ def tell_surveys(path: Path, kinds: Sequence[str]) -> None:
     def ask(plan: HostPlan) -> tuple[str, list[Any]]:
         more = [plan.agent.remote(host_survey.survey)(**questions({}, kind)) for kind in kinds]
         return plan.host.name, [plan.seen.model_dump(mode="json"), *more]
+
+    run.call_once(lambda: path.write_text(json.dumps(dict(run.each(ask, run.plans.values())))))
+
+
+def tell_servers(path: Path) -> None:
+    """Write the servers that users have started on each host to a file."""
+    run = survey_fleet()
+
+    def ask(plan: HostPlan) -> tuple[str, list[Any]]:
+        return plan.host.name, plan.agent.remote(running_servers)()
 
     run.call_once(lambda: path.write_text(json.dumps(dict(run.each(ask, run.plans.values())))))
 

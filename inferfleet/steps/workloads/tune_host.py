@@ -147,6 +147,8 @@ class TuneLease:
         # The others are held to the current settings, and those to nothing.
         server.before, server.is_changed = server.before if candidate.settings else None, True
         check_quality(server, is_strict=True)
+        if self._reference and self._reference.proof and not candidate.settings:
+            self._reference.proof["quality"] = server.proof["quality"]
         figures["quality"] = {
             k: v for k, v in server.proof["quality"].items() if k != "fingerprint"
         }

@@ -1,0 +1,115 @@
+"""The command `import`."""
+
+import os
+import re
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from inferfleet.cli.options import PATH, ask_sudo_option, examples, login_options, warn
+from inferfleet.errors import Failure
+
+
+def _pairs(context: click.Context, option: click.Parameter, typed: Sequence[str]) -> dict[str, str]:
+    if not all(re.match(r"\w+=", pair) for pair in typed):
+        raise click.BadParameter("write NAME=VALUE.")
+    return dict(pair.split("=", 1) for pair in typed)
+
+
+@click.command(
+    "import",
+    epilog=examples(
+        "import launch.sh --hosts 'gpu[01-04]' > fleet.yaml",
+        "import launch.sh --set SCENARIO=server --accelerator gaudi > fleet.yaml",
+        "import --running --hosts gpu01,gpu02 --user ops > fleet.yaml",
+    ),
+)
+@click.argument("file", required=False, type=PATH)
+@click.option("--running", is_flag=True, help="Read the servers that are up on the hosts.")
+@click.option("--hosts", multiple=True, metavar="HOSTS", help="By default, this machine.")
+@click.option(
+    "--accelerator",
+    type=click.Choice(["nvidia", "gaudi", "cpu"], case_sensitive=False),
+    help="The hosts' kind of GPU, if the file does not show it.",
+)
+@click.option("--engine-version", metavar="VERSION", help="The release that the file starts.")
+@click.option(
+    "--set",
+    "given",
+    multiple=True,
+    metavar="NAME=VALUE",
+    callback=_pairs,
+    help="The value of one of the file's variables. May be repeated.",
+)
+@login_options
+@ask_sudo_option
+def import_(
+    file: str | None,
+    running: bool,
+    hosts: tuple[str, ...],
+    accelerator: str | None,
+    engine_version: str | None,
+    given: dict[str, str],
+    asks_sudo: bool,
+    **login: Any,
+) -> None:
+    """Print a fleet file for what you run today.
+
+    FILE is a shell script, a pasted command, a Compose file or a systemd unit. It is never run,
+    and no host is changed.
+    """
+    if bool(file) == running:
+        raise click.UsageError("Give either FILE or --running.")
+    if running and (given or accelerator or engine_version):
+        raise click.UsageError("--set, --accelerator and --engine-version go with FILE.")
+    # Imported here, so that --help and the playbook commands start at once.
+    from inferfleet.cli.surveys import login_of, named_hosts
+    from inferfleet.plan.importers.commands import Notes
+    from inferfleet.plan.importers.fleets import fleet_text, from_file
+
+    notes, group = Notes(), {"hosts": named_hosts(hosts) if hosts else [], "ssh": login_of(login)}
+    if file:
+        path = Path(os.path.expanduser(file))
+        found, group["accelerator"] = from_file(path, given, accelerator, engine_version, notes)
+    else:
+        found = _from_hosts(group, asks_sudo, notes)
+    text = fleet_text(found, {key: one for key, one in group.items() if one or key != "ssh"}, notes)
+    click.echo(text, nl=False)
+    for line in notes.lines():
+        warn(line)
+    _validate(text)
+
+
+def _from_hosts(group: dict[str, Any], asks_sudo: bool, notes: Any) -> list[Any]:
+    from inferfleet.cli.surveys import survey_new_hosts
+    from inferfleet.fleet import LOCAL
+    from inferfleet.plan.first_fleet import identify
+    from inferfleet.plan.importers.running import from_process
+
+    hosts = group["hosts"] = group["hosts"] or [LOCAL]
+    answers = survey_new_hosts(hosts, group["ssh"], asks_sudo, with_servers=True)
+    kinds = {host: identify(answers.surveys[host][1:]).kind for host in hosts}
+    if len(set(kinds.values())) > 1:
+        listed = ", ".join(f"{host} has {kind}" for host, kind in kinds.items())
+        raise Failure(f"The hosts' GPUs differ: {listed}. Import one kind at a time.")
+    group["accelerator"] = kind = kinds[hosts[0]]
+    if not any(answers.servers.values()):
+        raise Failure(f"No server was found on {', '.join(hosts)}. Import its script instead.")
+    for host in (host for host in hosts if not answers.servers[host]):
+        notes.add(host, "no server was found, so it has no service.")
+    return [from_process(host, one, kind, notes) for host in hosts for one in answers.servers[host]]
+
+
+def _validate(text: str) -> None:
+    from inferfleet.cli.validation import load_offline
+
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "fleet.yaml")).write_text(text, encoding="utf-8")
+        try:
+            load_offline(str(path))
+        except Failure as failure:
+            faults = str(failure).replace(f"{path}:", "line ")
+            raise Failure(f"The fleet file is printed, but it needs a change:\n{faults}") from None

@@ -1,0 +1,423 @@
+"""Walks a script's statements. Where the text does not decide a branch, it walks each."""
+
+import posixpath
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from copy import deepcopy
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from functools import partial
+
+import tree_sitter_bash
+from tree_sitter import Language, Node, Parser
+
+from inferfleet.errors import Failure
+from inferfleet.plan.importers.commands import Command, Notes, unknown, unknowns
+from inferfleet.plan.importers.shell.conditions import Status, holds, negated
+from inferfleet.plan.importers.shell.words import MAX_VALUE, Value, Variables, Words, text_of
+
+MAX_STEPS = 20_000
+_PARSER = Parser(Language(tree_sitter_bash.language()))
+_ASSIGNMENT = re.compile(r"\b(\w+)=(?![^\n;]*\$\{?\1\b)|\b(\w+)\+=\(|\bunset +(\w+)")
+
+
+class _Jump(Exception):
+    """By exit, return, break or continue, which is its argument."""
+
+
+def commands_of(
+    text: str, start: Command, given: Mapping[str, str], notes: Notes, has_lines: bool = False
+) -> list[Command]:
+    """`start` is the shell's own start, and `given` are the values of `--set`."""
+    own = {"".join(names) for names in _ASSIGNMENT.findall(text)} - {"PATH", "HOME"}
+    variables = Variables({"PWD": start.folder, **given, **start.env}, own, set(start.env))
+    variables.arguments = list(start.argv)
+    script = _Script(Words(b"", variables), start, given, notes, has_lines)
+    try:
+        with suppress(_Jump):
+            script.read(text)
+    except (OverflowError, RecursionError):
+        limits = f"{MAX_STEPS:,} steps, or {MAX_VALUE:,} characters in a value"
+        cause = f"this nests too deeply, or goes beyond {limits}."
+        raise Failure(f"{script.place}: {cause} Import the server's command alone.") from None
+    return script.commands
+
+
+@dataclass
+class _Script:
+    words: Words
+    start: Command
+    given: Mapping[str, str]
+    notes: Notes
+    has_lines: bool
+    commands: list[Command] = field(default_factory=list)
+    functions: dict[str, tuple[Node, bytes]] = field(default_factory=dict)
+    # What each open branch depends on, and what `local` has hidden in each open function.
+    doubts: list[str] = field(default_factory=list)
+    hidden: list[dict[str, Value | None]] = field(default_factory=list)
+    exports_all: bool = False
+    line: int = 1
+    steps: int = 0
+
+    @property
+    def variables(self) -> Variables:
+        return self.words.variables
+
+    @property
+    def place(self) -> str:
+        return f"{self.start.place}:{self.line}" if self.has_lines else self.start.place
+
+    def read(self, text: str) -> Status:
+        source = f"{text}\n".encode()
+        if (root := _PARSER.parse(source).root_node).has_error:
+            self._go_to(_first_error(root))
+            advice = "Look for an open quote, or a <placeholder> that needs its value."
+            raise Failure(f"{self.place}: this is not valid in a shell. {advice}")
+        return self._within(source, root)
+
+    def run(self, node: Node | None) -> Status:
+        if node is None or node.type == "comment":
+            return True
+        self._go_to(node)
+        self.steps += 1
+        if self.steps > MAX_STEPS:
+            raise OverflowError
+        walk: Callable[[Node], Status] = getattr(self, f"_{node.type}", self._block)
+        return walk(node)
+
+    def _go_to(self, node: Node) -> None:
+        if self.has_lines:
+            self.line = node.start_point.row + 1
+
+    def _within(self, source: bytes, node: Node) -> Status:
+        outer, self.words.source = self.words.source, source
+        try:
+            return self.run(node)
+        finally:
+            self.words.source = outer
+
+    def _block(self, node: Node) -> Status:
+        return self._each(node.named_children)
+
+    def _each(self, nodes: Sequence[Node]) -> Status:
+        return [True, *(self.run(node) for node in nodes if node.type != "comment")][-1]
+
+    def _either(
+        self, status: Status, then: Callable[[], object], other: Callable[[], object]
+    ) -> Status:
+        """Afterwards, a variable in which the two branches differ is unknown."""
+        if isinstance(status, bool):
+            (then if status else other)()
+            return True
+        before, outcomes, jump = self.variables, [], _Jump("exit")
+        self.doubts.append(status)
+        for branch in (then, other):
+            self.words.variables = deepcopy(before)
+            try:
+                branch()
+                outcomes.append(self.variables)
+            except _Jump as taken:
+                jump = jump if taken.args == ("exit",) else taken
+                outcomes += [self.variables] * (taken.args != ("exit",))
+        self.doubts.pop()
+        if not outcomes:
+            raise jump
+        first, last = outcomes[0], outcomes[-1]
+        for name in {**first.values, **last.values}:
+            if first.get(name) != last.get(name):
+                first.values[name] = unknown(unknowns(status)[0] or name)
+        first.exported |= last.exported
+        self.words.variables = first
+        return status
+
+    def _if_statement(self, node: Node) -> Status:
+        clauses = [one for one in node.named_children if one.type.endswith("_clause")]
+        return self._clauses([node, *clauses])
+
+    def _clauses(self, clauses: Sequence[Node]) -> Status:
+        if not clauses:
+            return True
+        parts = [one for one in clauses[0].children if not one.type.endswith("_clause")]
+        cut = next((at for at, one in enumerate(parts) if one.type == "then"), 0)
+        test, body = ([n for n in some if n.is_named] for some in (parts[:cut], parts[cut:]))
+        rest = partial(self._clauses, clauses[1:])
+        return self._either(self._each(test), partial(self._each, body), rest)
+
+    def _case_statement(self, node: Node) -> Status:
+        value = self.words.whole(node.child_by_field_name("value"))
+        return self._cases(value, [one for one in node.children if one.type == "case_item"])
+
+    def _cases(self, value: str, items: Sequence[Node]) -> Status:
+        if not items:
+            return True
+        choices = items[0].children_by_field_name("value")
+        patterns, names = list(map(self.words.whole, choices)), unknowns(value)
+        status: Status = any(fnmatchcase(value, pattern) for pattern in patterns)
+        if names and "*" not in patterns:
+            status = unknown(names[0])
+        body = [one for one in items[0].named_children if one not in choices]
+        rest = partial(self._cases, value, items[1:])
+        return self._either(status, partial(self._each, body), rest)
+
+    def _list(self, node: Node) -> Status:
+        left, join, right = (one for one in node.children if one.type != "comment")
+        status, goes_on = self.run(left), join.type == "&&"
+        if isinstance(status, bool):
+            return self.run(right) if status == goes_on else status
+        # After an ordinary command, && only guards against its failure.
+        if goes_on and not _is_test(left):
+            return self.run(right)
+        return self._either(status, partial(self.run, right), lambda: None)
+
+    def _negated_command(self, node: Node) -> Status:
+        return negated(self._block(node))
+
+    def _test_command(self, node: Node) -> Status:
+        is_bash = node.children[0].type == "[["
+        return holds(self.words.split(node.children[1:-1], not is_bash), is_bash)
+
+    def _for_statement(self, node: Node) -> Status:
+        name = self.words.whole(node.child_by_field_name("variable"))
+        nodes = node.children_by_field_name("value")
+        items = self.words.split(nodes) if nodes else list(self.variables.arguments)
+
+        def turns() -> Iterator[Status]:
+            for item in items:
+                ends = re.fullmatch(r"\{(\d{1,4})\.\.(\d{1,4})\}", item)
+                for one in map(str, range(int(ends[1]), int(ends[2]) + 1)) if ends else [item]:
+                    self._assign(name, one)
+                    yield True
+
+        return self._loop(node, turns())
+
+    def _c_style_for_statement(self, node: Node) -> Status:
+        head = r"for ?\(\( *(\w+) *=([^;]+); *\1 *<(=?)([^;]+); *(?:\1\+\+|\+\+\1) *\)\)"
+        if not (found := re.match(head, text_of(node))):
+            return self._loop(node, iter([unknown()]))
+        first, last = map(self.words.arithmetic, (found[2], found[4]))
+
+        def turns() -> Iterator[Status]:
+            if names := unknowns(first + last):
+                self._assign(found[1], unknown(names[0]))
+                yield unknown(names[0])
+            for number in () if names else range(int(first), int(last) + bool(found[3])):
+                self._assign(found[1], str(number))
+                yield True
+
+        return self._loop(node, turns())
+
+    def _while_statement(self, node: Node) -> Status:
+        test = [one for one in node.children_by_field_name("condition") if one.is_named]
+        if text_of(test[0]).startswith("getopts"):
+            self.notes.add(self.place, "no options are given. To set what one sets, use --set.")
+            return True
+
+        def turns() -> Iterator[Status]:
+            while True:
+                status, before = self._each(test), deepcopy(self.variables)
+                yield negated(status) if node.children[0].type == "until" else status
+                # A loop that only restarts its server needs one turn.
+                if before == self.variables or text_of(test[0]) in ("true", ":"):
+                    return
+
+        return self._loop(node, turns())
+
+    def _loop(self, node: Node, turns: Iterator[Status]) -> Status:
+        for status in turns:
+            try:
+                self._either(status, partial(self.run, node.child_by_field_name("body")), bool)
+            except _Jump as jump:
+                if jump.args == ("break",):
+                    break
+                if jump.args != ("continue",):
+                    raise
+            if status is not True:
+                break
+        return True
+
+    def _subshell(self, node: Node) -> Status:
+        outer = deepcopy(self.variables)
+        with suppress(_Jump):
+            self._block(node)
+        self.words.variables = outer
+        return unknown()
+
+    _pipeline = _subshell
+
+    def _compound_statement(self, node: Node) -> Status:
+        if node.children[0].type != "((":
+            return self._block(node)
+        for name in re.findall(r"(\w+) *(?:\+\+|--|[-+*/]?=(?!=))", text_of(node)):
+            self._assign(name, unknown())
+        return unknown()
+
+    def _redirected_statement(self, node: Node) -> Status:
+        # The parser takes the words after `> log` for more files.
+        redirects = node.children_by_field_name("redirect")
+        more = [one.children_by_field_name("destination")[1:] for one in redirects]
+        body = node.child_by_field_name("body")
+        if body and body.type == "command":
+            return self._command(body, [word for some in more for word in self.words.split(some)])
+        return self.run(body)
+
+    def _function_definition(self, node: Node) -> Status:
+        name, body = (node.child_by_field_name(part) for part in ("name", "body"))
+        self.functions[self.words.whole(name)] = (body or node, self.words.source)
+        return True
+
+    def _variable_assignment(self, node: Node) -> Status:
+        name, value = _name_in(node), node.child_by_field_name("value")
+        new: Value = (
+            self.words.whole(value)
+            if not value or value.type != "array"
+            else self.words.split(value.children[1:-1])
+        )
+        old, appends = self.variables.get(name), node.children[1].type == "+="
+        if node.children[0].type == "subscript":
+            new = unknown()
+        elif appends and isinstance(new, list):
+            new = [*([old] if isinstance(old, str) else old or []), *new]
+        elif appends and isinstance(new, str):
+            new = ("" if old is None else self.variables.text(name)) + new
+        # --set takes the place of a value, and not of what is added to it.
+        self._assign(
+            name, new, is_addition=appends or bool(re.search(rf"\$\{{?{name}\b", text_of(node)))
+        )
+        return True
+
+    def _assign(self, name: str, value: Value, is_addition: bool = False) -> None:
+        if isinstance(value, str) and any(one.isdigit() or not one for one in unknowns(value)):
+            value = unknown(name)
+        if sum(map(len, value)) > MAX_VALUE:
+            raise OverflowError
+        self.variables.values[name] = value if is_addition else self.given.get(name, value)
+        if self.exports_all:
+            self.variables.exported.add(name)
+
+    def _declaration_command(self, node: Node) -> Status:
+        keyword, options = node.children[0].type, ""
+        for part in node.named_children:
+            is_assignment = part.type == "variable_assignment"
+            for word in [_name_in(part)] if is_assignment else self.words.split([part]):
+                name, equals, value = word.partition("=")
+                if name.startswith("-"):
+                    options += name
+                    continue
+                if unknowns(name):
+                    self.notes.add(self.place, "these variables are unknown. Add them to env.")
+                    continue
+                if keyword == "local" and self.hidden:
+                    self.hidden[-1].setdefault(name, self.variables.get(name))
+                if is_assignment:
+                    self.run(part)
+                elif equals or (keyword == "export" and name not in self.variables.values):
+                    self._assign(name, value if equals else self.variables.text(name))
+                if keyword == "export" or "x" in options:
+                    self.variables.exported.add(name)
+        return True
+
+    def _unset_command(self, node: Node) -> Status:
+        for name in self.words.split(node.named_children):
+            self.variables.values.pop(name, None)
+            self.variables.exported.discard(name)
+        return True
+
+    def _command(self, node: Node, more: Sequence[str] = ()) -> Status:
+        name = node.child_by_field_name("name")
+        argv = [
+            *self.words.split([*filter(None, [name]), *node.children_by_field_name("argument")]),
+            *more,
+        ]
+        prefix = [one for one in node.children if one.type == "variable_assignment"]
+        outer = {name: self.variables.get(name) for name in map(_name_in, prefix)}
+        added, line = set(outer) - self.variables.exported, self.line
+        self._each(prefix)
+        self.line = line
+        self.variables.exported |= added
+        try:
+            return self._call(argv)
+        finally:
+            self._put_back(outer)
+            self.variables.exported -= added
+
+    def _put_back(self, values: Mapping[str, Value | None]) -> None:
+        merged = {**self.variables.values, **values}
+        self.variables.values = {name: one for name, one in merged.items() if one is not None}
+
+    def _call(self, argv: list[str]) -> Status:
+        variables = self.variables
+        match argv:
+            case [name, *arguments] if name in self.functions:
+                return self._call_function(name, arguments)
+            case ["exit" | "return" | "break" | "continue" as jump, *_]:
+                raise _Jump(jump)
+            case [] | ["true" | ":" | "false", *_]:
+                return argv[:1] != ["false"]
+            case ["test", *words]:
+                return holds(words, has_patterns=False)
+            case ["set", "--", *words]:
+                variables.arguments = words
+            case ["set", *words]:
+                for word in filter(re.compile(r"[-+][a-z]*a[a-z]*$").match, words):
+                    self.exports_all = word[0] == "-"
+            case ["shift", *count]:
+                del variables.arguments[: int(count[0]) if "".join(count).isdecimal() else 1]
+            case ["cd", folder]:
+                path = posixpath.normpath(posixpath.join(variables.text("PWD"), folder))
+                is_known = not unknowns(path) or "PWD" not in self.given
+                variables.values["PWD"] = path if is_known else self.given["PWD"]
+                if "" in unknowns(variables.text("PWD")):
+                    variables.values["PWD"] = unknown("PWD")
+            case ["read", *names]:
+                for name in filter(str.isidentifier, names):
+                    self._assign(name, unknown())
+                return unknown()
+            case ["eval", *words] if not unknowns("".join(words)):
+                return self._evaluate(" ".join(words))
+            case _:
+                doubt = max(self.doubts, key=len, default=self.start.depends_on)
+                ran = Command(
+                    tuple(argv), self.place, variables.environment(), variables.text("PWD")
+                )
+                self.commands.append(replace(ran, depends_on=doubt))
+                if argv[0] == "exec" and argv[1:]:
+                    raise _Jump("exit")
+                return unknown()
+        return True
+
+    def _call_function(self, name: str, arguments: list[str]) -> Status:
+        (body, source), outer = self.functions[name], self.variables.arguments
+        self.variables.arguments = arguments
+        self.hidden.append({})
+        try:
+            return self._within(source, body)
+        except _Jump as jump:
+            if jump.args != ("return",):
+                raise
+            return unknown()
+        finally:
+            self._put_back(self.hidden.pop())
+            self.variables.arguments = outer
+
+    def _evaluate(self, text: str) -> Status:
+        start, has_lines = self.start, self.has_lines
+        self.start, self.has_lines = replace(start, place=self.place), False
+        status = self.read(text)
+        self.start, self.has_lines = start, has_lines
+        return status
+
+
+def _name_in(assignment: Node) -> str:
+    return text_of(assignment.children[0]).partition("[")[0]
+
+
+def _is_test(node: Node) -> bool:
+    if node.type in ("list", "redirected_statement"):
+        return any(map(_is_test, node.named_children))
+    return node.type != "command" or text_of(node).startswith(("test ", "command ", "grep "))
+
+
+def _first_error(node: Node) -> Node:
+    broken = next((one for one in node.children if one.has_error), None)
+    return _first_error(broken) if broken and not node.is_error else node
