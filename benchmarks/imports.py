@@ -115,7 +115,7 @@ def difference(text: str, given: dict[str, str], folder: Path) -> str:
             if not asked:
                 return str(failure).replace(f"{folder}/", "")
             given |= {
-                n: ANSWERS.get(n, "8" if re.search("(?i)port|tp|size|num|len", n) else "/m")
+                n: ANSWERS.get(n, "8" if re.search("(?i)port|^tp|size|num|len", n) else "/m")
                 for n in asked
             }
     service, launch = imported.spec.service, imported.launches[0]
@@ -152,7 +152,9 @@ def _is_alike(name: str, theirs: Any, ours: Any, service: Any) -> bool:
         # inferfleet delivers it, and gives the engine its folder.
         return bool(ours.endswith(f"/{theirs.partition('/')[2]}-ID"))
     is_same = {"localhost": "127.0.0.1"}.get(str(theirs), theirs) == ours
-    return bool(is_same or is_published or (is_path and ours.endswith(theirs.lstrip("./"))))
+    return bool(
+        is_same or is_published or (is_path and ours.rstrip("/").endswith(theirs.strip("./")))
+    )
 
 
 def main() -> None:
@@ -160,12 +162,15 @@ def main() -> None:
     parser.add_argument("folder", type=Path)
     counts = Counter[str]()
     for place, text in blocks(parser.parse_args().folder):
+        if re.search(r"--help|(?m:^Usage:)", text):
+            continue
         if SPANS_HOSTS.search(text):
             counts["for several hosts"] += 1
             continue
         with tempfile.TemporaryDirectory() as folder:
             fault = difference(text, given := dict[str, str](), Path(folder))
-        counts["not alike" if fault else "alike after --set" if given else "alike"] += 1
+        outcome = "not alike" if fault else "alike after --set" if given else "alike"
+        counts["refused for a <placeholder>" if "<placeholder>" in fault else outcome] += 1
         if fault or given:
             print(f"{place}: {fault or f'--set {given}'}"[:400])
     print(dict(counts))

@@ -11,6 +11,7 @@ import click
 
 from inferfleet.cli.options import PATH, ask_sudo_option, examples, login_options, warn
 from inferfleet.errors import Failure
+from inferfleet.results.control_codes import printable
 
 
 def _pairs(context: click.Context, option: click.Parameter, typed: Sequence[str]) -> dict[str, str]:
@@ -71,15 +72,19 @@ def import_(
     from inferfleet.plan.importers.fleets import fleet_text, from_file
 
     notes, group = Notes(), {"hosts": named_hosts(hosts) if hosts else [], "ssh": login_of(login)}
-    if file:
-        path = Path(os.path.expanduser(file))
-        found, group["accelerator"] = from_file(path, given, accelerator, engine_version, notes)
-    else:
-        found = _from_hosts(group, asks_sudo, notes)
-    text = fleet_text(found, {key: one for key, one in group.items() if one or key != "ssh"}, notes)
-    click.echo(text, nl=False)
-    for line in notes.lines():
-        warn(line)
+    try:
+        if file:
+            path = Path(os.path.expanduser(file))
+            found, group["accelerator"] = from_file(path, given, accelerator, engine_version, notes)
+        else:
+            found = _from_hosts(group, asks_sudo, notes)
+        if not group["ssh"]:
+            del group["ssh"]
+        click.echo(text := fleet_text(found, group, notes), nl=False)
+    finally:
+        # Also before an error, which a note may explain.
+        for line in notes.lines():
+            warn(printable(line))
     _validate(text)
 
 

@@ -88,6 +88,13 @@ def test_a_fleet_file_or_a_part_of_one_is_valid(tmp_path, text):
     assert "services" not in excerpt or " is valid: " in invoke("validate", path).stdout
 
 
+def test_the_tutorial_shows_what_import_prints(tmp_path):
+    (script,), (shown,) = (blocks(PROJECT / "docs/tutorial.md", kind) for kind in ("bash", "yaml"))
+    (tmp_path / "launch.sh").write_text(script)
+
+    assert invoke("import", tmp_path / "launch.sh", "--hosts", "gpu[01-04]").stdout == shown
+
+
 @pytest.mark.parametrize("text", examples("jinja"))
 def test_a_template_renders(tmp_path, text):
     (tmp_path / "templates").mkdir()

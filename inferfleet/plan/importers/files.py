@@ -16,6 +16,8 @@ from inferfleet.plan.importers.shell.script import commands_of
 MAX_BYTES = 256 * 1024
 
 _FENCE = re.compile(r"\s*(```|~~~)")
+# The first command has a prompt.
+_PROMPTED = re.compile(r"(\A|(```|~~~).*\n)([ \t]*(#.*)?\n)*[ \t]*\$ ")
 _TYPESET = re.compile(r"(?<!\S)[\u2013\u2014]-?\w|(?<![^\s=])[\u2018\u201c]")
 _COMPOSE_VARIABLE = re.compile(r"\$\$|\$(\w+)|\$\{(\w+)(?:(:?[-?])([^}]*))?\}")
 # The keys of a Compose service that are an option of `docker run`, and those that need no note.
@@ -50,7 +52,7 @@ def _as_typed(text: str, path: Path, notes: Notes) -> str:
     """Without what a page or a terminal has added. Each line keeps its number."""
     lines = text.replace("\xa0", " ").split("\n")
     is_code = not any(map(_FENCE.match, lines))
-    prompt = r"\s*[$>] " if re.search(r"(?m)^\s*\$ ", text) else "$^"
+    prompt = r"\s*[$>] " if _PROMPTED.search(text) else "$^"
     for index, line in enumerate(lines):
         is_code ^= (is_fence := bool(_FENCE.match(line)))
         line = re.sub(f"^{prompt}", "", line) if is_code and not is_fence else ""

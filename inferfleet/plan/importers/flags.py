@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +18,7 @@ HISTORIES = {
 }
 # llama.cpp adds up what these are given.
 _CUMULATIVE = ("--control-vector", "--lora", "--override-kv", "--override-tensor", "-ot")
+_LEVEL = re.compile(r"-O\d")
 _FLAG = re.compile(r"--?[A-Za-z]")
 
 
@@ -59,18 +60,32 @@ def readable(value: Any) -> Any:
     return value
 
 
-def newest_release(engine: str, flags: Sequence[str]) -> tuple[str, list[str]]:
-    """Of those that lack the fewest of the flags, and which it lacks."""
+def fitting_release(engine: str, usual: str, flags: Mapping[str, Any]) -> tuple[str, list[str]]:
+    """The release that lacks the fewest flags, and those. `usual`, or the newest, wins a tie."""
     history = HISTORIES[engine]
-    releases = {span.first for spans in history.spans.values() for span in spans}
-    names = {flag.partition(".")[0] for flag in flags if not re.fullmatch(r"-O\d", flag)}
-    lacking = {}
-    for release in sorted(releases, key=parse_version, reverse=True):
+    names = {flag.partition(".")[0] for flag in flags if not _LEVEL.fullmatch(flag)}
+    for flag, value in flags.items():
+        if _kind(history, flag) == "json" and isinstance(keys := readable(value), dict):
+            names |= {f"{flag}.{key}" for key in keys}
+
+    def lacking(release: str) -> list[str]:
         known = FlagSet(history, release)
-        lacking[release] = sorted(
-            n for n in names if not any(one in known for one in _names(history, n))
-        )
-    return min(lacking.items(), key=lambda pair: len(pair[1]))
+        return sorted(name for name in names if not any(n in known for n in _names(history, name)))
+
+    releases = {span.first for spans in history.spans.values() for span in spans}
+    in_order = [usual, *sorted(releases, key=parse_version, reverse=True)]
+    best = min(in_order, key=lambda release: len(lacking(release)))
+    return best, lacking(best)
+
+
+def usual_release(engine: str, kind: str) -> str:
+    """What a fleet file with no version is checked against."""
+    usual = {
+        "fastdeploy": fastdeploy.DEFAULT_VERSION,
+        "sglang": sglang.DEFAULT_VERSION,
+        "tgi": tgi.DEFAULT_VERSION,
+    }
+    return usual.get(engine) or vllm.DEFAULT_VERSIONS[kind]
 
 
 def _names(history: FlagHistory, flag: str) -> tuple[str, ...]:
@@ -95,7 +110,7 @@ def _kind(history: FlagHistory | None, flag: str) -> str | None:
         return "value" if history else None
     spans = (span for name in _names(history, flag) for span in history.spans.get(name, ()))
     latest = max(spans, key=lambda span: parse_version(span.first), default=None)
-    return latest.kind if latest else "switch" if re.fullmatch(r"-O\d", flag) else None
+    return latest.kind if latest else "switch" if _LEVEL.fullmatch(flag) else None
 
 
 def _takes(kind: str | None, values: Sequence[str], word: str) -> bool:

@@ -34,8 +34,7 @@ def from_file(
     """The file's servers, and their kind of accelerator. `given` are the values of `--set`."""
     if not (servers := servers_in(commands_in(path, given, notes), given, notes)):
         engines = "vLLM, SGLang, TGI, FastDeploy, llama.cpp or a program with a --port"
-        advice = f"{path}: no command here starts {engines}. If a variable decides that, add --set."
-        raise Failure("\n".join([*notes.lines(), advice]))
+        raise Failure(f"{path}: nothing here starts {engines}. If a variable decides, add --set.")
     kind = kind or _accelerator_of(servers, notes)
     return _imported(servers, kind, version, notes), kind
 

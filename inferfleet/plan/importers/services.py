@@ -10,7 +10,13 @@ from inferfleet.engines import ENGINES
 from inferfleet.errors import Failure
 from inferfleet.fleet.schema.values import hub_source, one_or_many
 from inferfleet.plan.importers.commands import Notes, unknown, unknowns
-from inferfleet.plan.importers.flags import HISTORIES, newest_release, read_flags, readable
+from inferfleet.plan.importers.flags import (
+    HISTORIES,
+    fitting_release,
+    read_flags,
+    readable,
+    usual_release,
+)
 from inferfleet.plan.importers.servers import Server, from_folder
 from inferfleet.probe.host.servers import has_secret, is_secret_flag
 
@@ -189,6 +195,8 @@ class _Translation:
         flags, keys = self.flags, dict[str, Any]()
         shards, is_sharded = flags.pop(self.spelling.shards, None), flags.pop("--sharded", None)
         hosts = flags.pop("--nnodes", None) or len(str(flags.pop("--ips", "")).split(","))
+        if self.engine == "fastdeploy" and flags.get("--data-parallel-size") == "1":
+            del flags["--data-parallel-size"]
         for flag in _OF_A_RANK:
             flags.pop(flag, None)
         keys["hosts_per_replica"] = None if str(hosts) == "1" else readable(hosts)
@@ -261,13 +269,13 @@ class _Translation:
     def _release(self) -> dict[str, Any]:
         if self.engine not in HISTORIES:
             return {"runtime": {"version": self.version} if self.version else {}}
-        newest, _ = newest_release(self.engine, [])
-        release, lacking = newest_release(self.engine, list(self.flags))
+        usual = self.version or usual_release(self.engine, self.kind)
+        release, lacking = fitting_release(self.engine, usual, self.flags)
         tag = self.container and re.search(r":(\S*-)?v?\d+\.\d+\.\d+", self.container.image)
         version = self.version
-        if not (version or tag) and (release != newest or self.container):
+        if not (version or tag) and (release != usual or self.container):
             version = release
-            said = f"the version is not given, and {release} is the newest with these flags."
+            said = f"the version is not given, so {release} is named, which has these flags."
             self.note(f"{said} If yours is another, add --engine-version.")
         if lacking:
             self.note(

@@ -19,6 +19,7 @@ from inferfleet.plan.importers.shell.words import MAX_VALUE, Value, Variables, W
 
 MAX_STEPS = 20_000
 _PARSER = Parser(Language(tree_sitter_bash.language()))
+_PLACEHOLDER = re.compile(rb"<\w[\w ./-]*(?<! )>")
 _ASSIGNMENT = re.compile(r"\b(\w+)=(?![^\n;]*\$\{?\1\b)|\b(\w+)\+=\(|\bunset +(\w+)")
 
 
@@ -70,9 +71,16 @@ class _Script:
 
     def read(self, text: str) -> Status:
         source = f"{text}\n".encode()
-        if (root := _PARSER.parse(source).root_node).has_error:
+        root = _PARSER.parse(source).root_node
+        # A shell would take it for two redirections.
+        for found in _PLACEHOLDER.finditer(source):
+            node = root.descendant_for_byte_range(found.start(), found.start() + 1)
+            if node and node.type in ("<", "ERROR"):
+                self._go_to(node)
+                raise Failure(f"{self.place}: there is a <placeholder> here. Write its value.")
+        if root.has_error:
             self._go_to(_first_error(root))
-            advice = "Look for an open quote, or a <placeholder> that needs its value."
+            advice = "Look for an open quote or block, here or further down."
             raise Failure(f"{self.place}: this is not valid in a shell. {advice}")
         return self._within(source, root)
 
