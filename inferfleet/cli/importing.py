@@ -116,5 +116,5 @@ def _validate(text: str) -> None:
         try:
             load_offline(str(path))
         except Failure as failure:
-            faults = str(failure).replace(f"{path}:", "line ")
+            faults = str(failure).replace(f"{path}:", "line ").replace(f"{folder}/", "./")
             raise Failure(f"The fleet file is printed, but it needs a change:\n{faults}") from None

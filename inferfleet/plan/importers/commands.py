@@ -1,5 +1,6 @@
 """A command that a file would run, and the notes on what an import leaves out."""
 
+import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -19,6 +20,12 @@ def unknowns(text: str) -> list[str]:
 
 def shown(text: str) -> str:
     return _UNKNOWN.sub(lambda found: f"${found[1] or '(...)'}", text)
+
+
+def path_from(folder: str, path: str) -> str:
+    """One that begins with an unknown is taken to be absolute."""
+    is_whole = path.startswith("/") or _UNKNOWN.match(path)
+    return posixpath.normpath(path if is_whole else posixpath.join(folder, path))
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import PurePosixPath
 
 from inferfleet.fleet.parsing.volumes import Volume
-from inferfleet.plan.importers.commands import Command, Notes, unknown, unknowns
+from inferfleet.plan.importers.commands import Command, Notes, path_from, unknown, unknowns
 
 _SHORT = {"e": "env", "p": "publish", "v": "volume", "w": "workdir"}
 _SWITCHES = """
@@ -15,7 +15,7 @@ detach init interactive no-healthcheck oom-kill-disable privileged publish-all q
 replace rm sig-proxy tty
 """
 # inferfleet runs every container in its own way, which does what these are given for.
-_COVERED = "detach device interactive ipc net network replace restart rm runtime shm-size tty"
+_COVERED = "detach interactive ipc replace restart rm runtime shm-size tty"
 # What the vendors' images start, where a command does not say.
 _ENTRY_POINTS = {
     r"vllm-(openai|cpu)": ("vllm", "serve"),
@@ -32,6 +32,7 @@ class Container:
     # Each port in the container, with its address and port on the host.
     ports: dict[str, tuple[str, str]] = field(default_factory=dict)
     cards: str = ""
+    shares_network: bool = False
 
     def on_host(self, path: str) -> str:
         for volume in sorted(self.volumes, key=lambda one: -len(one.target)):
@@ -56,8 +57,11 @@ def inside(command: Command, given: Mapping[str, str], notes: Notes) -> tuple[Co
         elif option in ("volume", "mount"):
             container.volumes += _volume(option, value, command, notes)
         elif option == "publish":
-            *address, outer, inner = ["", *value.removesuffix("/tcp").split(":")]
-            container.ports[inner] = (":".join(address).strip(":[]") or "0.0.0.0", outer)
+            container.ports |= _published(value)
+        elif option in ("net", "network"):
+            container.shares_network = value == "host"
+        elif option == "device" and (card := re.fullmatch(r"nvidia\.com/gpu=(.+)", value)):
+            container.cards = f"{container.cards},{card[1]}".lstrip(",")
         elif option == "gpus":
             container.cards = value.strip("\"'").partition("device=")[2]
         elif option == "entrypoint":
@@ -94,6 +98,15 @@ def _options(words: list[str]) -> Iterator[tuple[str, str]]:
             yield _SHORT.get(letters[0], letters[0]), value
 
 
+def _published(value: str) -> dict[str, tuple[str, str]]:
+    *address, outer, inner = ["", *value.removesuffix("/tcp").split(":")]
+    bind, ports = ":".join(address).strip(":[]") or "0.0.0.0", {inner: outer or inner}
+    if ends := re.fullmatch(r"(\d{1,5})-\d+ (\d{1,5})-(\d{1,5})", f"{outer} {inner}"):
+        shift, first, last = int(ends[1]) - int(ends[2]), int(ends[2]), int(ends[3])
+        ports = {str(port): str(port + shift) for port in range(first, last + 1)}
+    return {inner: (bind, outer) for inner, outer in ports.items()}
+
+
 def _volume(option: str, value: str, command: Command, notes: Notes) -> list[Volume]:
     source, target, mode = [*value.split(":"), "", ""][:3]
     if option == "mount":
@@ -107,5 +120,5 @@ def _volume(option: str, value: str, command: Command, notes: Notes) -> list[Vol
         notes.add(command.place, f"the volume {value} is no path of the host, and is left out.")
         return []
     if source.startswith("."):
-        source = posixpath.normpath(posixpath.join(command.folder, source))
+        source = path_from(command.folder, source)
     return [Volume(source, posixpath.normpath(target), "ro" if "ro" in mode.split(",") else "rw")]

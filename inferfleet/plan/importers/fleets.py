@@ -15,6 +15,7 @@ from inferfleet.plan.importers.commands import Notes, unknowns
 from inferfleet.plan.importers.files import commands_in
 from inferfleet.plan.importers.servers import Server, servers_in
 from inferfleet.plan.importers.services import service_of
+from inferfleet.probe.host.servers import HIDDEN, is_secret_name
 
 GROUP = "pool"
 WIDTH = 100
@@ -32,6 +33,7 @@ def from_file(
     path: Path, given: Mapping[str, str], kind: str | None, version: str | None, notes: Notes
 ) -> tuple[list[Imported], str]:
     """The file's servers, and their kind of accelerator. `given` are the values of `--set`."""
+    given = {name: HIDDEN if is_secret_name(name, text) else text for name, text in given.items()}
     if not (servers := servers_in(commands_in(path, given, notes), given, notes)):
         engines = "vLLM, SGLang, TGI, FastDeploy, llama.cpp or a program with a --port"
         raise Failure(f"{path}: nothing here starts {engines}. If a variable decides, add --set.")
@@ -68,6 +70,8 @@ def _imported(
         if doubt:
             notes.add(place, "this server starts only on a condition. Remove it if it is not used.")
         found.append(Imported(service := service_of(server, kind, version, notes), place, []))
+        for key in (key for key, value in service.items() if HIDDEN in str(value)):
+            missing.add(place, f"{key} would hold a secret. Take that out of the command.")
         for key, name in _unknown_in(service, ""):
             missing.add(place, f"{key} depends on {_to_set(name)}")
     if missing.places:
@@ -79,7 +83,8 @@ def fleet_text(found: Sequence[Imported], group: Mapping[str, Any], notes: Notes
     """`group` has `hosts`, which may be empty."""
     found, hosts = _as_replicas(_without_twins(found)), list(group["hosts"])
     if not hosts:
-        needed = max(one.service.get("hosts_per_replica", 1) for one in found)
+        counts = (one.service.get("hosts_per_replica") for one in found)
+        needed = max((count for count in counts if isinstance(count, int)), default=1)
         hosts = [f"node{n + 1}" for n in range(min(needed, 64))] if needed != 1 else [LOCAL]
         notes.add(found[0].place, f"it is put on {', '.join(hosts)}. To name hosts, add --hosts.")
     head = {"version": 1, "groups": {GROUP: {**group, "hosts": _folded(hosts)}}}

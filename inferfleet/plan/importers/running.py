@@ -16,10 +16,10 @@ from inferfleet.probe.host.servers import HIDDEN, engine_of
 
 # What a login, a terminal, systemd or a container engine gives every process.
 _SURROUNDINGS = re.compile(
-    r"(SSH|SUDO|XDG|LC|LESS|TMUX|TERM|CONDA|_CE|DBUS|BASH|VSCODE|SYSTEMD|MEMORY_PRESSURE|VIRTUAL_ENV)\w*"
+    r"(SSH|SUDO|LC|LESS|TMUX|TERM|CONDA|_CE|DBUS|BASH|VSCODE|SYSTEMD|MEMORY_PRESSURE|VIRTUAL_ENV)\w*"
     r"|_|HOME|USER|LOGNAME|MAIL|SHELL|SHLVL|PWD|OLDPWD|PATH|LANG|LANGUAGE|LS_COLORS|COLORTERM|PS1"
     r"|HOSTNAME|DISPLAY|EDITOR|PAGER|STY|WINDOW|MOTD_SHOWN|INVOCATION_ID|JOURNAL_STREAM|container"
-    r"|NVIDIA_VISIBLE_DEVICES|.*\W.*"
+    r"|XDG_(?!CACHE_HOME)\w*|.*\W.*"
 )
 
 
@@ -49,7 +49,8 @@ def _container(facts: Mapping[str, Any]) -> Container:
         for inner, outer in facts["ports"].items()
         if outer
     }
-    return Container(facts["image"], facts["name"], volumes, ports, ",".join(facts["cards"]))
+    cards = ",".join(facts["cards"])
+    return Container(facts["image"], facts["name"], volumes, ports, cards, facts["shares_network"])
 
 
 def _takeover(facts: Mapping[str, Any], env: Mapping[str, str]) -> dict[str, str]:

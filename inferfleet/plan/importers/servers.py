@@ -4,9 +4,10 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import takewhile
 
 from inferfleet.errors import Failure
-from inferfleet.plan.importers.commands import Command, Notes, shown, unknowns
+from inferfleet.plan.importers.commands import Command, Notes, path_from, shown, unknowns
 from inferfleet.plan.importers.containers import Container, inside, is_container
 from inferfleet.plan.importers.shell.script import commands_of
 from inferfleet.probe.host.servers import engine_of
@@ -48,20 +49,17 @@ def servers_in(commands: Iterable[Command], given: Mapping[str, str], notes: Not
         if one.engine:
             servers.append(replace(one, runtime=None if one.container else runtime))
         elif argv[0] in ("source", ".") and argv[-1].endswith("/bin/activate"):
-            runtime = from_folder(one.command, argv[-1].removesuffix("/bin/activate"))
+            runtime = path_from(one.command.folder, argv[-1].removesuffix("/bin/activate"))
         elif argv[0] in ("source", "."):
             notes.add(place, "the file that it reads is not read. Add its variables to env.")
         elif argv[0].startswith("-"):
             flag = argv[0].partition("=")[0]
             notes.add(place, f"{flag} is left out, as the line above does not end in a backslash.")
         elif argv[0] not in _IDLE.split():
-            notes.add(place, f"{argv[0].partition('=')[0][:80]} is not carried over.")
+            # A word alone may be the value of a flag on the line above, such as a key.
+            name = argv[0].partition("=")[0][:80] if argv[1:] or " " in argv[0] else "this command"
+            notes.add(place, f"{name} is not carried over.")
     return servers
-
-
-def from_folder(command: Command, path: str) -> str:
-    is_whole = path.startswith("/") or unknowns(path[: path.find("/") + 1 or None])
-    return posixpath.normpath(path if is_whole else posixpath.join(command.folder, path))
 
 
 def _unwrapped(
@@ -73,6 +71,9 @@ def _unwrapped(
         name = posixpath.basename(argv[0])
         if starter := next((one for one in (name, f"{name} {argv[1]}") if one in _STARTERS), None):
             del argv[: len(starter.split())]
+            if env and _hides_variables(starter, argv):
+                notes.add(command.place, f"{starter} hides the variables, so they are left out.")
+                env = {}
             while argv and re.match(r"-|\w+=", argv[0]):
                 key, equals, value = argv.pop(0).partition("=")
                 if not key.startswith("-"):
@@ -82,7 +83,7 @@ def _unwrapped(
                     del argv[:1]
             if " " in starter:
                 notes.add(command.place, f"{starter} is left out. Set runtime.path to its folder.")
-        elif name in _WRAPPERS and (cut := _start_of_server(argv)):
+        elif name in _WRAPPERS and (cut := _end_of_wrapper(argv)):
             wrapper, argv = [*wrapper, *argv[:cut]], argv[cut:]
         else:
             break
@@ -100,6 +101,18 @@ def _unwrapped(
     else:
         engine, program = engine_of(argv) or ("", 0)
         yield Server(engine, command, program, container, tuple(wrapper))
+
+
+def _hides_variables(starter: str, argv: Sequence[str]) -> bool:
+    options = "".join(takewhile(lambda word: word.startswith("-"), argv))
+    keeps = re.search("E|--preserve-env", options) or "run" in argv[:3]
+    return not keeps if starter == "sudo" else starter == "env" and "-i" in options
+
+
+def _end_of_wrapper(argv: Sequence[str]) -> int | None:
+    """A starter after it may set variables, which are not the wrapper's."""
+    start = _start_of_server(argv)
+    return start and next((at for at in range(1, start) if argv[at] in _STARTERS), start)
 
 
 def _start_of_server(argv: Sequence[str]) -> int | None:

@@ -9,7 +9,7 @@ from inferfleet.accelerators import ACCELERATORS
 from inferfleet.engines import ENGINES
 from inferfleet.errors import Failure
 from inferfleet.fleet.schema.values import hub_source, one_or_many
-from inferfleet.plan.importers.commands import Notes, unknown, unknowns
+from inferfleet.plan.importers.commands import Notes, path_from, unknown, unknowns
 from inferfleet.plan.importers.flags import (
     HISTORIES,
     fitting_release,
@@ -17,7 +17,7 @@ from inferfleet.plan.importers.flags import (
     readable,
     usual_release,
 )
-from inferfleet.plan.importers.servers import Server, from_folder
+from inferfleet.plan.importers.servers import Server
 from inferfleet.probe.host.servers import has_secret, is_secret_flag
 
 KEY_VARIABLE = "LLM_KEY"
@@ -121,8 +121,8 @@ class _Translation:
             if flag in flags
         ]
         typed = self.others.pop(0) if self.others and not sources else next(iter(sources), None)
-        if not isinstance(typed, str):
-            advice = f"Add {self.spelling.model} MODEL to the command."
+        if not (typed and isinstance(typed, str)):
+            advice = "Add one to the command. If a variable names it, add --set."
             raise Failure(f"{self.command.place}: this names no model. {advice}")
         if self.engine == "llamacpp" and hub_source((parts := typed.partition(":"))[0]):
             typed, keys["quantization"] = parts[0], parts[2] or None
@@ -142,7 +142,7 @@ class _Translation:
         return {"model": model, "served_name": name, **keys}
 
     def _on_host(self, path: str) -> str:
-        path = from_folder(self.command, path)
+        path = path_from(self.command.folder, path)
         return self.container.on_host(path) if self.container else path
 
     def _task(self) -> dict[str, Any]:
@@ -164,8 +164,10 @@ class _Translation:
         # TGI's image sets PORT.
         port = "80" if self.container and self.engine == "tgi" else port
         bind, port = self.flags.pop(self.spelling.bind, bind), self.flags.pop("--port", port)
-        if self.container:
-            bind, port = self.container.ports.get(str(port), (bind, port))
+        if self.container and not self.container.shares_network:
+            if str(port) not in self.container.ports:
+                self.note("the container does not publish its port, so it listens on loopback.")
+            bind, port = self.container.ports.get(str(port), ("127.0.0.1", port))
         return {
             "port": readable(port),
             "bind": None if bind in ("127.0.0.1", "localhost") else bind,
@@ -175,6 +177,10 @@ class _Translation:
         own = ENGINES[self.engine].key_variable
         found = [self.flags.pop(flag, None) for flag in ("--api-key", "--api-key-file")]
         found.append(self.env.pop(own, None))
+        if True in found:
+            raise Failure(f"{self.command.place}: --api-key has no value. Write --api-key=KEY.")
+        if "" in found:
+            self.note("its key is empty, so anyone may use it. To change that, set api_key.")
         if token := self.flags.pop("--hf-token", None) or self.flags.pop("-hft", None):
             self.env["HF_TOKEN"] = str(token)
         for flag, value in list(self.flags.items()):
@@ -197,7 +203,7 @@ class _Translation:
         hosts = flags.pop("--nnodes", None) or len(str(flags.pop("--ips", "")).split(","))
         if self.engine == "fastdeploy" and flags.get("--data-parallel-size") == "1":
             del flags["--data-parallel-size"]
-        for flag in _OF_A_RANK:
+        for flag in _OF_A_RANK if str(hosts) != "1" else ():
             flags.pop(flag, None)
         keys["hosts_per_replica"] = None if str(hosts) == "1" else readable(hosts)
         if self.engine in ("sglang", "vllm"):
@@ -205,7 +211,10 @@ class _Translation:
         if self.kind == "cpu":
             return {"tensor_parallel": readable(shards), **keys}
         named = [self.env.pop(name) for name in _CARD_VARIABLES if name in self.env]
-        cards = (self.container and self.container.cards) or next(iter(named), "")
+        cards = next(iter(named), "")
+        if self.container:
+            given = self.container.cards or self.env.pop("NVIDIA_VISIBLE_DEVICES", "")
+            cards = _among(given.replace("all", ""), cards)
         if re.fullmatch(r"\d+(, *\d+)*,?", cards):
             keys["cards"] = list(map(int, re.findall(r"\d+", cards)))
         elif unknowns(cards):
@@ -222,13 +231,18 @@ class _Translation:
 
     def _locate_files(self) -> None:
         """A relative path in a fleet file would start on the controller."""
-        kinds = [kind for kind in ENGINES[self.engine].path_flags if not kind.key]
+        kinds = ENGINES[self.engine].path_flags
         for flag in {name for kind in kinds for name in kind.names} & set(self.flags):
-            path = self.flags[flag]
-            is_file = isinstance(path, str) and re.fullmatch(r"[./]\S*|[^\s=]*\.[a-z]+\d?", path)
-            is_needed = flag == "--config" or str(path).startswith((".", "/"))
-            if is_file and (is_needed or not unknowns(self.command.folder)):
-                self.flags[flag] = self._on_host(path)
+            value = self.flags[flag]
+            located = [self._located(flag, one) for one in one_or_many(value)]
+            self.flags[flag] = located if isinstance(value, list) else located[0]
+
+    def _located(self, flag: str, value: Any) -> Any:
+        found = re.fullmatch(r"([\w.-]+=)?([./]\S*|[^\s=]*\.[a-z]+\d?)", str(value))
+        is_needed = found and (flag == "--config" or found[2].startswith((".", "/")))
+        if found and (is_needed or not unknowns(self.command.folder)):
+            return (found[1] or "") + self._on_host(found[2])
+        return value
 
     def _runtime(self, model: str) -> dict[str, Any]:
         if self.container and self.engine != "llamacpp":
@@ -237,8 +251,8 @@ class _Translation:
             self.note("the image is left out. inferfleet installs a CPU build of llama.cpp.")
             return {}
         program, search = self.command.argv[0], self.env.get("PATH", "").partition(":")[0]
-        folder = posixpath.dirname(program) and from_folder(
-            self.command, posixpath.dirname(program)
+        folder = posixpath.dirname(program) and path_from(
+            self.command.folder, posixpath.dirname(program)
         )
         folder = folder or (f"{self.server.runtime}/bin" if self.server.runtime else search)
         if folder.endswith("/bin") and folder not in ("/bin", "/usr/bin"):
@@ -298,7 +312,7 @@ class _Translation:
         return env
 
     def _own_command(self) -> dict[str, Any]:
-        flags = {flag: str(one_or_many(value)[0]) for flag, value in self.flags.items()}
+        flags = {flag: " ".join(map(str, one_or_many(value))) for flag, value in self.flags.items()}
         named = next(filter(flags.get, ("--model", "--model-path", "--model-id")), None)
         if not named or any(is_secret_flag(f) or has_secret("", v) for f, v in flags.items()):
             cause = "this is no engine that inferfleet knows, and it has a key or no --model."
@@ -325,3 +339,11 @@ class _Translation:
         whole |= {"model": model, **self._address(), **self._key(), **self._cards()}
         whole |= {"wrapper": list(self.server.wrapper), "command": command, "env": self._env()}
         return {key: value for key, value in whole.items() if value not in (None, [], {})}
+
+
+def _among(given: str, visible: str) -> str:
+    """In a container, the cards that it was given are numbered from 0."""
+    cards = dict(enumerate(given.split(",")))
+    if not (given and re.fullmatch(r"\d+(,\d+)*", visible)):
+        return visible or given
+    return ",".join(cards.get(int(number), "none") for number in visible.split(","))

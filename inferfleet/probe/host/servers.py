@@ -30,9 +30,17 @@ _PROGRAMS = {
     ("text-generation-launcher",): "tgi",
     ("llama-server",): "llamacpp",
 }
-_SECRET_NAME = re.compile(r"(?i)(^|_)((API)?KEY|TOKEN|SECRET|PASS(WORD|WD)?|CREDENTIALS?)(_ID)?$")
-_SECRET_FLAG = re.compile(r"-hft$|-+(\S*[-_])?(api[-_]key|hf[-_]token|authtoken|password|secret)$")
-_SECRET_TEXT = re.compile(r"://[^/\s]*:[^/\s]*@|\b(hf_|sk-)[\w-]{16}")
+_SURE = r"API_?KEYS?|ACCESS_KEY|SECRET|PASSWORD|PASSWD"
+_SECRET_NAME = re.compile(rf"(?i)(^|_)({_SURE}|HF_TOKEN)(_|$)")
+# With these, a path or a small number is a setting: SSL_KEY, MAX_TOKEN.
+_LIKELY_NAME = re.compile(r"(?i)((^|_)(KEY|TOKEN|PASS|CREDENTIALS?)|._PWD)(_ID)?$")
+_SECRET_FLAG = re.compile(
+    r"(?i)-+((\S*[-_])?(api[-_]keys?|(hf|auth|access)[-_]?token|password|secret)|token|hft)$"
+)
+_SECRET_TEXT = re.compile(
+    rf"(?i)://[^/\s]*:[^/\s]*@|\b(hf_|sk-)[\w-]{{16}}|bearer(\s|%20)\S"
+    rf"|({_SURE}|\btoken)\W? *[:=]|\*\*\*"
+)
 _CONTAINER = re.compile(r"(docker|libpod)[-/]([0-9a-f]{64})")
 
 
@@ -53,7 +61,12 @@ def is_secret_flag(flag: str) -> bool:
 
 
 def has_secret(variable: str, value: str) -> bool:
-    return bool(value and (_SECRET_NAME.search(variable) or _SECRET_TEXT.search(value)))
+    return is_secret_name(variable, value) or bool(_SECRET_TEXT.search(value))
+
+
+def is_secret_name(variable: str, value: str) -> bool:
+    is_likely = _LIKELY_NAME.search(variable) and not re.match(r"\.?/|\d{1,5}$", value)
+    return bool(value and (is_likely or _SECRET_NAME.search(variable)))
 
 
 def running_servers(layout: Layout) -> list[dict[str, Any]]:
@@ -166,6 +179,7 @@ def _container(cgroup: str) -> dict[str, Any] | None:
                 "cards": [
                     n for one in host.get("DeviceRequests") or () for n in one["DeviceIDs"] or ()
                 ],
+                "shares_network": host.get("NetworkMode") == "host",
                 "is_removed": bool(host.get("AutoRemove")),
             }
         return {"tool": tool}

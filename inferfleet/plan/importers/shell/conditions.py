@@ -1,6 +1,7 @@
 """What `test`, `[` and `[[` would say."""
 
 import operator
+import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
@@ -28,6 +29,8 @@ def holds(words: Sequence[str], has_patterns: bool) -> Status:
         case [test, _] if test not in ("-n", "-z"):
             # It asks about a file.
             return unknown()
+        case [left, "=" | "==" | "!=" as test, right] if left == right != unknown():
+            return test != "!="
         case _ if names := unknowns("".join(words)):
             return unknown(names[0])
         case [] | [_]:
@@ -36,6 +39,8 @@ def holds(words: Sequence[str], has_patterns: bool) -> Status:
             return bool(text) == (test == "-n")
         case [left, "=" | "==" | "!=" as test, right]:
             return (fnmatchcase(left, right) if has_patterns else left == right) == (test != "!=")
+        case [left, "=~", right] if re.fullmatch(r"[\w ^$|/-]*", right):
+            return bool(re.search(right, left))
         case [left, "-eq" | "-ne" | "-lt" | "-le" | "-gt" | "-ge" as test, right]:
             if (left + right).isdecimal() and left and right:
                 return bool(getattr(operator, test[1:])(int(left), int(right)))

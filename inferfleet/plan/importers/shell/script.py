@@ -1,6 +1,5 @@
 """Walks a script's statements. Where the text does not decide a branch, it walks each."""
 
-import posixpath
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -8,19 +7,23 @@ from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
+from itertools import islice
 
 import tree_sitter_bash
 from tree_sitter import Language, Node, Parser
 
 from inferfleet.errors import Failure
-from inferfleet.plan.importers.commands import Command, Notes, unknown, unknowns
+from inferfleet.plan.importers.commands import Command, Notes, path_from, unknown, unknowns
 from inferfleet.plan.importers.shell.conditions import Status, holds, negated
 from inferfleet.plan.importers.shell.words import MAX_VALUE, Value, Variables, Words, text_of
+from inferfleet.probe.host.servers import HIDDEN, is_secret_name
 
 MAX_STEPS = 20_000
+MAX_EQUAL_TURNS = 64
 _PARSER = Parser(Language(tree_sitter_bash.language()))
 _PLACEHOLDER = re.compile(rb"<\w[\w ./-]*(?<! )>")
-_ASSIGNMENT = re.compile(r"\b(\w+)=(?![^\n;]*\$\{?\1\b)|\b(\w+)\+=\(|\bunset +(\w+)")
+# Backticks around a comment are the usual way to have one between continued lines.
+_QUOTED_COMMENT = re.compile(r"`#[^`\n]*`")
 
 
 class _Jump(Exception):
@@ -31,8 +34,11 @@ def commands_of(
     text: str, start: Command, given: Mapping[str, str], notes: Notes, has_lines: bool = False
 ) -> list[Command]:
     """`start` is the shell's own start, and `given` are the values of `--set`."""
-    own = {"".join(names) for names in _ASSIGNMENT.findall(text)} - {"PATH", "HOME"}
-    variables = Variables({"PWD": start.folder, **given, **start.env}, own, set(start.env))
+    # Equal, as in a script that is run and not sourced.
+    itself = dict.fromkeys(("0", "BASH_SOURCE"), given.get("SCRIPT", unknown("SCRIPT")))
+    variables = Variables(
+        {**itself, "PWD": start.folder, **given, **start.env}, set(), {*start.env}
+    )
     variables.arguments = list(start.argv)
     script = _Script(Words(b"", variables), start, given, notes, has_lines)
     try:
@@ -42,6 +48,8 @@ def commands_of(
         limits = f"{MAX_STEPS:,} steps, or {MAX_VALUE:,} characters in a value"
         cause = f"this nests too deeply, or goes beyond {limits}."
         raise Failure(f"{script.place}: {cause} Import the server's command alone.") from None
+    for name in sorted(script.words.assumed):
+        notes.add(start.place, f"${name} is taken to be unset. If it is set, add --set {name}=x.")
     return script.commands
 
 
@@ -70,7 +78,7 @@ class _Script:
         return f"{self.start.place}:{self.line}" if self.has_lines else self.start.place
 
     def read(self, text: str) -> Status:
-        source = f"{text}\n".encode()
+        source = f"{_QUOTED_COMMENT.sub('', text)}\n".encode()
         root = _PARSER.parse(source).root_node
         # A shell would take it for two redirections.
         for found in _PLACEHOLDER.finditer(source):
@@ -82,6 +90,7 @@ class _Script:
             self._go_to(_first_error(root))
             advice = "Look for an open quote or block, here or further down."
             raise Failure(f"{self.place}: this is not valid in a shell. {advice}")
+        self.variables.own |= set(_assigned(root)) - {"PATH", "HOME"}
         return self._within(source, root)
 
     def run(self, node: Node | None) -> Status:
@@ -173,8 +182,9 @@ class _Script:
         status, goes_on = self.run(left), join.type == "&&"
         if isinstance(status, bool):
             return self.run(right) if status == goes_on else status
-        # After an ordinary command, && only guards against its failure.
-        if goes_on and not _is_test(left):
+        # After an ordinary command, && only guards against its failure, unless a || follows.
+        is_choice = node.next_sibling and node.next_sibling.type == "||"
+        if goes_on and not (is_choice or _is_test(left)):
             return self.run(right)
         return self._either(status, partial(self.run, right), lambda: None)
 
@@ -192,12 +202,17 @@ class _Script:
 
         def turns() -> Iterator[Status]:
             for item in items:
+                if names := unknowns(item):
+                    self.variables.values[name] = item
+                    yield unknown(names[0])
                 ends = re.fullmatch(r"\{(\d{1,4})\.\.(\d{1,4})\}", item)
                 for one in map(str, range(int(ends[1]), int(ends[2]) + 1)) if ends else [item]:
-                    self._assign(name, one)
+                    self.variables.values[name] = one
                     yield True
 
-        return self._loop(node, turns())
+        # Turns that differ in nothing, as those of a wait, need not be repeated.
+        is_used = re.search(rf"\b{name}\b|\(\(", text_of(node.children[-1]))
+        return self._loop(node, turns() if is_used else islice(turns(), MAX_EQUAL_TURNS))
 
     def _c_style_for_statement(self, node: Node) -> Status:
         head = r"for ?\(\( *(\w+) *=([^;]+); *\1 *<(=?)([^;]+); *(?:\1\+\+|\+\+\1) *\)\)"
@@ -256,18 +271,20 @@ class _Script:
     def _compound_statement(self, node: Node) -> Status:
         if node.children[0].type != "((":
             return self._block(node)
-        for name in re.findall(r"(\w+) *(?:\+\+|--|[-+*/]?=(?!=))", text_of(node)):
-            self._assign(name, unknown())
-        return unknown()
+        text = text_of(node)[2:-2].strip().replace("++", "+=1").replace("--", "-=1")
+        if change := re.fullmatch(r"(\w+) *([-+*/]?)=(?!=)(.+)", text):
+            name, how, text = change.groups()
+            value = self.variables.values[name] = self.words.arithmetic(
+                f"{name}{how}({text})" if how else text
+            )
+        else:
+            value = self.words.arithmetic(text)
+            for name in re.findall(r"(\w+) *[-+*/]?(?<![<>!])=(?!=)|\+=1(\w+)", text):
+                self._assign("".join(name), unknown())
+        return value if unknowns(value) else value != "0"
 
     def _redirected_statement(self, node: Node) -> Status:
-        # The parser takes the words after `> log` for more files.
-        redirects = node.children_by_field_name("redirect")
-        more = [one.children_by_field_name("destination")[1:] for one in redirects]
-        body = node.child_by_field_name("body")
-        if body and body.type == "command":
-            return self._command(body, [word for some in more for word in self.words.split(some)])
-        return self.run(body)
+        return self.run(node.child_by_field_name("body"))
 
     def _function_definition(self, node: Node) -> Status:
         name, body = (node.child_by_field_name(part) for part in ("name", "body"))
@@ -299,6 +316,9 @@ class _Script:
             value = unknown(name)
         if sum(map(len, value)) > MAX_VALUE:
             raise OverflowError
+        # So that it is known for a secret wherever it goes.
+        if isinstance(value, str) and not unknowns(value) and is_secret_name(name, value):
+            value = HIDDEN
         self.variables.values[name] = value if is_addition else self.given.get(name, value)
         if self.exports_all:
             self.variables.exported.add(name)
@@ -317,11 +337,14 @@ class _Script:
                     continue
                 if keyword == "local" and self.hidden:
                     self.hidden[-1].setdefault(name, self.variables.get(name))
+                    self.variables.values |= {} if is_assignment else {name: ""}
                 if is_assignment:
                     self.run(part)
                 elif equals or (keyword == "export" and name not in self.variables.values):
                     self._assign(name, value if equals else self.variables.text(name))
-                if keyword == "export" or "x" in options:
+                if keyword == "export" and "n" in options:
+                    self.variables.exported.discard(name)
+                elif keyword == "export" or "x" in options:
                     self.variables.exported.add(name)
         return True
 
@@ -331,12 +354,10 @@ class _Script:
             self.variables.exported.discard(name)
         return True
 
-    def _command(self, node: Node, more: Sequence[str] = ()) -> Status:
+    def _command(self, node: Node) -> Status:
         name = node.child_by_field_name("name")
-        argv = [
-            *self.words.split([*filter(None, [name]), *node.children_by_field_name("argument")]),
-            *more,
-        ]
+        argv = self.words.split([*filter(None, [name]), *node.children_by_field_name("argument")])
+        argv += [word for nodes in _after_redirects(node) for word in self.words.split(nodes)]
         prefix = [one for one in node.children if one.type == "variable_assignment"]
         outer = {name: self.variables.get(name) for name in map(_name_in, prefix)}
         added, line = set(outer) - self.variables.exported, self.line
@@ -358,6 +379,10 @@ class _Script:
         match argv:
             case [name, *arguments] if name in self.functions:
                 return self._call_function(name, arguments)
+            case ["exit", status] if status != "0" and not self.doubts:
+                advice = "If it lacks an argument or a variable, add --set, as in --set 1=VALUE."
+                self.notes.add(self.place, f"the script fails here. {advice}")
+                raise _Jump("exit")
             case ["exit" | "return" | "break" | "continue" as jump, *_]:
                 raise _Jump(jump)
             case [] | ["true" | ":" | "false", *_]:
@@ -371,12 +396,10 @@ class _Script:
                     self.exports_all = word[0] == "-"
             case ["shift", *count]:
                 del variables.arguments[: int(count[0]) if "".join(count).isdecimal() else 1]
+            case ["cd", folder] if "" in unknowns(folder):
+                variables.values["PWD"] = self.given.get("PWD", unknown("PWD"))
             case ["cd", folder]:
-                path = posixpath.normpath(posixpath.join(variables.text("PWD"), folder))
-                is_known = not unknowns(path) or "PWD" not in self.given
-                variables.values["PWD"] = path if is_known else self.given["PWD"]
-                if "" in unknowns(variables.text("PWD")):
-                    variables.values["PWD"] = unknown("PWD")
+                variables.values["PWD"] = path_from(variables.text("PWD"), folder)
             case ["read", *names]:
                 for name in filter(str.isidentifier, names):
                     self._assign(name, unknown())
@@ -418,6 +441,28 @@ class _Script:
 
 def _name_in(assignment: Node) -> str:
     return text_of(assignment.children[0]).partition("[")[0]
+
+
+def _assigned(node: Node) -> Iterator[str]:
+    """The variables that get a value which does not build on an earlier one."""
+    if node.type == "variable_assignment":
+        is_array = text_of(node).endswith(")")
+        if is_array or not re.search(rf"\$\{{?{_name_in(node)}\b|^\w+\+=", text_of(node)):
+            yield _name_in(node)
+    elif node.type == "unset_command":
+        yield from map(text_of, node.named_children)
+    for child in node.named_children:
+        yield from _assigned(child)
+
+
+def _after_redirects(command: Node) -> Iterator[list[Node]]:
+    """The parser takes the words after `> log` for more files, of the whole list or pipeline."""
+    node = command
+    while node.parent and node.parent.end_byte == command.end_byte:
+        node = node.parent
+    if node.parent and node.parent.type == "redirected_statement":
+        for redirect in node.parent.children_by_field_name("redirect"):
+            yield redirect.children_by_field_name("destination")[1:]
 
 
 def _is_test(node: Node) -> bool:

@@ -11,15 +11,20 @@ from typing import Any
 from tree_sitter import Node
 
 from inferfleet.plan.importers.commands import unknown, unknowns
+from inferfleet.probe.host.servers import is_secret_name
 
 MAX_VALUE = 100_000
 Value = str | list[str]
 
 _HOLES = {"simple_expansion", "expansion", "arithmetic_expansion", "ansi_c_string", "comment"}
 _RUNS = {"command_substitution", "process_substitution"}
-_PARAMETER = re.compile(rb"\$\{?(#(?=\w))?(\w+|[@*#])(?:\[([^\]]*)\])?(:?[-=+?]|##?|%%?|,,|\^\^)?")
+_PARAMETER = re.compile(
+    rb"\$\{?([#!](?=\w))?(\w+|[@*#])(?:\[([^\]]*)\])?(:?[-=+?]|##?|%%?|,,|\^\^)?"
+)
 _TOKEN = re.compile(r"\\.|[ \t\n]+|.", re.DOTALL)
 _OPERATORS: dict[type, Callable[[int, int], int]] = {
+    **{ast.Lt: operator.lt, ast.LtE: operator.le, ast.Gt: operator.gt, ast.GtE: operator.ge},
+    **{ast.Eq: operator.eq, ast.NotEq: operator.ne},
     ast.Add: operator.add,
     ast.Sub: operator.sub,
     ast.Mult: operator.mul,
@@ -43,7 +48,7 @@ class Variables:
     def get(self, name: str) -> Value | None:
         if name in ("@", "*"):
             return self.arguments
-        if name.isdigit():
+        if name.isdigit() and name != "0":
             return self.arguments[int(name) - 1] if 0 < int(name) <= len(self.arguments) else None
         return str(len(self.arguments)) if name == "#" else self.values.get(name)
 
@@ -60,6 +65,8 @@ class Variables:
 class Words:
     source: bytes
     variables: Variables
+    # Secrets that the script does without, and that its user may well give it.
+    assumed: set[str] = field(default_factory=set)
 
     def split(self, nodes: Sequence[Node], splits_values: bool = True) -> list[str]:
         """The words of neighbouring nodes."""
@@ -76,6 +83,9 @@ class Words:
         def value(node: Any) -> int:
             if isinstance(node, ast.BinOp):
                 return _OPERATORS[type(node.op)](value(node.left), value(node.right))
+            if isinstance(node, ast.Compare):
+                (how,), (right,) = node.ops, node.comparators
+                return int(_OPERATORS[type(how)](value(node.left), value(right)))
             return int(ast.literal_eval(node))
 
         def fill(name: re.Match[str]) -> str:
@@ -147,8 +157,19 @@ class Words:
         if node.type == "arithmetic_expansion":
             return [self.arithmetic(text[3:-2])]
         if node.type in _RUNS:
-            return [self.variables.text("PWD") if text in ("$(pwd)", "`pwd`") else unknown()]
+            return self._output(node, splits)
         return self._parameter(node, splits, quote)
+
+    def _output(self, node: Node, splits: bool) -> list[str]:
+        """Of the two commands that are known without running them."""
+        match self.split(node.named_children):
+            case ["pwd"]:
+                return [self.variables.text("PWD")]
+            case ["seq", *ends] if names := unknowns("".join(ends)):
+                return [unknown(names[0])]
+            case ["seq", *ends] if splits and re.fullmatch(r"(\d{1,4} )?\d{1,4}", " ".join(ends)):
+                return list(map(str, range(int(ends[0]) if ends[1:] else 1, int(ends[-1]) + 1)))
+        return [unknown()]
 
     def _parameter(self, node: Node, splits: bool, quote: str) -> list[str]:
         if not (found := _PARAMETER.search(self.source, node.start_byte, node.end_byte)):
@@ -169,9 +190,13 @@ class Words:
             return self._expand(node.children, *span, splits, splits, "" if splits else quote)
 
         is_unset = value in (None, []) or (not text and how.startswith(":"))
+        if how and value is None and how[-1] != "?" and is_secret_name(name, name):
+            self.assumed.add(name)
         if not how:
             if found.end() < node.end_byte - 1:
                 return [unknown()]
+            if counts == "!":
+                return list(map(str, range(len(items)))) if is_array and value else [unknown()]
             if counts:
                 return [unknown() if unknowns(text) else str(len(items if is_array else text))]
         elif how[-1] in "-=" and is_unset:

@@ -126,9 +126,11 @@ def test_nothing_is_run_and_all_that_is_left_out_is_named(imports, tmp_path):
         ("$PYTHON -m sglang.launch_server --model a/b", "Add --set PYTHON=VALUE."),
         ("tmux new -d 'vllm serve a/b'", "a server that tmux starts is not followed"),
         ("vllm serve a/b \u2013-port 1", "launch:1: there is a typographic dash"),
+        ("vllm serve a/b --api-key -key", "--api-key has no value"),
+        ("for i in $(cards); do vllm serve a/b --port $i; done", "a command's output"),
         ("vllm serve --port 1", "this names no model"),
         ("echo vllm serve a/b", "nothing here starts vLLM"),
-        ("services:\n  a: [b]", "launch:2: services.a: this is no service with an image."),
+        ("services:\n  a: [b]", "launch:2: services.a: this is not a valid service."),
         ("#" * 300_000, "256 KiB at most"),
     ],
     ids=lambda text: text[:30],
@@ -148,6 +150,10 @@ def test_nothing_is_guessed(imports, script, message):
         ("K=sesame; VLLM_API_KEY=$K vllm serve a/b", {"api_key": {"env": "LLM_KEY"}}),
         ("P=http://me:sesame@proxy llama-server -m /m.gguf", {"env": {"P": {"env": "P"}}}),
         ("docker run -e A_KEY=sesame vllm/vllm-openai a/b", {"env": {"A_KEY": {"env": "A_KEY"}}}),
+        ("nice env HF_TOKEN=sesame vllm serve a/b", {"wrapper": ["nice"]}),
+        ("MY_TOKEN=sesame; A=$MY_TOKEN vllm serve a/b", {"env": {"A": {"env": "A"}}}),
+        ("H='Bearer sesame' REDIS_PWD=sesame HF_TOKEN_READ=sesame vllm serve a/b\nsesame", {}),
+        ("""vllm serve a/b --model-loader-extra-config '{"s3_access_key": "sesame"}'""", {}),
         ("sglang serve a/b --admin-api-key sesame\n --api-key=sesame\nlogin sesame", {}),
     ],
 )
@@ -205,6 +211,24 @@ services:
             "python3 -m sglang.launch_server --model a/b --tp 16 --nnodes 2 --node-rank $RANK",
             {"hosts_per_replica": 2, "tensor_parallel": 16, "port": 30000},
         ),
+        (
+            "docker run -p 127.0.0.1:90-91:8000-8001 --gpus device=2,3 -e CUDA_VISIBLE_DEVICES=1 "
+            "vllm/vllm-openai a/b",
+            {"cards": [3], "port": 90, "bind": None},
+        ),
+        ("podman run --device nvidia.com/gpu=3 vllm/vllm-openai a/b", {"cards": [3], "bind": None}),
+        (
+            "services:\n  side: {build: .}\n  a:\n    image: vllm/vllm-openai\n"
+            "    network_mode: host\n"
+            "    command: a/b ${MORE:-} ${EAGER:+--enforce-eager} --seed ${A:-${B:-1}}",
+            {"args": {"seed": 1}, "bind": "0.0.0.0"},
+        ),
+        (
+            "[Service]\nExecStart=vllm serve a/b\nExecStart=\nExecStart=vllm serve a/c",
+            {"model": "a/c"},
+        ),
+        ("cd /srv; vllm serve a/b --lora-modules a=./a", {"args": {"lora-modules": "a=/srv/a"}}),
+        ("SSL_KEY=/k; MAX_TOKEN=9; vllm serve a/b --seed $MAX_TOKEN", {"args": {"seed": 9}}),
         ("vllm serve a/b --swap-space 8", {"args": {"swap-space": 8}}),
         ("vllm serve a/b --of-a-plug-in", {"allow_unknown_flags": True}),
         (
@@ -223,6 +247,18 @@ def test_other_launches(imports, script, keys):
     service = imports(script).service
 
     assert {key: service.get(key) for key in keys} == keys
+
+
+@pytest.mark.parametrize(
+    ("script", "values", "note"),
+    [
+        ("vllm serve a/b ${API_KEY:+--api-key $API_KEY}", {}, "$API_KEY is taken to be unset"),
+        ("vllm serve a/b", {"PROT": "1"}, "--set PROT is not used"),
+        ("export A=1; sudo vllm serve a/b", {}, "sudo hides the variables"),
+    ],
+)
+def test_a_doubt_gets_a_note(imports, script, values, note):
+    assert note in imports(script, values).notes
 
 
 def test_of_two_servers_for_one_port_the_second_is_a_comment(imports):

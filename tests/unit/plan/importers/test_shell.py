@@ -43,6 +43,11 @@ def by_bash(text):
         'x=1; f() { local x=$1; shift; show $x "$@"; return; show no; }; f a b "c d"; show $x',
         "set -- -p 80 -v; while [ $# -gt 0 ]; do show $1; shift; done",
         'c="show a \'b c\'"; eval "$c"; x=1; (x=2; show $x); show $x; exit; show no',
+        "true && show a 2>/dev/null b; show c `# why` \\\n d",
+        'g=(4 5); p=80; for i in "${!g[@]}" $(seq 2 3); do show $i $p; ((p++)); done',
+        "n=2; (( n > 1 )) && show 1; [[ aQwen =~ Qwen ]] && show 2",
+        "x=1; f() { local x; show $x; }; f",
+        '[[ "${BASH_SOURCE[0]}" == "${BASH_SOURCE[0]}" ]] && show 1',
         "show a 2>/dev/null b; cat <<E >/dev/null\nshow no\nE\nshow c",
     ],
 )
@@ -67,6 +72,11 @@ def test_any_quoted_words_come_back(words):
         ("A=1; if [ $S = x ]; then A=2; fi; show $A", {}, ["$S"]),
         ("A=1; if [ -d /x ]; then A=2; fi; show $A", {}, ["$A"]),
         ("A=1; which b || { A=2; exit 1; }; show $A", {}, ["1"]),
+        ("# Usage: A=1 run\nshow $A", {}, ["$A"]),
+        ("probe -L && A=2 || A=1; show $A", {}, ["$A"]),
+        ("cd $W; show $PWD", {"PWD": "/srv"}, ["$W"]),
+        ('[[ "${BASH_SOURCE[0]}" == "$0" ]] && show a', {}, ["a"]),
+        ("for i in {1..9999}; do if up; then break; fi; sleep 1; done; show a", {}, ["a"]),
         ("while true; do show a; sleep 1; done", {}, ["a"]),
     ],
 )
@@ -81,7 +91,7 @@ def test_what_only_a_run_would_tell_is_unknown_until_it_is_set(text, values, wor
         ("a\nshow --model <path> \\\n --port 1", "f:2: there is a <placeholder> here"),
         ("f() { f; }; f", "f:1: this nests too deeply"),
         ("a=x; for i in {1..99}; do a=$a$a; done", "100,000 characters"),
-        ("for i in {1..9999}; do for j in {1..9999}; do :; done; done", "20,000 steps"),
+        ("for i in {1..9999}; do for j in {1..9999}; do : $i $j; done; done", "20,000 steps"),
     ],
 )
 def test_what_cannot_be_followed_is_refused(text, message):
