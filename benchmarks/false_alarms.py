@@ -1,4 +1,4 @@
-"""Rolls out an equal release twenty times on real engines, under load, and counts false alarms.
+"""Rolls out an equal release twenty times on real engines, and counts the gates' false alarms.
 
 Run it from the project's folder: python -m benchmarks.false_alarms llamacpp vllm.
 """
@@ -12,7 +12,7 @@ import urllib.request
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -36,7 +36,7 @@ DOUBTS = (
 KEY = "open-sesame"
 
 
-def service_of(engine: str) -> dict[str, Any]:
+def service_of(engine: str, is_busy: bool) -> dict[str, Any]:
     fleet = yaml.safe_load((PROJECT / "inventories" / FLEETS[engine]).read_text())
     # tests/soak/test_noise.py is about the speed gate.
     ours = {
@@ -44,7 +44,9 @@ def service_of(engine: str) -> dict[str, Any]:
         "api_key": {"env": "KEY"},
         "rollout": {"max_slowdown": None, "drain_timeout": 1},
     }
-    ours["quality"] = {"questions": "questions.jsonl", "max_drift": 0.01}
+    if is_busy:
+        ours["quality"] = {"questions": "questions.jsonl", "max_drift": 0.01}
+        ours["workload"] = {"input_tokens": 16, "output_tokens": 8, "concurrency": 4, "requests": 4}
     if engine == "vllm":
         ours["runtime"] = {"path": str(vllm_build.environment(vllm_build.SERVING))}
     else:
@@ -65,8 +67,8 @@ def a_client(port: int) -> Iterator[None]:
                 json.dumps(body).encode(),
                 headers | {"Content-Type": "application/json"},
             )
-            # Nothing answers while the one host restarts.
-            with suppress(OSError), urllib.request.urlopen(request, timeout=60) as reply:
+            # Nothing answers while the one host restarts, and llama.cpp stops once this has gone.
+            with suppress(OSError), urllib.request.urlopen(request, timeout=5) as reply:
                 reply.read()
 
     (client := threading.Thread(target=ask)).start()
@@ -83,8 +85,8 @@ def proof_of(controller: Controller) -> dict[str, Any]:
     return dict(json.loads((home / "proofs" / key / "proof.json").read_text()))
 
 
-def count_alarms(engine: str, rollouts: int) -> int:
-    service, alarms, warnings, replies = service_of(engine), 0, 0, 0
+def count_alarms(engine: str, rollouts: int, is_busy: bool) -> int:
+    service, alarms, warnings, replies = service_of(engine, is_busy), 0, 0, 0
     flaws = Counter[str]()
     with tempfile.TemporaryDirectory() as folder:
         controller = Controller(Path(folder), ["@local"])
@@ -95,7 +97,7 @@ def count_alarms(engine: str, rollouts: int) -> int:
             for number in range(rollouts + 1):
                 env = service.get("env", {}) | {"ROLLOUT": number}
                 controller.write_services(llm=service | {"env": env, "port": controller.port})
-                with a_client(controller.port):
+                with a_client(controller.port) if is_busy else nullcontext():
                     serving = controller.start(controller.playbook_argv("serve", "-y"))
                     output = "".join(serving.communicate())
                 if serving.returncode:
@@ -108,7 +110,7 @@ def count_alarms(engine: str, rollouts: int) -> int:
                 replies += seen["replies"]
                 flaws += Counter(seen["flaws"])
                 drift = quality.get("drift", {}).get("value", 0)
-                right = quality["questions"]["outcomes"].count("1")
+                right = quality.get("questions", {}).get("outcomes", "").count("1")
                 found = (
                     f"{seen['replies']} replies, {seen['flaws']}, drift {drift:.2g}, {right} right"
                 )
@@ -123,9 +125,12 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engines", nargs="+", choices=FLEETS)
     parser.add_argument("--rollouts", type=int, default=20)
+    text = "with a client's requests, and with questions and drift as gates"
+    parser.add_argument("--busy", action="store_true", help=text)
     options = parser.parse_args()
+    count = partial(count_alarms, rollouts=options.rollouts, is_busy=options.busy)
     with ThreadPoolExecutor() as pool:
-        alarms = sum(pool.map(partial(count_alarms, rollouts=options.rollouts), options.engines))
+        alarms = sum(pool.map(count, options.engines))
     raise SystemExit(bool(alarms))
 
 
