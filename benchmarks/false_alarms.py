@@ -36,7 +36,7 @@ DOUBTS = (
 KEY = "open-sesame"
 
 
-def service_of(engine: str, is_busy: bool) -> dict[str, Any]:
+def service_of(engine: str, is_busy: bool = False) -> dict[str, Any]:
     fleet = yaml.safe_load((PROJECT / "inventories" / FLEETS[engine]).read_text())
     # tests/soak/test_noise.py is about the speed gate.
     ours = {

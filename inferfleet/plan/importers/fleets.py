@@ -177,12 +177,12 @@ def _note_differences(found: Sequence[Imported], notes: Notes) -> None:
         rivals = (o for o in found[:index] if o.service["port"] == one.service["port"])
         if one.hosts and (first := next(rivals, None)):
             parts = []
-            for key in sorted(_differences(first.service, one.service)):
+            for key in sorted(_differences(first.service, one.service) - {"rollout"}):
                 ours, theirs = first.service.get(key, {}), one.service.get(key, {})
-                is_mapping = isinstance(ours, dict) and isinstance(theirs, dict)
+                is_mapping = key in ("args", "env", "runtime")
                 inner = sorted(_differences(ours, theirs)) if is_mapping else []
                 parts += [f"{key}.{name}" for name in inner] or [key]
-            text = f"it differs from {first.hosts[0]} in {', '.join(parts)}."
+            text = f"it differs from {first.hosts[0]} in {', '.join(parts) or 'how it is started'}."
             notes.add(", ".join(_folded(one.hosts)), f"{text} So it has a service of its own.")
 
 

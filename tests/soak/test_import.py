@@ -48,5 +48,5 @@ def test_servers_that_were_started_by_hand_are_taken_over_in_waves(hosts, spend,
     first, second = yaml.safe_load(again.stdout)["services"].values()
     assert first["rollout"] == service["rollout"]
     assert second["rollout"]["replaces"] == "systemctl stop mine.service"
-    assert f"it differs from {hosts[0].address} in api_key, env." in again.stderr
+    assert f"it differs from {hosts[0].address} in api_key, env.NOTE." in again.stderr
     assert "sesame" not in again.output
