@@ -17,10 +17,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+import yaml
 from markdown_it import MarkdownIt
 
 from inferfleet.errors import Failure
-from inferfleet.fleet.schema.values import hub_source
+from inferfleet.fleet.schema.values import Secret, hub_source
 from inferfleet.plan.importers.flags import HISTORIES
 from tests.support.importing import import_text
 
@@ -37,16 +38,26 @@ PRINTER = "import json, os, sys; print('\\n@' + json.dumps([sys.argv, dict(os.en
 # What a user would answer, where `import` asks.
 ANSWERS = {"PWD": "/work", "HOME": "/home/ops", "COMPUTE_CAPABILITY": "9.0"}
 # Keys of ours stand for these, or they are not for the engine.
-NOT_COMPARED = {"PWD", "SHLVL", "_", "PATH", "LC_CTYPE", "HOME", "HF_TOKEN", "--api-key", "-m"}
+NOT_COMPARED = {"PWD", "SHLVL", "_", "PATH", "LC_CTYPE", "HOME", "--api-key", "-m"}
 MODEL_FLAGS = ("--model", "--model-path", "--model-id")
 
 
+def pages(folder: Path) -> Iterator[tuple[Path, str]]:
+    """vLLM's recipes also have Markdown under `guide` in YAML files."""
+    yield from ((path, path.read_text()) for path in sorted(folder.rglob("*.md*")))
+    for path in sorted(folder.glob("models/**/*.yaml")):
+        yield path, yaml.safe_load(path.read_text()).get("guide") or ""
+
+
 def blocks(folder: Path) -> Iterator[tuple[str, str]]:
-    for path in sorted(folder.rglob("*.md*")):
-        for token in MarkdownIt().parse(path.read_text()):
+    for path, text in pages(folder):
+        for token in MarkdownIt().parse(text):
             is_shell = token.info.strip() in ("", "bash", "sh", "shell", "console")
             if token.type == "fence" and is_shell and STARTS.search(token.content):
-                yield f"{path.relative_to(folder)}:{(token.map or [0])[0] + 1}", token.content
+                yield (
+                    f"{path.relative_to(folder)}:{(token.map or [0])[0] + 1}",
+                    token.content.partition("```")[0],
+                )
 
 
 def started_by_bash(text: str, given: Mapping[str, str], folder: Path) -> list[Any]:
@@ -54,6 +65,8 @@ def started_by_bash(text: str, given: Mapping[str, str], folder: Path) -> list[A
     for name in PROGRAMS:
         (folder / name).write_text(f"#!{sys.executable}\n{PRINTER}")
         (folder / name).chmod(0o755)
+    text = re.sub(r"<([\w ./-]+)>", lambda at: given.get(re.sub(r"\W", "_", at[1]), at[0]), text)
+    text = re.sub(r"(?im)(token=)<.*>", r"\1x", text)
     for name in given:
         text = re.sub(rf"\b{name}=\$\(.*\)$", "", text, flags=re.MULTILINE)
     text = text.replace("$(pwd)", "/work").replace("$PWD", "/work")
@@ -104,6 +117,12 @@ def _entries(name: str, value: Any) -> Iterator[tuple[str, Any]]:
         yield name, value
 
 
+def _answer(name: str) -> str:
+    if re.search("(?i)port|len|tokens", name):
+        return "8192"
+    return "2" if re.search("(?i)^tp|size|num|count", name) else "/m"
+
+
 def difference(text: str, given: dict[str, str], folder: Path) -> str:
     """Empty if there is none. Answers to what `import` asks for are added to `given`."""
     while True:
@@ -114,10 +133,7 @@ def difference(text: str, given: dict[str, str], folder: Path) -> str:
             asked = set(re.findall(r"--set (\w+)=", str(failure))) - set(given)
             if not asked:
                 return str(failure).replace(f"{folder}/", "")
-            given |= {
-                n: ANSWERS.get(n, "8" if re.search("(?i)port|^tp|size|num|len", n) else "/m")
-                for n in asked
-            }
+            given |= {n: ANSWERS.get(n, _answer(n)) for n in asked}
     service, launch = imported.spec.service, imported.launches[0]
     argv, env = started_by_bash(text, given, folder)
     if argv and argv[0].endswith("docker"):
@@ -137,7 +153,9 @@ def difference(text: str, given: dict[str, str], folder: Path) -> str:
     unlike = {
         name: (value, ours.get(name))
         for name, value in theirs.items()
-        if name not in NOT_COMPARED and not _is_alike(name, value, ours.get(name), service)
+        if name not in NOT_COMPARED
+        and not isinstance(service.env.get(name), Secret)
+        and not _is_alike(name, value, ours.get(name), service)
     }
     return str(unlike) if unlike else ""
 
@@ -169,8 +187,7 @@ def main() -> None:
             continue
         with tempfile.TemporaryDirectory() as folder:
             fault = difference(text, given := dict[str, str](), Path(folder))
-        outcome = "not alike" if fault else "alike after --set" if given else "alike"
-        counts["refused for a <placeholder>" if "<placeholder>" in fault else outcome] += 1
+        counts["not alike" if fault else "alike after --set" if given else "alike"] += 1
         if fault or given:
             print(f"{place}: {fault or f'--set {given}'}"[:400])
     print(dict(counts))

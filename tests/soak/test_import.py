@@ -6,6 +6,7 @@ import yaml
 from tests.lab import observe
 from tests.support import by_hand, lab
 from tests.support.lab import wait_until
+from tests.support.registry import layer, with_libraries
 
 pytestmark = [pytest.mark.lab, pytest.mark.engine]
 
@@ -50,3 +51,29 @@ def test_servers_that_were_started_by_hand_are_taken_over_in_waves(hosts, spend,
     assert second["rollout"]["replaces"] == "systemctl stop mine.service"
     assert f"it differs from {hosts[0].address} in api_key, env.NOTE." in again.stderr
     assert "sesame" not in again.output
+
+
+@pytest.mark.parametrize("tool", ["podman", "docker"])
+def test_a_running_container_is_read(hosts, spend, tool):
+    """Its vllm is a stand-in that only waits. The container and its engine are real."""
+    host, controller = hosts[0], spend(hosts[:1])
+    controller.env["HOME"] = str(controller.folder)
+    (program := controller.folder / "vllm").write_text("import time; time.sleep(600)")
+    files = with_libraries(root := lab.base_image(), ["/usr/bin/python3"])
+    files |= {"/usr/lib/python3.11": root / "usr/lib/python3.11", "/usr/bin/vllm": program}
+    host.path("/srv/image.tar").write_bytes(layer(files))
+    host.run("systemctl start docker" if tool == "docker" else "true")
+    host.run(f"{tool} import -c 'ENV OF_THE_IMAGE=1' /srv/image.tar localhost/vllm:v0.30.0")
+    options = "--name mine --network host -v /srv:/models:ro -e NOTE=mine -e HF_TOKEN=sesame"
+    start = "/usr/bin/python3 /usr/bin/vllm serve /models/m --port 8001"
+    host.run(f"{tool} run -d {options} localhost/vllm:v0.30.0 {start}")
+    login = ("--user", "ops", "--key", lab.KEY, "--hosts", host.address)
+
+    printed = controller.inferfleet("import", "--running", *login).stdout
+
+    assert yaml.safe_load(printed)["services"]["llm"] == {
+        **{"group": "pool", "engine": "vllm", "runtime": {"image": "localhost/vllm:v0.30.0"}},
+        **{"model": "/srv/m", "served_name": "/models/m", "port": 8001, "bind": "0.0.0.0"},
+        **{"defaults": False, "env": {"NOTE": "mine", "HF_TOKEN": {"env": "HF_TOKEN"}}},
+        "rollout": {"replaces": f"{tool} stop mine", "restores": f"{tool} start mine"},
+    }

@@ -28,8 +28,11 @@ def commands_in(path: Path, given: Mapping[str, str], notes: Notes) -> list[Comm
     if not path.exists():
         raise Failure(f"{path}: there is no such file. Save the command in a file, and name that.")
     text = read_file(path, "launch file", MAX_BYTES)
+    names = re.findall(
+        r"\w+", re.sub(r"<[\w ./-]+>", lambda at: re.sub("[ ./-]", "_", at[0]), text)
+    )
     positions = list(takewhile(given.__contains__, map(str, count(1))))
-    for name in sorted(set(given) - {*re.findall(r"\w+", text), *_IMPLIED, *positions}):
+    for name in sorted(set(given) - {*names, *_IMPLIED, *positions}):
         notes.add(str(path), f"--set {name} is not used. Check its spelling.")
     if re.search(r"(?m)^services:", text) and not re.search(r"\A#!|<<-? ?['\"]?\w", text):
         return list(compose_commands(path, given, notes))
@@ -51,6 +54,8 @@ def _as_typed(text: str, path: Path, notes: Notes) -> str:
     for index, line in enumerate(lines):
         is_code ^= (is_fence := bool(_FENCE.match(line)))
         line = re.sub(f"^{prompt}", "", line) if is_code and not is_fence else ""
+        if line.rstrip().endswith(" ```"):
+            line, is_code = line.rstrip().removesuffix("```"), False
         if _TYPESET.search(line) and not re.match(r"\s*(#|echo|printf|Description)", line):
             cause = "there is a typographic dash or quote here."
             raise Failure(f"{path}:{index + 1}: {cause} Type a plain one in its place.")

@@ -193,7 +193,9 @@ class _Translation:
 
     def _secret(self, name: str, value: str) -> dict[str, str]:
         """It keeps the name under which the script itself was given it."""
-        source = next((one for one in unknowns(value) if one and value == unknown(one)), name)
+        source = next(
+            (one for one in unknowns(value) if one.isupper() and value == unknown(one)), name
+        )
         self.note(f"a secret is not copied. Set {source} where you run inferfleet.")
         return {"env": source}
 

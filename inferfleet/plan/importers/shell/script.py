@@ -1,6 +1,7 @@
 """Walks a script's statements. Where the text does not decide a branch, it walks each."""
 
 import re
+import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from copy import deepcopy
@@ -21,7 +22,7 @@ from inferfleet.probe.host.servers import HIDDEN, is_secret_name
 MAX_STEPS = 20_000
 MAX_EQUAL_TURNS = 64
 _PARSER = Parser(Language(tree_sitter_bash.language()))
-_PLACEHOLDER = re.compile(rb"<\w[\w ./-]*(?<! )>")
+_PLACEHOLDER = re.compile(rb"<([A-Za-z][\w ./-]*)(?<! )>")
 # Backticks around a comment are the usual way to have one between continued lines.
 _QUOTED_COMMENT = re.compile(r"`#[^`\n]*`")
 
@@ -78,20 +79,27 @@ class _Script:
         return f"{self.start.place}:{self.line}" if self.has_lines else self.start.place
 
     def read(self, text: str) -> Status:
-        source = f"{_QUOTED_COMMENT.sub('', text)}\n".encode()
+        source = self._without_placeholders(f"{_QUOTED_COMMENT.sub('', text)}\n".encode())
         root = _PARSER.parse(source).root_node
-        # A shell would take it for two redirections.
-        for found in _PLACEHOLDER.finditer(source):
-            node = root.descendant_for_byte_range(found.start(), found.start() + 1)
-            if node and node.type in ("<", "ERROR"):
-                self._go_to(node)
-                raise Failure(f"{self.place}: there is a <placeholder> here. Write its value.")
         if root.has_error:
             self._go_to(_first_error(root))
             advice = "Look for an open quote or block, here or further down."
             raise Failure(f"{self.place}: this is not valid in a shell. {advice}")
         self.variables.own |= set(_assigned(root)) - {"PATH", "HOME"}
         return self._within(source, root)
+
+    def _without_placeholders(self, source: bytes) -> bytes:
+        """A manual's <name> is a value to give. A shell would take it for two redirections."""
+        root = _PARSER.parse(source).root_node
+
+        def value(found: re.Match[bytes]) -> bytes:
+            node = root.descendant_for_byte_range(found.start(), found.start() + 1)
+            if node and re.search("string|comment|heredoc_(body|content)", node.type):
+                return found[0]
+            name = re.sub(r"\W", "_", found[1].decode())
+            return shlex.quote(self.given.get(name, unknown(name))).encode()
+
+        return _PLACEHOLDER.sub(value, source)
 
     def run(self, node: Node | None) -> Status:
         if node is None or node.type == "comment":

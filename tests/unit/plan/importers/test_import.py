@@ -90,6 +90,7 @@ def test_the_result_is_short_and_in_our_own_keys(imports):
         PLAIN.encode("utf-16"),
         PLAIN.replace("export", "$ export").replace("vllm", "$ vllm").replace("  -", "> -"),
         f"Start it so, and don't wait:\n\n```bash\n{PLAIN}```\nThat's all.",
+        f"```\n{PLAIN.strip()} ```\nThat's all.",
         PLAIN.replace(" \\", "\xa0\\  "),
         "[Unit]\nDescription=It's ours\n[Service]\nEnvironment=A=1\n"
         "ExecStart=vllm serve org/model \\\n# why\n  --max-model-len 8192 -tp 2\n",

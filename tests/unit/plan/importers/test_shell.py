@@ -77,6 +77,7 @@ def test_any_quoted_words_come_back(words):
         ("cd $W; show $PWD", {"PWD": "/srv"}, ["$W"]),
         ('[[ "${BASH_SOURCE[0]}" == "$0" ]] && show a', {}, ["a"]),
         ("for i in {1..9999}; do if up; then break; fi; sleep 1; done; show a", {}, ["a"]),
+        ("A=<a b>; show $A <c> \\\n --d '<e>'", {"c": "1 2"}, ["$a_b", "1 2", "--d", "<e>"]),
         ("while true; do show a; sleep 1; done", {}, ["a"]),
     ],
 )
@@ -88,7 +89,6 @@ def test_what_only_a_run_would_tell_is_unknown_until_it_is_set(text, values, wor
     ("text", "message"),
     [
         ("a\nshow 'b", "f:2: this is not valid in a shell"),
-        ("a\nshow --model <path> \\\n --port 1", "f:2: there is a <placeholder> here"),
         ("f() { f; }; f", "f:1: this nests too deeply"),
         ("a=x; for i in {1..99}; do a=$a$a; done", "100,000 characters"),
         ("for i in {1..9999}; do for j in {1..9999}; do : $i $j; done; done", "20,000 steps"),
