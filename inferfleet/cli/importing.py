@@ -67,45 +67,31 @@ def import_(
     if running and (given or accelerator or engine_version):
         raise click.UsageError("--set, --accelerator and --engine-version go with FILE.")
     # Imported here, so that --help and the playbook commands start at once.
-    from inferfleet.cli.surveys import login_of, named_hosts
+    from inferfleet.cli.surveys import login_of, named_hosts, survey_new_hosts
+    from inferfleet.fleet import LOCAL
+    from inferfleet.plan.first_fleet import identify
     from inferfleet.plan.importers.commands import Notes
-    from inferfleet.plan.importers.fleets import fleet_text, from_file
+    from inferfleet.plan.importers.fleets import fleet_text
+    from inferfleet.plan.importers.from_file import from_file
+    from inferfleet.plan.importers.from_hosts import from_hosts
 
-    notes, group = Notes(), {"hosts": named_hosts(hosts) if hosts else [], "ssh": login_of(login)}
+    notes, ssh = Notes(), login_of(login)
+    names = named_hosts(hosts) if hosts else [LOCAL] if running else []
     try:
         if file:
             path = Path(os.path.expanduser(file))
-            found, group["accelerator"] = from_file(path, given, accelerator, engine_version, notes)
+            found, kind = from_file(path, given, accelerator, engine_version, notes)
         else:
-            found = _from_hosts(group, asks_sudo, notes)
-        if not group["ssh"]:
-            del group["ssh"]
+            answers = survey_new_hosts(names, ssh, asks_sudo, with_servers=True)
+            kinds = {host: identify(answers.surveys[host][1:]).kind for host in names}
+            found, kind = from_hosts(kinds, answers.servers, notes)
+        group = {"hosts": names, **({"ssh": ssh} if ssh else {}), "accelerator": kind}
         click.echo(text := fleet_text(found, group, notes), nl=False)
     finally:
         # Also before an error, which a note may explain.
         for line in notes.lines():
             warn(printable(line))
     _validate(text)
-
-
-def _from_hosts(group: dict[str, Any], asks_sudo: bool, notes: Any) -> list[Any]:
-    from inferfleet.cli.surveys import survey_new_hosts
-    from inferfleet.fleet import LOCAL
-    from inferfleet.plan.first_fleet import identify
-    from inferfleet.plan.importers.running import from_process
-
-    hosts = group["hosts"] = group["hosts"] or [LOCAL]
-    answers = survey_new_hosts(hosts, group["ssh"], asks_sudo, with_servers=True)
-    kinds = {host: identify(answers.surveys[host][1:]).kind for host in hosts}
-    if len(set(kinds.values())) > 1:
-        listed = ", ".join(f"{host} has {kind}" for host, kind in kinds.items())
-        raise Failure(f"The hosts' GPUs differ: {listed}. Import one kind at a time.")
-    group["accelerator"] = kind = kinds[hosts[0]]
-    if not any(answers.servers.values()):
-        raise Failure(f"No server was found on {', '.join(hosts)}. Import its script instead.")
-    for host in (host for host in hosts if not answers.servers[host]):
-        notes.add(host, "no server was found, so it has no service.")
-    return [from_process(host, one, kind, notes) for host in hosts for one in answers.servers[host]]
 
 
 def _validate(text: str) -> None:

@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import yaml
 
 from inferfleet.plan.importers.commands import Notes
-from inferfleet.plan.importers.fleets import fleet_text, from_file
+from inferfleet.plan.importers.fleets import fleet_text
+from inferfleet.plan.importers.from_file import from_file
 from tests.support.rendering import Rendered, Renderer
 
 

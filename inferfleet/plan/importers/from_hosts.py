@@ -1,8 +1,8 @@
-"""A server that is up, as probe/host/servers.py has described it."""
+"""The services for servers that are up, as probe/host/servers.py has described them."""
 
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from inferfleet.errors import Failure
@@ -23,7 +23,22 @@ _SURROUNDINGS = re.compile(
 )
 
 
-def from_process(host: str, facts: Mapping[str, Any], kind: str, notes: Notes) -> Imported:
+def from_hosts(
+    kinds: Mapping[str, str], servers: Mapping[str, Sequence[Mapping[str, Any]]], notes: Notes
+) -> tuple[list[Imported], str]:
+    """From each host's kind of accelerator, and its servers. Returns the kind too."""
+    kind, *others = dict.fromkeys(kinds.values())
+    if others:
+        listed = ", ".join(map(" has ".join, kinds.items()))
+        raise Failure(f"The hosts' GPUs differ: {listed}. Import one kind at a time.")
+    if not any(servers.values()):
+        raise Failure(f"No server was found on {', '.join(kinds)}. Import its script instead.")
+    for host in (host for host in kinds if not servers[host]):
+        notes.add(host, "no server was found, so it has no service.")
+    return [_from_process(host, one, kind, notes) for host in kinds for one in servers[host]], kind
+
+
+def _from_process(host: str, facts: Mapping[str, Any], kind: str, notes: Notes) -> Imported:
     contained = facts.get("container")
     if facts.get("is_unreadable") or (contained and "name" not in contained):
         raise Failure(f"{host}: a server cannot be read with this login. Use one that has sudo.")
