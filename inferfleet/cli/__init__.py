@@ -4,7 +4,6 @@ import click
 
 from inferfleet.cli import (
     endpoints,
-    importing,
     init,
     inspect,
     load,
@@ -13,6 +12,7 @@ from inferfleet.cli import (
     playbooks,
     reports,
 )
+from inferfleet.cli.init import importing
 from inferfleet.cli.options import examples
 from inferfleet.errors import Failure
 from inferfleet.results.terminal.streams import guard_streams

@@ -1,4 +1,4 @@
-"""Commands that set a user up: a lab folder, a schema for the editor, completion for the shell."""
+"""Commands that set a user up: a lab folder, an import, a schema, completion for the shell."""
 
 import json
 import os
