@@ -66,7 +66,8 @@ def test_a_running_container_is_read(hosts, spend, tool):
     host.run(f"{tool} import -c 'ENV OF_THE_IMAGE=1' /srv/image.tar localhost/vllm:v0.30.0")
     options = "--name mine --network host -v /srv:/models:ro -e NOTE=mine -e HF_TOKEN=sesame"
     start = "/usr/bin/python3 /usr/bin/vllm serve /models/m --port 8001"
-    host.run(f"{tool} run -d {options} localhost/vllm:v0.30.0 {start}")
+    # The lab's cgroups cannot count processes.
+    host.run(f"{tool} run -d --pids-limit -1 {options} localhost/vllm:v0.30.0 {start}")
     login = ("--user", "ops", "--key", lab.KEY, "--hosts", host.address)
 
     printed = controller.inferfleet("import", "--running", *login).stdout
