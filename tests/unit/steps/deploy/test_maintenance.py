@@ -2,6 +2,8 @@
 
 import pytest
 
+pytestmark = pytest.mark.long
+
 
 def test_a_drained_host_stays_out_until_it_is_undrained_onto_the_newer_release(serving):
     fleet = serving(3, gateway=True)

@@ -7,6 +7,8 @@ import pytest
 from tests.support.memory.cards import Card
 from tests.support.memory.fleet import Fleet
 
+pytestmark = pytest.mark.long
+
 
 @pytest.fixture
 def unequal(folder):
