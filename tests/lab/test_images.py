@@ -59,7 +59,8 @@ def test_llama_cpp_serves_from_an_image_under_podman(hosts, spend, real_model, t
             command=None,
             files=None,
             api_key={"env": "LLM_KEY"},
-            args={"threads": 1},
+            # A batch of 32 tokens would load MKL, which this image leaves out.
+            args={"threads": 1, "ubatch-size": 16},
             watchdog=5,
             checks=[{"prompt": "The capital of France is", "contains": "Paris", "max_tokens": 4}],
         )

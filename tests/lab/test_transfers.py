@@ -22,7 +22,8 @@ def weights(seed, megabytes):
 
 @contextmanager
 def paused_in_mid_transfer(controller):
-    enough = lab.bytes_sent() + 2 * MB
+    # The agent's code comes first, and some bytes are still on their way.
+    enough = lab.bytes_sent() + 4 * MB
     serving = controller.start(controller.playbook_argv("serve", "-y"))
     while lab.bytes_sent() < enough and serving.poll() is None:
         time.sleep(0.002)

@@ -1,11 +1,13 @@
 """A folder with a fleet file, in which tests run the real commands as an operator would."""
 
+import itertools
 import json
 import os
 import shutil
 import socket
 import subprocess
 import sys
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -33,10 +35,17 @@ def unavailable(reason):
     pytest.skip(reason)
 
 
+# Below the kernel's own range, where a client's socket may take the port of a second replica.
+_FIRST_PORT = 10_000 + int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:]) % 9 * 1000
+_PORTS = itertools.cycle(range(_FIRST_PORT, _FIRST_PORT + 1000, 10))
+
+
 def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return probe.getsockname()[1]
+    for port in itertools.islice(_PORTS, 100):
+        with socket.socket() as probe, suppress(OSError):
+            probe.bind(("127.0.0.1", port))
+            return port
+    raise RuntimeError("no port is free")
 
 
 def json_lines(path):

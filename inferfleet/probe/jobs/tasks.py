@@ -79,12 +79,13 @@ async def put_questions(
 async def fingerprints(
     target: Target, dialect: dict[str, Any], route: str, width: int
 ) -> list[Fingerprint] | str:
-    """Each replica's, or why there is none."""
+    """Each replica's, or why there is none. A replica that has died of it is a failure."""
     clients = target.clients(dialect)
     try:
         await drift.require_logprobs(clients[0], route)
         return await _by_replica(drift.take_fingerprint(one, route, width) for one in clients)
     except Failure as failure:
+        await _by_replica(map(drift.require_alive, clients))
         return _masked(target, str(failure))[:300]
 
 

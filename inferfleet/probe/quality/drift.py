@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 from inferfleet.probe.errors import Failure
+from inferfleet.probe.llm import http
 from inferfleet.probe.llm.client import Client
 from inferfleet.probe.quality.questions import answer
 from inferfleet.probe.records import FINGERPRINT_VERSION, Fingerprint
@@ -60,6 +61,14 @@ async def require_logprobs(client: Client, route: str) -> None:
     if route != "embeddings":
         asked = replace(client.dialect, chat=route == "chat")
         await _positions(replace(client, dialect=asked), SHORT_PROMPT, tokens=1)
+
+
+async def require_alive(client: Client) -> None:
+    """Any status will do."""
+    try:
+        await http.get(client.endpoint, "/v1/models", client.patience)
+    except http.HttpError as error:
+        raise Failure(f"it stopped answering when it was asked for logprobs: {error}") from None
 
 
 async def _positions(client: Client, prompt: str, tokens: int = TOKENS) -> list[Position]:

@@ -16,7 +16,7 @@ from inferfleet.plan.rollout.drift import (
 from inferfleet.probe.jobs import tasks
 from inferfleet.probe.llm.client import Dialect
 from inferfleet.probe.records import Fingerprint, Proof, Quality, is_worker
-from inferfleet.steps.context.gate_failure import GateFailure
+from inferfleet.steps.context.gate_failure import GateFailure, gate
 from inferfleet.steps.context.jobs import Jobs
 from inferfleet.steps.context.run import HostPlan, Run
 from inferfleet.steps.context.server import Server
@@ -64,7 +64,7 @@ def compared(earlier: Proof, taken: list[Fingerprint], max_drift: float | None) 
 def check_drift(server: Server, is_strict: bool = False) -> None:
     """It fails with `max_drift`, or if it `is_strict`. Otherwise it only warns."""
     quality, max_drift = server.proof["quality"], server.service.quality.max_drift
-    with server.plan.timed("drift"):
+    with server.plan.timed("drift"), gate("requests"):
         taken = take(server.jobs, server.proof, server.load["concurrency"])
         if drift := _drift_of(server, taken):
             quality["drift"] = drift

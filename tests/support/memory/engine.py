@@ -26,6 +26,7 @@ class Behaviour:
     exits_at_start: int | None = None
     keeps_loading: bool = False
     exits_at_real_request: bool = False
+    exits_at_logprobs: bool = False
     # It is healthy, and never generates.
     hangs: bool = False
     slower: float = 1
@@ -135,6 +136,9 @@ class Engine:
                 200,
                 {"data": [{"embedding": [*behaviour.vector, len(body["input"]) / 100]}]},
             )
+        elif behaviour.exits_at_logprobs and "logprobs" in (body or {}):
+            self.crash()
+            status, reply = 500, {}
         elif route.endswith("/completions") and not body.get("stream") and "logprobs" in body:
             status, reply = 200, self._with_logprobs(body)
         elif "tools" in (body or {}) and behaviour.calls_with:

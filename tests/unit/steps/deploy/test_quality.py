@@ -119,6 +119,15 @@ def test_drift_warns_unless_it_is_a_gate(fleet, confidence, max_drift, said):
     assert said in fleet.serve(status=int("stopped" in said)).output
 
 
+def test_an_engine_that_dies_of_being_asked_for_logprobs_does_not_pass(fleet):
+    fleet.release("new", exits_at_logprobs=True)
+
+    output = fleet.serve("--limit=node1", status=1).output
+
+    assert 'stopped at gate "requests" on node1' in output
+    fleet.assert_whole("old")
+
+
 def test_drift_is_skipped_for_another_model_but_not_for_another_precision(fleet):
     fleet.behave("old", confidence=0.8)
     for name, said in (("model-Q4_K_M", 'gate "drift"'), ("other", "as the model has changed")):
