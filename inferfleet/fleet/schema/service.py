@@ -34,7 +34,7 @@ from inferfleet.probe.service.endpoint import TASK_APIS
 
 MAX_RANKS = 64
 # In `env` and `wrapper`. Not a shell's ${host}, nor a template's {{host}}.
-_PER_REPLICA = re.compile(r"(?<![${])\{(host|replica)\}")
+PER_REPLICA = re.compile(r"(?<![${])\{(host|replica)\}")
 
 
 def _task(value: Any) -> str:
@@ -204,13 +204,13 @@ class Service(values.Section):
     def names_host(self) -> bool:
         """Whether its launch differs by the host's name."""
         texts = (one for one in (*self.env.values(), *self.wrapper) if isinstance(one, str))
-        return any("host" in _PER_REPLICA.findall(text) for text in texts)
+        return any("host" in PER_REPLICA.findall(text) for text in texts)
 
     def for_replica(self, host: str, replica: int = 0) -> Self:
         """With `{host}` and `{replica}` filled in."""
 
         def fill(text: str) -> str:
-            return _PER_REPLICA.sub(lambda at: host if at[1] == "host" else str(replica), text)
+            return PER_REPLICA.sub(lambda at: host if at[1] == "host" else str(replica), text)
 
         env = {name: fill(one) if isinstance(one, str) else one for name, one in self.env.items()}
         return self.model_copy(update={"env": env, "wrapper": [*map(fill, self.wrapper)]})

@@ -8,6 +8,7 @@ import yaml
 
 from inferfleet.fleet import LOCAL
 from inferfleet.fleet.schema.hosts import fold_hosts
+from inferfleet.fleet.schema.service import MAX_RANKS
 from inferfleet.plan.importers.commands import Notes
 
 GROUP = "pool"
@@ -28,7 +29,7 @@ def fleet_text(found: Sequence[Imported], group: Mapping[str, Any], notes: Notes
     if not hosts:
         counts = (one.service.get("hosts_per_replica") for one in found)
         needed = max((count for count in counts if isinstance(count, int)), default=1)
-        hosts = [f"node{n + 1}" for n in range(min(needed, 64))] if needed != 1 else [LOCAL]
+        hosts = [f"node{n + 1}" for n in range(min(needed, MAX_RANKS))] if needed != 1 else [LOCAL]
         notes.add(found[0].place, f"it is put on {', '.join(hosts)}. To name hosts, add --hosts.")
     head = {"version": 1, "groups": {GROUP: {**group, "hosts": _folded(hosts)}}}
     lines = [*_lines(head, ""), "services:"]

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from inferfleet.accelerators import ACCELERATORS
 from inferfleet.engines import ENGINES
 from inferfleet.errors import Failure
+from inferfleet.fleet.schema.service import PER_REPLICA
 from inferfleet.fleet.schema.values import hub_source, one_or_many
 from inferfleet.plan.importers.commands import Notes, path_from, unknown, unknowns
 from inferfleet.plan.importers.flags import (
@@ -309,7 +310,7 @@ class _Translation:
                 self.note(f"{name} adds to the host's own value, and is not carried over.")
             else:
                 env[name] = value if value.startswith("{") else readable(value)
-            if re.search(r"(?<![${])\{(host|replica)\}", value):
+            if PER_REPLICA.search(value):
                 self.note(f"inferfleet will fill in the braces in {name}.")
         return env
 
